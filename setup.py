@@ -1,0 +1,50 @@
+"""Builds the native CPU kernels. All other packaging is in pyproject.toml.
+
+The kernels are plain C libraries, one per instruction set, loaded with ctypes. They use neither
+Python's nor PyTorch's headers. A build that fails is skipped: netcarve then runs on plain PyTorch.
+"""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("src/netcarve/kernels/csrc")
+FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS += ["-fno-strict-aliasing", "-fno-wrapv"]
+TARGETS = {"portable": []}
+if platform.machine() == "x86_64":
+    TARGETS["avx2"] = ["-mavx2", "-mfma"]
+    TARGETS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma"]
+
+
+def kernels(target: str) -> Extension:
+    # No OpenMP library is linked, on purpose. The symbols resolve to the runtime that PyTorch has
+    # loaded, because a second runtime would fight the first for the cores.
+    return Extension(
+        f"netcarve.kernels.lib{target}",
+        sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+        depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+        extra_compile_args=FLAGS + TARGETS[target],
+        optional=True,
+    )
+
+
+class BuildLibraries(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[kernels(target) for target in TARGETS] if sys.platform == "linux" else [],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
+)

@@ -1,0 +1,28 @@
+"""A training loop for any PyTorch model, which looks after devices, memory, schedules and resuming."""
+
+from netcarve.engine.audit import Audit, audit_transfers
+from netcarve.engine.checkpoints import Checkpoints
+from netcarve.engine.evaluator import create_supervised_evaluator
+from netcarve.engine.events import Events
+from netcarve.engine.loop import Engine, State
+from netcarve.engine.memory import MemoryPlan, plan_memory
+from netcarve.engine.metrics import Accuracy, ConfusionMatrix, Loss, Metric, TopKCategoricalAccuracy
+from netcarve.engine.trainer import create_supervised_trainer
+
+__all__ = [
+    "Accuracy",
+    "Audit",
+    "Checkpoints",
+    "ConfusionMatrix",
+    "Engine",
+    "Events",
+    "Loss",
+    "MemoryPlan",
+    "Metric",
+    "State",
+    "TopKCategoricalAccuracy",
+    "audit_transfers",
+    "create_supervised_evaluator",
+    "create_supervised_trainer",
+    "plan_memory",
+]

@@ -1,0 +1,140 @@
+"""Lists where each operation ran, each copy between host and device, and each forced wait."""
+
+import contextlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from netcarve.engine import nested
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OPTIMIZERS = os.path.join(_TORCH, "optim")
+_PLUMBING = (__file__, nested.__file__, contextlib.__file__)
+# The host needs these operations' values, or the size of their result.
+_READS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select"}
+_READS |= {"bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive", "_linalg_check_errors"}
+
+
+class Entry(NamedTuple):
+    operation: str
+    device: str  # for a copy, "source -> destination"
+    source: str  # file and line
+
+
+class Audit:
+    """What `audit_transfers` saw. Printing it gives a summary."""
+
+    def __init__(self) -> None:
+        self.operations: list[Entry] = []
+        self.copies: list[Entry] = []
+        self._reads: list[Entry] = []
+
+    @property
+    def waits(self) -> list[Entry]:
+        """Reads of a device's values. In a run on the CPU alone, those that would wait on a device."""
+        on_device = any(entry.device != "cpu" for entry in self.operations)
+        return [entry for entry in self._reads if not on_device or entry.device != "cpu"]
+
+    def __str__(self) -> str:
+        lines = []
+        for title, entries in (("Operations", self.operations), ("Copies", self.copies), ("Waits", self.waits)):
+            lines.append(f"{title}: {len(entries)}")
+            for entry, count in Counter(entries).most_common():
+                lines.append(f"  {count:5} x {entry.operation:32} {entry.device:14} {entry.source}")
+        return "\n".join(lines)
+
+    def _read(self, operation: str, device: torch.device) -> None:
+        source, by_optimizer = _caller()
+        if not (by_optimizer and device.type == "cpu"):  # its step counts live on the host
+            self._reads.append(Entry(operation, str(device), source))
+
+
+def _caller() -> tuple[str, bool]:
+    """The nearest line outside PyTorch, and whether one of PyTorch's optimizers lies between."""
+    frame: Any = sys._getframe(1)
+    by_optimizer = False
+    while frame:
+        name = frame.f_code.co_filename
+        by_optimizer |= name.startswith(_OPTIMIZERS)
+        if not name.startswith(_TORCH) and name not in _PLUMBING:
+            return f"{name}:{frame.f_lineno}", by_optimizer
+        frame = frame.f_back
+    return "backward", by_optimizer  # autograd's own threads have no Python caller
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, audit: Audit) -> None:
+        super().__init__()
+        self.audit = audit
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        name, audit = function.overloadpacket.__name__, self.audit
+        tensors = nested.tensors_in((result, args))
+        if not tensors:
+            return result
+        device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
+        source = _caller()[0]
+        audit.operations.append(Entry(name, str(device), source))
+
+        indices = nested.tensors_in(args[1]) if name.startswith(("index", "_index_put")) else []
+        for origin, target in _moves(name, args, result, indices):
+            audit.copies.append(Entry(name, f"{origin} -> {target}", source))
+            if target.type == "cpu" and not (kwargs.get("non_blocking") or (name == "copy_" and any(args[2:]))):
+                audit._read(name, origin)
+        masked = any(x.dtype == torch.bool for x in indices)
+        unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
+        if name in _READS or masked or unsized:
+            audit._read(name, device)
+        return result
+
+
+def _moves(name: str, args: tuple, result: Any, indices: list[Tensor]) -> list[tuple[torch.device, torch.device]]:
+    if name in ("_to_copy", "to"):
+        pairs = [(args[0].device, result.device)]
+    elif name == "copy_" and isinstance(args[1], Tensor):
+        pairs = [(args[1].device, args[0].device)]
+    elif name == "lift_fresh":  # torch.tensor(values, device=...)
+        pairs = [(torch.device("cpu"), result.device)]
+    else:
+        pairs = [(index.device, args[0].device) for index in indices if index.ndim]
+    return [(origin, target) for origin, target in pairs if origin != target]
+
+
+class _Conversions(TorchFunctionMode):
+    """Sees the reads of a CPU tensor that never reach the dispatcher."""
+
+    def __init__(self, audit: Audit) -> None:
+        super().__init__()
+        self.audit = audit
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("tolist", "numpy", "cpu", "__array__") and args[0].is_cpu:
+            self.audit._read(name, args[0].device)
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def audit_transfers() -> Iterator[Audit]:
+    """Watch a block of PyTorch code. It runs many times slower meanwhile, so keep it to a few steps."""
+    audit, synchronize = Audit(), torch.cuda.synchronize
+
+    def watched(device: Any = None) -> None:
+        audit._read("synchronize", torch.device("cuda"))
+        synchronize(device)
+
+    torch.cuda.synchronize = watched  # no mode sees this call
+    try:
+        with _Conversions(audit), _Operations(audit):
+            yield audit
+    finally:
+        torch.cuda.synchronize = synchronize

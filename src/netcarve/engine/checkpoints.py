@@ -1,0 +1,132 @@
+"""Checkpoints that survive a crash, a torn file and a full disk."""
+
+import logging
+import os
+import random
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from netcarve.engine.events import Events
+from netcarve.engine.loop import Engine
+from netcarve.engine.nested import map_tensors
+from netcarve.engine.placement import own_device
+from netcarve.engine.snapshots import random_state, set_random_state
+from netcarve.errors import InputError, OutOfMemory
+from netcarve.files import atomic, check_format
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+KEPT = 2
+
+
+def save_state(path: Path, state: dict[str, Any]) -> None:
+    with atomic(path) as file:
+        torch.save({"format": FORMAT, "state": map_tensors(lambda x: x.detach().cpu(), state)}, file)
+
+
+def load_state(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    check_format(content, FORMAT, path)
+    return content["state"]
+
+
+class Checkpoints:
+    """A folder with the two newest states of a run."""
+
+    def __init__(self, folder: str | os.PathLike[str], every_seconds: float = 30) -> None:
+        self.folder, self.every_seconds = Path(folder), every_seconds
+        self._saved_at = time.monotonic()
+        self._unreadable: set[Path] = set()
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob("checkpoint-" + "[0-9]" * 8 + ".pt"))
+
+    def due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self.every_seconds
+
+    def save(self, state: dict[str, Any]) -> None:
+        earlier = self._files()
+        number = int(earlier[-1].stem[-8:]) + 1 if earlier else 1
+        save_state(self.folder / f"checkpoint-{number:08d}.pt", state)
+        good = [path for path in earlier if path not in self._unreadable]
+        for path in set(earlier) - set(good[1 - KEPT :]):
+            path.unlink(missing_ok=True)
+        self._saved_at = time.monotonic()
+
+    def load(self) -> dict[str, Any] | None:
+        """The newest state that is whole, or None if there is none."""
+        for path in reversed(self._files()):
+            try:
+                return load_state(path)
+            except InputError:
+                raise
+            except Exception as error:  # a torn file can fail in any of the readers' ways
+                self._unreadable.add(path)
+                reason = str(error).partition("\n")[0][:100]
+                log.warning("%s is damaged (%s), so the run goes back to before it.", path.name, reason)
+        return None
+
+    def clear(self) -> None:
+        for path in self._files():
+            path.unlink()
+
+    def attach(self, engine: Engine, **parts: Any) -> bool:
+        """Resume `engine` and `parts` (the model, the optimizer, anything with a `state_dict`) if there is
+        a checkpoint, and save them from now on. Returns whether it resumed. Call it last, just before `run`.
+        """
+        models = [part for part in parts.values() if isinstance(part, nn.Module)]
+        everything = {**parts, "engine": engine}
+
+        def device() -> torch.device:
+            return own_device(models[0]) if models else torch.device("cpu")
+
+        def save() -> None:
+            states = {name: part.state_dict() for name, part in everything.items()}
+            self.save({"parts": states, "random": _all_random_state(device())})
+
+        def save_if_due() -> None:
+            if self.due():
+                save()
+
+        def stop(error: BaseException) -> None:
+            if isinstance(error, OutOfMemory):
+                save()
+            raise error
+
+        if (saved := self.load()) is not None:
+            if set(saved["parts"]) != set(everything):
+                raise InputError(
+                    f"{self.folder} holds {sorted(saved['parts'])}, not {sorted(everything)}. Use another folder."
+                )
+            for name, part in everything.items():
+                part.load_state_dict(saved["parts"][name])
+            _set_all_random_state(saved["random"], device())
+        handlers: list[tuple[Any, Callable]] = [
+            (Events.ITERATION_COMPLETED, save_if_due),
+            (Events.COMPLETED, save),
+            (Events.EXCEPTION_RAISED, stop),
+        ]
+        for event, handler in handlers:
+            engine.add_event_handler(event, handler)
+        return saved is not None
+
+
+def _all_random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    return {"torch": random_state(device), "python": random.getstate(), "numpy": (kind, [*map(int, keys)], *rest)}
+
+
+def _set_all_random_state(saved: dict[str, Any], device: torch.device) -> None:
+    set_random_state(saved["torch"], device)
+    random.setstate(saved["python"])
+    np.random.set_state(saved["numpy"])

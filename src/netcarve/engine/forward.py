@@ -1,0 +1,47 @@
+"""What a training step and an evaluation step share: from a batch to the model's output."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from netcarve.engine.devices import has_bfloat16
+from netcarve.engine.nested import to_device
+from netcarve.errors import InputError
+
+
+@dataclass
+class Forward:
+    model: nn.Module
+    non_blocking: bool = False
+    prepare_batch: Callable[..., Any] | None = None
+    model_transform: Callable[[Any], Any] | None = None
+    amp_mode: str | None = None
+    model_fn: Callable[[nn.Module, Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.amp_mode not in (None, "amp", "bf16"):
+            raise InputError(f"amp_mode must be None, 'amp' or 'bf16', not {self.amp_mode!r}.")
+
+    def prepare(self, batch: Any, device: torch.device) -> tuple[Any, Any]:
+        if self.prepare_batch:
+            batch = self.prepare_batch(batch, device=device, non_blocking=self.non_blocking)
+        if not isinstance(batch, list | tuple) or len(batch) != 2:
+            raise InputError(
+                f"A batch must be a pair (inputs, targets), but is a {type(batch).__name__}. "
+                "Pass prepare_batch to turn it into one."
+            )
+        x, y = to_device(batch, device, self.non_blocking)
+        return x, y
+
+    def precision(self, device: torch.device) -> AbstractContextManager:
+        if self.amp_mode == "bf16" or (self.amp_mode and has_bfloat16(device)):
+            return torch.autocast(device.type, torch.bfloat16)
+        return nullcontext()
+
+    def __call__(self, x: Any) -> Any:
+        output = self.model_fn(self.model, x) if self.model_fn else self.model(x)
+        return self.model_transform(output) if self.model_transform else output

@@ -1,0 +1,94 @@
+"""The cores and the memory that this process really has, container limits included."""
+
+import ctypes
+import functools
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of those above it, in version 2 or 1."""
+    for line in _words(MEMBERSHIP):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / (controller if controllers else "") / part for part in (own, *own.parents))
+
+
+def cores() -> int:
+    """Physical cores, less those that affinity or a container's quota withholds."""
+    counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    for group in _groups("cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            counts.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return min(counts)
+
+
+def free_memory() -> int:
+    amounts = [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            words = _words(group / "memory.stat")
+            stats = dict(zip(words[::2], words[1::2]))  # cached files give way when memory is needed
+            cache = sum(int(stats.get(f"total_{k}", stats.get(k, 0))) for k in ("inactive_file", "active_file"))
+            amounts.append(max(0, int(limit[0]) - int(used[0]) + cache))
+    return min(amounts)
+
+
+def resident_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    with suppress(OSError):
+        if platform.system() == "Linux" and hasattr(library := ctypes.CDLL(None), "gnu_get_libc_version"):
+            return library
+    return None
+
+
+def release_memory() -> None:
+    """Hand the allocator's unused pages back to the system."""
+    if library := _glibc():
+        library.malloc_trim(0)
+
+
+@contextmanager
+def keeping_memory(keep: bool) -> Iterator[None]:
+    """With `keep`, freed tensors' pages are reused, not returned and faulted in again at every step.
+
+    That is faster, but the heap fragments. Without it, the resident size follows the live tensors.
+    """
+    if library := _glibc():
+        library.mallopt(_M_MMAP_THRESHOLD, 2**30 if keep else 2**17)
+        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**20)
+    try:
+        yield
+    finally:
+        if library:  # the old values cannot be read; these are where glibc's own tuning ends up
+            library.mallopt(_M_MMAP_THRESHOLD, 2**25)
+            library.mallopt(_M_TRIM_THRESHOLD, 2**26)
+            release_memory()

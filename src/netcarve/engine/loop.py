@@ -1,0 +1,283 @@
+"""The loop: call a function on each batch, and fire events around it."""
+
+import functools
+import inspect
+import itertools
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from netcarve.engine.events import Events, Filter, Trigger
+from netcarve.errors import InputError
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+_BY_EPOCH = {Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED}
+_SAVED = ("iteration", "epoch", "epoch_length", "max_epochs", "max_iters")
+_END = object()
+
+
+@dataclass
+class State:
+    iteration: int = 0  # from 1, over all epochs
+    epoch: int = 0  # from 1
+    epoch_length: int | None = None
+    max_epochs: int | None = None
+    max_iters: int | None = None
+    output: Any = None
+    batch: Any = None
+    dataloader: Any = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    times: dict[str, float] = field(default_factory=dict)  # seconds, for EPOCH_COMPLETED and COMPLETED
+
+
+class Handle:
+    """Removes a handler, by `remove()` or at the end of a `with` block."""
+
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self.remove = remove
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.remove()
+
+
+class Engine:
+    """Runs `process_function(engine, batch)` over data.
+
+    A process function may have a `running(engine)` context manager, which surrounds each run, and
+    `state_dict()` and `load_state_dict()`, which join the engine's own.
+    """
+
+    def __init__(self, process_function: Callable[["Engine", Any], Any]) -> None:
+        self.process_function = process_function
+        self.state = State()
+        self.should_terminate = self.should_terminate_single_epoch = False
+        self._handlers: dict[Hashable, list[tuple[Callable, Callable, Filter | None]]] = {e: [] for e in Events}
+        self._fresh = True  # whether the next run starts from the beginning
+        self._in_epoch: int | None = None  # batches done in the open epoch
+        self._batches: Iterator[Any] | None = None
+        self._taken = 0  # batches done since the data's iterator was made
+        self._shuffle: dict[str, torch.Tensor] = {}  # the random state that made it
+
+    def register_events(self, *events: Hashable) -> None:
+        for event in events:
+            self._handlers.setdefault(event, [])
+
+    def add_event_handler(self, event_name: Any, handler: Callable, *args: Any, **kwargs: Any) -> Handle:
+        """Call `handler(engine, *args, **kwargs)` at an event. It may leave out the engine."""
+        for event, passes in Trigger.of(event_name).parts:
+            if event not in self._handlers:
+                raise InputError(f"{event!r} is not an event of this engine. See Events and register_events.")
+            given = (None, *args) if event is Events.EXCEPTION_RAISED else args
+            first = (self,) if _takes_engine(handler, given, kwargs) else ()
+            call = functools.partial(_call, handler, first, args, kwargs)
+            self._handlers[event] = [*self._handlers[event], (handler, call, passes)]
+        return Handle(lambda: self.remove_event_handler(handler, event_name))
+
+    def on(self, event_name: Any, *args: Any, **kwargs: Any) -> Callable[[Handler], Handler]:
+        def decorate(handler: Handler) -> Handler:
+            self.add_event_handler(event_name, handler, *args, **kwargs)
+            return handler
+
+        return decorate
+
+    def remove_event_handler(self, handler: Callable, event_name: Any) -> None:
+        for event, _ in Trigger.of(event_name).parts:
+            self._handlers[event] = [entry for entry in self._handlers[event] if entry[0] != handler]
+
+    def has_event_handler(self, handler: Callable, event_name: Any = None) -> bool:
+        events = self._handlers if event_name is None else dict(Trigger.of(event_name).parts)
+        return any(entry[0] == handler for event in events for entry in self._handlers.get(event, []))
+
+    def fire_event(self, event_name: Hashable, *details: Any) -> None:
+        for _, call, passes in self._handlers[event_name]:
+            count = self.state.epoch if event_name in _BY_EPOCH else self.state.iteration
+            if passes is None or passes(self, count + (event_name is Events.GET_BATCH_STARTED)):
+                call(*details)
+
+    def terminate(self) -> None:
+        """End the run after this iteration. A later `run` carries on from there."""
+        self.should_terminate = True
+
+    def terminate_epoch(self) -> None:
+        self.should_terminate_single_epoch = True
+
+    def set_data(self, data: Iterable[Any]) -> None:
+        self.state.dataloader, self._batches, self._taken = data, None, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.state
+        own = {name: getattr(state, name) for name in _SAVED}
+        cursor = {"in_epoch": self._in_epoch, "taken": self._taken, "shuffle": self._shuffle}
+        step: Any = self.process_function
+        return own | {"cursor": cursor, "step": step.state_dict() if hasattr(step, "state_dict") else None}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Make the next `run` carry on from a saved point, with the batches that were still to come."""
+        for name in _SAVED:
+            setattr(self.state, name, saved[name])
+        cursor, self._batches, self._fresh = saved["cursor"], None, False
+        self._in_epoch, self._taken, self._shuffle = cursor["in_epoch"], cursor["taken"], cursor["shuffle"]
+        if saved["step"] is not None:
+            self.process_function.load_state_dict(saved["step"])  # type: ignore[attr-defined]
+
+    def run(
+        self,
+        data: Iterable[Any] | None = None,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        epoch_length: int | None = None,
+    ) -> State:
+        """Run for `max_epochs` (by default one) or `max_iters`.
+
+        A run that was stopped or loaded carries on. One that reached its end starts afresh.
+        """
+        self._prepare(data, max_epochs, max_iters, epoch_length)
+        running: Callable[[Engine], AbstractContextManager] = getattr(
+            self.process_function, "running", nullcontext
+        )
+        started = time.perf_counter()
+        try:
+            with running(self):
+                self.fire_event(Events.STARTED)
+                while not (self.should_terminate or self._finished()):
+                    self._run_epoch()
+                if self.should_terminate:
+                    self.fire_event(Events.TERMINATE)
+                self.state.times["COMPLETED"] = time.perf_counter() - started
+                self._fresh = self._finished()
+                self.fire_event(Events.COMPLETED)
+        except BaseException as error:
+            if not self._handlers[Events.EXCEPTION_RAISED]:
+                raise
+            self.fire_event(Events.EXCEPTION_RAISED, error)
+        finally:
+            if not isinstance(self.state.dataloader, Iterator):
+                self._batches = None  # lets a loader's workers go
+        return self.state
+
+    def _prepare(self, data: Any, max_epochs: int | None, max_iters: int | None, length: int | None) -> None:
+        if max_epochs is not None and max_iters is not None:
+            raise InputError("Pass max_epochs or max_iters, not both.")
+        state = self.state
+        if self._fresh:
+            state.iteration, state.epoch, state.epoch_length = 0, 0, None
+            state.max_epochs, state.max_iters = 1, None
+            self._in_epoch, self._taken, self._batches = None, 0, None
+        if max_epochs is not None or max_iters is not None:
+            state.max_epochs, state.max_iters = max_epochs, max_iters
+        if data is not None and data is not state.dataloader:
+            state.dataloader, self._batches = data, None
+        if state.dataloader is None:
+            if not (length or state.epoch_length):
+                raise InputError("run needs data, or an epoch_length to run without any.")
+            state.dataloader = itertools.repeat(None)
+        state.epoch_length = length or state.epoch_length or _length(state.dataloader)
+        self.should_terminate = self.should_terminate_single_epoch = self._fresh = False
+
+    def _finished(self) -> bool:
+        state = self.state
+        if state.max_iters is not None:
+            return state.iteration >= state.max_iters
+        return self._in_epoch is None and state.epoch >= (state.max_epochs or 0)
+
+    def _run_epoch(self) -> None:
+        state, fire, started = self.state, self.fire_event, time.perf_counter()
+        if self._in_epoch is None:
+            state.epoch += 1
+            self._in_epoch = 0
+            fire(Events.EPOCH_STARTED)
+        while self._in_epoch != state.epoch_length and not self.should_terminate_single_epoch:
+            if self.should_terminate:
+                return
+            if state.iteration == state.max_iters:
+                break
+            fire(Events.GET_BATCH_STARTED)
+            state.batch = None
+            if (batch := self._next_batch()) is _END:
+                break
+            state.batch = batch
+            state.iteration += 1
+            try:
+                fire(Events.GET_BATCH_COMPLETED)
+                fire(Events.ITERATION_STARTED)
+                state.output = self.process_function(self, state.batch)
+            except BaseException:
+                state.iteration -= 1  # so that a resumed run does this batch again
+                raise
+            self._in_epoch += 1
+            self._taken += 1
+            fire(Events.ITERATION_COMPLETED)
+        if self.should_terminate_single_epoch:
+            self.should_terminate_single_epoch = False
+            fire(Events.TERMINATE_SINGLE_EPOCH)
+        if self._taken == _length(state.dataloader):
+            self._batches, self._taken = None, 0
+        self._in_epoch = None
+        state.times["EPOCH_COMPLETED"] = time.perf_counter() - started
+        fire(Events.EPOCH_COMPLETED)
+
+    def _next_batch(self) -> Any:
+        state = self.state
+        if self._batches is None:
+            self._batches = self._open()
+        if (batch := next(self._batches, _END)) is not _END:
+            return batch
+        self.fire_event(Events.DATALOADER_STOP_ITERATION)
+        if self._taken == 0:
+            raise InputError(
+                "The data gave no batch. If it is an iterator or a generator, it can be read only once: "
+                "pass a list or a DataLoader to run several epochs."
+            )
+        self._batches, self._taken = None, 0
+        return _END if state.epoch_length is None else self._next_batch()
+
+    def _open(self) -> Iterator[Any]:
+        data = self.state.dataloader
+        generators = {"global": torch.default_generator}
+        for name, owner in (("loader", data), ("sampler", getattr(data, "sampler", None))):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                generators[name] = generator
+        now = {name: generator.get_state() for name, generator in generators.items()}
+        if self._taken == 0:
+            self._shuffle = now
+            return iter(data)
+        if isinstance(data, Iterator):
+            return data  # it cannot be replayed: the caller gives what is still to come
+        # Shuffle as before, and pass over the batches that are done.
+        for name, generator in generators.items():
+            generator.set_state(self._shuffle.get(name, now[name]))
+        batches = iter(data)
+        for _ in itertools.islice(batches, self._taken):
+            pass
+        torch.set_rng_state(now["global"])
+        return batches
+
+
+def _call(handler: Callable, first: tuple, args: tuple, kwargs: dict, *details: Any) -> None:
+    handler(*first, *details, *args, **kwargs)
+
+
+def _takes_engine(handler: Callable, args: tuple, kwargs: dict) -> bool:
+    for first in ((None,), ()):
+        try:
+            inspect.signature(handler).bind(*first, *args, **kwargs)
+            return bool(first)
+        except TypeError:
+            continue
+        except ValueError:  # a builtin without a signature
+            return True
+    raise InputError(f"{handler!r} cannot be called with the arguments given, with or without the engine.")
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return (len(data) or None) if isinstance(data, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None

@@ -1,0 +1,137 @@
+"""Metrics. They add up on the device, and are read once, by `compute`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from netcarve.engine.events import Events
+from netcarve.engine.loop import Engine
+from netcarve.engine.nested import batch_size
+from netcarve.errors import InputError
+
+Transform = Callable[[Any], Any] | None
+
+
+def attach(metric: Any, engine: Engine, name: str) -> None:
+    """Publish a metric of each epoch as `engine.state.metrics[name]`."""
+    if missing := [verb for verb in ("reset", "update", "compute") if not hasattr(metric, verb)]:
+        raise InputError(f"The metric {name!r} needs the methods reset, update and compute. It lacks {missing[0]}.")
+    transform = getattr(metric, "_output_transform", None) or (lambda output: output)
+    engine.add_event_handler(Events.EPOCH_STARTED, lambda: metric.reset())
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: metric.update(transform(engine.state.output)))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: engine.state.metrics.update({name: metric.compute()}))
+
+
+class Metric:
+    """A mean over samples, unless a subclass has `reset`, `update` and `compute` of its own."""
+
+    def __init__(self, output_transform: Transform = None) -> None:
+        self._output_transform = output_transform
+        self.reset()
+
+    def attach(self, engine: Engine, name: str) -> None:
+        attach(self, engine, name)
+
+    def reset(self) -> None:
+        self._total: Any = 0
+        self._count = 0
+
+    def update(self, output: Any) -> None:
+        parts = (output["y_pred"], output["y"]) if isinstance(output, Mapping) else output
+        with torch.no_grad():
+            total, count = self._measure(*parts)
+        self._total, self._count = self._total + total, self._count + count
+
+    def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
+        raise NotImplementedError
+
+    def compute(self) -> Any:
+        return self._sum().item() / self._count
+
+    def _sum(self) -> Tensor:
+        if not self._count:
+            raise InputError(f"{type(self).__name__} has seen no sample. Give it some data first.")
+        return self._total.cpu()
+
+
+def _scores(y_pred: Any) -> Tensor:
+    return y_pred[0] if isinstance(y_pred, tuple | list) else y_pred
+
+
+def _classes(y: Tensor, scores: Tensor) -> Tensor:
+    """Targets as class indices, whether they come as those, as a column, or one-hot."""
+    if y.ndim == scores.ndim:
+        y = y.squeeze(1) if y.shape[1] == 1 else y.argmax(1)
+    if y.shape != scores.shape[:1] + scores.shape[2:]:
+        raise InputError(f"Scores of shape {tuple(scores.shape)} do not go with targets of {tuple(y.shape)}.")
+    return y
+
+
+class Accuracy(Metric):
+    """Of class scores, or of one probability or 0/1 prediction per sample."""
+
+    def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
+        scores = _scores(y_pred)
+        if scores.numel() == y.numel() and (scores.ndim == 1 or scores.shape[1] == 1):
+            return (scores.flatten().float().round() == y.flatten()).sum(), y.numel()
+        y = _classes(y, scores)
+        return (scores.argmax(1) == y).sum(), y.numel()
+
+
+class TopKCategoricalAccuracy(Metric):
+    def __init__(self, k: int = 5, output_transform: Transform = None) -> None:
+        self.k = k
+        super().__init__(output_transform)
+
+    def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
+        scores = _scores(y_pred)
+        y = _classes(y, scores)
+        return (scores.topk(min(self.k, scores.shape[1]), 1).indices == y.unsqueeze(1)).sum(), y.numel()
+
+
+class Loss(Metric):
+    """The mean of `loss_fn(predictions, targets)`, which is itself a mean over its batch."""
+
+    def __init__(self, loss_fn: Callable[..., Tensor], output_transform: Transform = None) -> None:
+        self.loss_fn = loss_fn
+        super().__init__(output_transform)
+
+    def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
+        if isinstance(y_pred, Tensor) and y_pred.dtype == torch.bfloat16:
+            y_pred = y_pred.float()
+        loss, count = self.loss_fn(y_pred, y, **(more[0] if more else {})), batch_size(y)
+        return loss if getattr(self.loss_fn, "reduction", None) == "sum" else loss * count, count
+
+
+class ConfusionMatrix(Metric):
+    """Counts, with a row for each true class and a column for each predicted one.
+
+    `average` divides by the number of "samples", by the rows ("recall") or by the columns ("precision").
+    Targets outside the classes are left out.
+    """
+
+    def __init__(self, num_classes: int, average: str | None = None, output_transform: Transform = None) -> None:
+        if average not in (None, "samples", "recall", "precision"):
+            raise InputError(f"average must be None, 'samples', 'recall' or 'precision', not {average!r}.")
+        self.num_classes, self.average = num_classes, average
+        super().__init__(output_transform)
+
+    def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
+        scores, classes = _scores(y_pred), self.num_classes
+        if scores.shape[1] != classes:
+            raise InputError(f"The confusion matrix has {classes} classes, but the scores have {scores.shape[1]}.")
+        y = _classes(y, scores).flatten().long()
+        known = ((y >= 0) & (y < classes)).long()
+        cells = (y * classes + scores.argmax(1).flatten()) * known
+        # bincount would wait for the device, to learn the size of its result.
+        return y.new_zeros(classes * classes).scatter_add_(0, cells, known).view(classes, classes), len(y)
+
+    def compute(self) -> Tensor:
+        counts = self._sum()
+        if self.average is None:
+            return counts
+        if self.average == "samples":
+            return counts / counts.sum()
+        return counts / counts.sum(1 if self.average == "recall" else 0, keepdim=True).clamp(min=1)

@@ -1,0 +1,106 @@
+"""Keeps a model, its loss and its optimizer on one device, and sees through wrappers."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from netcarve.engine.devices import Device, named
+from netcarve.errors import InputError
+
+
+def wrappers(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, and what lies inside each DataParallel, DDP or `torch.compile` wrapper around it."""
+    yield model
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        yield from wrappers(model.module)
+    elif (inner := model._modules.get("_orig_mod")) is not None:
+        yield from wrappers(inner)
+
+
+def own_loss(model: nn.Module) -> Any:
+    for module in reversed(list(wrappers(model))):
+        if callable(loss := getattr(module, "loss", None)):
+            return loss
+    raise InputError(
+        f"There is no loss: pass loss_fn, or give {type(list(wrappers(model))[-1]).__name__} a method "
+        "loss(inputs, outputs, targets)."
+    )
+
+
+def own_device(model: nn.Module) -> torch.device:
+    examples: dict[torch.device, str] = {}
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        examples.setdefault(tensor.device, name)
+    if len(examples) > 1:
+        places = ", ".join(f"{device} ({name})" for device, name in examples.items())
+        raise InputError(f"The model is split across devices: {places}. Name one device to move it all there.")
+    return next(iter(examples), torch.device("cpu"))
+
+
+class Placement:
+    """Where one engine works. `None` and "auto" mean wherever the model is when a run starts."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: Device,
+        companions: tuple[Any, ...] = (),
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.modules = [model, *(other for other in companions if isinstance(other, nn.Module))]
+        self.named = None if device is None or device == "auto" else named(device)
+        self.device = self.named or own_device(model)
+        self._witness: tuple[dict[str, Any], str] | None = None
+
+    def start(self) -> None:
+        self.device = self.named or own_device(self.model)
+        self.move()
+
+    def hold(self) -> None:
+        """Fetch the model back if another engine has taken it away. Cheap enough for every step."""
+        if self._witness and self._witness[0][self._witness[1]].device != self.device:
+            self.move()
+
+    def move(self) -> None:
+        for module in self.modules:
+            if any(x.device != self.device for x in itertools.chain(module.parameters(), module.buffers())):
+                self._move(module)
+        tables: Any = (table for m in self.model.modules() for table in (m._parameters, m._buffers))
+        self._witness = next(((t, key) for t in tables for key, x in t.items() if x is not None), None)
+        if self.optimizer and any(
+            isinstance(value, Tensor) and value.device != parameter.device and (key != "step" or not value.is_cpu)
+            for parameter, state in self.optimizer.state.items()
+            for key, value in state.items()
+        ):
+            # The optimizer knows which of its tensors belong on the device: a step count may not.
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+
+    def _move(self, module: nn.Module) -> None:
+        before = dict(module.named_parameters())
+        with torch.inference_mode(False):
+            module.to(self.device)
+        if self.optimizer:
+            # Some devices make new Parameter objects, which the optimizer would never hear of.
+            after = {id(before[name]): new for name, new in module.named_parameters() if name in before}
+            for group in self.optimizer.param_groups:
+                for index, old in enumerate(group["params"]):
+                    group["params"][index] = new = after.get(id(old), old)
+                    if new is not old and old in self.optimizer.state:
+                        self.optimizer.state[new] = self.optimizer.state.pop(old)
+
+
+@contextmanager
+def mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Set a model's mode, and then put each of its modules back as it was."""
+    before = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, was in before:
+            module.training = was

@@ -1,0 +1,59 @@
+"""The process-wide settings that a run depends on, applied for its length only."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from netcarve import kernels
+from netcarve.engine.snapshots import scratch_random
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: str
+    precision: str  # "fp32" or "bf16"
+    threads: int
+    kernels: str
+    deterministic: bool
+
+    @property
+    def amp_mode(self) -> str | None:
+        return "bf16" if self.precision == "bf16" else None
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Whatever the caller had set (threads, dtype, autograd mode, random state) comes back after."""
+        device = torch.device(self.device)
+        with ExitStack() as stack:
+
+            def change(owner: Any, name: str, value: Any) -> None:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+            if torch.get_default_device().type != "cpu":
+                stack.enter_context(torch.device("cpu"))
+            if device.type == "cuda":
+                stack.enter_context(torch.cuda.device(device))
+                change(torch.backends.cudnn, "benchmark", False)  # a supernet has too many shapes to tune
+                change(torch.backends.cudnn, "deterministic", self.deterministic)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            for kind in {"cpu", device.type} & {"cpu", "cuda"}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            stack.enter_context(scratch_random(device))
+            stack.enter_context(kernels.using(self.kernels))
+            yield
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the host and one device. `torch.manual_seed` would also reseed the caller's other cards."""
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps", "xpu"):
+        getattr(torch, device.type).manual_seed(seed)

@@ -1,0 +1,21 @@
+"""The errors whose message is meant for the user. The command line prints them without a traceback."""
+
+
+class NetcarveError(Exception):
+    """A failure whose message names the cause and the way out."""
+
+
+class InputError(NetcarveError, ValueError):
+    """A setting, a file or a folder that cannot be used as it is."""
+
+
+class OutOfMemory(NetcarveError, RuntimeError):
+    """Even the smallest piece of work does not fit. The model is as it was before the failed step."""
+
+
+class Diverged(NetcarveError, RuntimeError):
+    """Many updates in a row were not finite."""
+
+
+class StorageError(NetcarveError, OSError):
+    """A file could not be written. What was there before is intact."""

@@ -1,0 +1,83 @@
+"""Atomic writes, and JSON files that carry a format number."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from netcarve.errors import InputError, StorageError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def storing(path: Path) -> Iterator[None]:
+    """Turn the system's failure to write `path` into one clear error."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a failed write as a RuntimeError of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(error, StorageError) or not isinstance(cause, OSError):
+            raise
+        raise StorageError(
+            f"Cannot write {path}: {cause.strerror or cause}. Free some space or choose another place."
+        ) from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Write a file so that readers, and a crash, see either all of it or what was there before."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with storing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+    finally:
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, as the files that netcarve writes do.")
+    check_format(content, newest_format, path)
+    return content
+
+
+def check_format(content: dict[str, Any], newest: int, source: object) -> None:
+    found = content.get("format", 1)
+    if not isinstance(found, int) or found > newest:
+        raise InputError(f"{source} has format {found!r}, and this netcarve reads up to {newest}. Upgrade it.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a missing or ill-typed field of a stored file into one clear error."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error

@@ -1,0 +1,128 @@
+"""The convolutions that PyTorch's CPU build runs far below the machine's peak."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from netcarve.kernels.library import call, channels_last, empty, padded, suits
+from netcarve.kernels.pool import MAX_WINDOW, max_pool, pooled
+
+STEM_CHANNELS = 4
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    stride: int = 1,
+    padding: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    pool: int = 1,
+) -> Tensor:
+    """The twin of `F.conv2d` without a bias, followed by `max_pool` if `pool` is above 1."""
+    outputs, inputs, kernel, kernel_width = weight.shape
+    reach = (kernel - 1) * dilation + 1
+    native = (
+        suits(x, weight)
+        and kernel == kernel_width
+        and x.shape[1] == inputs * groups
+        and padding < reach <= min(x.shape[2:]) + 2 * padding
+    )
+    dense = native and groups == dilation == 1
+    if dense and inputs <= STEM_CHANNELS and not x.requires_grad and pool * pool <= MAX_WINDOW:
+        return _Stem.apply(channels_last(x), weight, stride, padding, pool)
+    if dense and (kernel, stride, padding) == (3, 1, 1) and winograd_pays(x.shape[2], x.shape[3], inputs, outputs):
+        y = _Winograd.apply(channels_last(x), weight)
+    elif native and inputs == 1 and groups == outputs > 1:
+        y = _Depthwise.apply(channels_last(x), weight, stride, padding, dilation)
+    else:
+        y = F.conv2d(x, weight, None, stride, padding, dilation, groups)
+    return max_pool(y, (pool, pool)) if pool > 1 else y
+
+
+def winograd_pays(height: int, width: int, inputs: int, outputs: int) -> bool:
+    """Its 4x4 tiles must be at least half full, and its transformed filters of modest size."""
+    return height * width >= 8 * -(-height // 4) * -(-width // 4) and inputs * outputs <= 384 * 384
+
+
+def _extent(size: int, kernel: int, stride: int, padding: int, dilation: int = 1) -> int:
+    return (size + 2 * padding - (kernel - 1) * dilation - 1) // stride + 1
+
+
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        (batch, inputs, height, width), outputs = x.shape, len(weight)
+        y, taps = empty(batch, outputs, height, width), weight.permute(2, 3, 1, 0).contiguous()
+        call("winograd", x, taps, y, inputs * outputs, outputs, batch, height, width, inputs, outputs)
+        ctx.save_for_backward(x, weight)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        (batch, inputs, height, width), outputs = x.shape, len(weight)
+        dy, dx, dw = channels_last(dy), None, None
+        if ctx.needs_input_grad[1]:
+            dw = empty(*weight.shape)
+            call("winograd_weights", x, dy, dw, batch, height, width, inputs, outputs)
+        if ctx.needs_input_grad[0]:
+            dx, taps = empty(*x.shape), channels_last(weight)
+            call("winograd", dy, taps, dx, -inputs, 9 * inputs, batch, height, width, outputs, inputs)
+        return dx, dw
+
+
+class _Stem(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, padding: int, pool: int) -> Tensor:
+        (batch, inputs, height, width), (outputs, _, kernel, _) = x.shape, weight.shape
+        down, across = (_extent(size, kernel, stride, padding) for size in (height, width))
+        y, where = pooled((batch, outputs, down, across), (pool, pool))
+        taps = F.pad(weight.permute(2, 3, 1, 0), (0, padded(outputs) - outputs)).contiguous()
+        ctx.shape = weight.shape
+        ctx.sizes = (batch, height, width, inputs, outputs, kernel, stride, padding, pool)
+        call("stem", x, taps, y, where, False, *ctx.sizes)
+        ctx.save_for_backward(x, where)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, where), (outputs, inputs, kernel, _) = ctx.saved_tensors, ctx.shape
+        taps = kernel * kernel * inputs
+        parts = x.new_zeros(torch.get_num_threads(), padded(taps, "tile_rows"), padded(outputs))
+        call("stem", x, parts, channels_last(dy), where, True, *ctx.sizes)
+        dw = parts.sum(0)[:taps, :outputs].reshape(kernel, kernel, inputs, outputs)
+        return None, dw.permute(3, 2, 0, 1), None, None, None
+
+
+class _Depthwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
+        (batch, channels, height, width), kernel = x.shape, weight.shape[2]
+        down, across = (_extent(size, kernel, stride, padding, dilation) for size in (height, width))
+        y, taps = empty(batch, channels, down, across), weight.permute(2, 3, 1, 0).contiguous()
+        ctx.sizes = (batch, height, width, down, across, channels, kernel, stride, padding, dilation)
+        call("depthwise", x, taps, y, *ctx.sizes, 1)
+        ctx.save_for_backward(x, weight)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        batch, height, width, down, across, channels, kernel, stride, padding, dilation = ctx.sizes
+        dy, dx, dw = channels_last(dy), None, None
+        if ctx.needs_input_grad[1]:
+            parts = x.new_zeros(torch.get_num_threads(), kernel, kernel, 1, channels)
+            call("depthwise_weights", x, dy, parts, *ctx.sizes)
+            dw = parts.sum(0).permute(3, 2, 0, 1)
+        if ctx.needs_input_grad[0]:
+            dx, taps = empty(*x.shape), weight.flip(2, 3).permute(2, 3, 1, 0).contiguous()
+            sizes = (batch, down, across, height, width, channels, kernel)
+            call("depthwise", dy, taps, dx, *sizes, 1, (kernel - 1) * dilation - padding, dilation, stride)
+        return dx, dw, None, None, None

@@ -1,0 +1,104 @@
+"""Runs the layers of an ordinary model through the kernels, with no change to its structure.
+
+A layer that uses only part of its tensors, as a supernet's do, takes part through a `live()` method
+that returns a plain `torch.nn` layer over views of that part. A container that stands for a list of
+layers takes part through `live_layers()`.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from netcarve.kernels.convolution import conv2d
+from netcarve.kernels.library import suits
+from netcarve.kernels.norm import batch_norm
+from netcarve.kernels.pool import max_pool
+
+_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
+
+
+@contextmanager
+def accelerated(model: nn.Module) -> Iterator[None]:
+    """Within this block, every `nn.Sequential` in `model` runs on the kernels where they apply."""
+    chains = [m for m in model.modules() if type(m) is nn.Sequential and "forward" not in vars(m)]
+    for chain in chains:
+        vars(chain)["forward"] = functools.partial(_run, chain)
+    try:
+        yield
+    finally:
+        for chain in chains:
+            del vars(chain)["forward"]
+
+
+def _run(chain: nn.Sequential, x: Any) -> Any:
+    if not (isinstance(x, Tensor) and suits(x)):
+        return nn.Sequential.forward(chain, x)
+    layers = list(_flatten(chain))[::-1]
+    while layers:
+        layer = layers.pop()
+        if _hooked(layer) or not (isinstance(x, Tensor) and x.ndim == 4):
+            x = layer(x)
+            continue
+        following = layers[-1] if layers and not _hooked(layers[-1]) else None
+        x, took_following = _apply(layer.live() if hasattr(layer, "live") else layer, following, x)
+        if took_following:
+            layers.pop()
+    return x
+
+
+def _flatten(layers: Iterable[Any]) -> Iterator[Any]:
+    for layer in layers:
+        inner = layer.live_layers() if hasattr(layer, "live_layers") and not _hooked(layer) else None
+        if inner is not None:
+            yield from _flatten(inner)
+        elif type(layer) is not nn.Identity or _hooked(layer):
+            yield layer
+
+
+def _hooked(layer: nn.Module) -> bool:
+    return bool(
+        layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    )
+
+
+def _apply(layer: Any, following: Any, x: Tensor) -> tuple[Tensor, bool]:
+    """Run one layer, and say whether the following one ran with it."""
+    if type(layer) is nn.Conv2d and layer.bias is None and layer.padding_mode == "zeros":
+        geometry = [_square(pair) for pair in (layer.stride, layer.padding, layer.dilation)]
+        if min(geometry) >= 0:
+            stride, padding, dilation = geometry
+            window = _window(following)
+            return conv2d(x, layer.weight, stride, padding, dilation, layer.groups, window), window > 1
+    elif type(layer) is nn.BatchNorm2d and layer.momentum is not None and layer.track_running_stats:
+        return _normalise(layer, x, _ACTIVATIONS.get(type(following), "identity"))
+    elif (window := _window(layer)) > 1:
+        return max_pool(x, (window, window)), False
+    elif type(layer) is nn.AdaptiveMaxPool2d and _square(layer.output_size) == 1 and not layer.return_indices:
+        return max_pool(x, (x.shape[2], x.shape[3])), False
+    return layer(x), False
+
+
+def _normalise(norm: Any, x: Tensor, activation: str) -> tuple[Tensor, bool]:
+    if norm.training:
+        norm.num_batches_tracked.add_(1)
+    tensors = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
+    return batch_norm(x, *tensors, norm.training, norm.momentum, norm.eps, activation), activation != "identity"
+
+
+def _square(size: Any) -> int:
+    """The one number of a size that is the same both ways, else -1."""
+    if isinstance(size, tuple) and len(set(size)) == 1:
+        size = size[0]
+    return size if isinstance(size, int) else -1
+
+
+def _window(layer: Any) -> int:
+    """The window of a max pool that the kernels can run, else 1."""
+    if type(layer) is not nn.MaxPool2d or not layer.ceil_mode or layer.return_indices:
+        return 1
+    size = _square(layer.kernel_size)
+    tiles = (_square(layer.stride), _square(layer.padding), _square(layer.dilation)) == (size, 0, 1)
+    return max(size, 1) if tiles else 1

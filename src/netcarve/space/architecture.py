@@ -1,0 +1,79 @@
+"""One network of a space, as data."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from netcarve.errors import InputError
+from netcarve.files import check_format, read_json, write_json
+
+FORMAT = 1
+
+
+def plain_value(value: Any, label: str | None) -> Any:
+    """A choice's value in the form that is hashable and survives JSON."""
+    if isinstance(value, list | tuple):
+        return tuple(plain_value(item, label) for item in value)
+    if getattr(value, "ndim", None) == 0:  # a NumPy or PyTorch scalar
+        value = value.item()
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise InputError(f"{label!r} has the value {value!r}. Use text, finite numbers or lists of those.")
+
+
+class Architecture(Mapping[str, Any]):
+    """A frozen, hashable mapping from each choice's label to its value."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        merged = {**(values or {}), **more}
+        self._values = {str(label): plain_value(value, label) for label, value in merged.items()}
+
+    def __getitem__(self, label: str) -> Any:
+        return self._values[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __or__(self, changes: Mapping[str, Any]) -> "Architecture":
+        return Architecture({**self._values, **changes})
+
+    def __repr__(self) -> str:
+        return f"Architecture({self._values!r})"
+
+    def to_json(self) -> str:
+        return json.dumps(self._stored(), indent=2)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_json(Path(path), self._stored())
+
+    def _stored(self) -> dict[str, Any]:
+        return {"format": FORMAT, "choices": self._values}
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Architecture":
+        """Read what `to_json` wrote, or a bare object from label to value."""
+        try:
+            content = json.loads(text)
+        except ValueError as error:
+            raise InputError(f"The architecture is not valid JSON: {error}.") from error
+        if not isinstance(content, dict):
+            raise InputError("An architecture must be a JSON object from label to value.")
+        if isinstance(content.get("choices"), dict):
+            check_format(content, FORMAT, "The architecture")
+            return cls(content["choices"])
+        return cls(content)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Architecture":
+        return cls.from_json(json.dumps(read_json(Path(path), FORMAT)))

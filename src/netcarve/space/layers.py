@@ -1,0 +1,116 @@
+"""Layers whose sizes may be `ValueChoice`s. Each holds the tensors of its largest form.
+
+A narrower form uses the first channels, and a smaller kernel the centre of the largest.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from netcarve.errors import InputError
+from netcarve.space.choice import Copier, Variable, current, largest
+
+Size = int | Variable
+Region = tuple[slice, ...]
+
+
+class Elastic(nn.Module):
+    """Wraps the largest form of a plain layer."""
+
+    full: Any
+
+    def form(self) -> tuple[dict[str, Any], dict[str, Region]]:
+        """The selected form: its attributes, and its region of each tensor."""
+        raise NotImplementedError
+
+    def live(self) -> nn.Module:
+        """The selected form as a plain layer whose tensors are views of this one's."""
+        attributes, regions = self.form()
+        layer = object.__new__(type(self.full))
+        vars(layer).update(vars(self.full), **attributes)
+        for name, region in regions.items():
+            if (tensor := getattr(self.full, name)) is not None:
+                vars(layer)[name] = tensor[region]
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.live().forward(x)
+
+    def frozen(self, clone: Copier) -> nn.Module:
+        attributes, regions = self.form()
+        layer = copy.deepcopy(self.full)
+        vars(layer).update(attributes)
+        for name, region in regions.items():
+            if (tensor := getattr(layer, name)) is not None:
+                part = tensor.detach()[region].clone()
+                is_parameter = isinstance(tensor, nn.Parameter)
+                setattr(layer, name, nn.Parameter(part, tensor.requires_grad) if is_parameter else part)
+        return layer
+
+
+class Conv2d(Elastic):
+    """A convolution with a square kernel. `padding=None` keeps the size at stride 1.
+
+    For a depthwise one, pass the same choice as both channel counts and as `groups`.
+    """
+
+    def __init__(
+        self,
+        in_channels: Size,
+        out_channels: Size,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | None = None,
+        dilation: Size = 1,
+        groups: Size = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        if isinstance(kernel_size, Variable) and len({k % 2 for k in kernel_size.outcomes()}) > 1:
+            raise InputError("Kernel sizes share a centre, so they must be all odd or all even.")
+        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        depthwise = groups is in_channels
+        fewest_groups = min(groups.outcomes()) if isinstance(groups, Variable) else groups
+        per_group = 1 if depthwise else largest(in_channels) // fewest_groups
+        self.full = nn.Conv2d(per_group, largest(out_channels), largest(kernel_size), bias=bias)
+
+    def form(self) -> tuple[dict[str, Any], dict[str, Region]]:
+        inputs, outputs, groups = current(self.in_channels), current(self.out_channels), current(self.groups)
+        kernel, stride, dilation = current(self.kernel_size), current(self.stride), current(self.dilation)
+        padding = (kernel - 1) // 2 * dilation if self.padding is None else current(self.padding)
+        margin = (self.full.kernel_size[0] - kernel) // 2
+        centre = slice(margin, margin + kernel)
+        pairs = {"kernel_size": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+        return (
+            {"in_channels": inputs, "out_channels": outputs, "groups": groups}
+            | {name: (size, size) for name, size in pairs.items()},
+            {"weight": (slice(outputs), slice(inputs // groups), centre, centre), "bias": (slice(outputs),)},
+        )
+
+
+class BatchNorm2d(Elastic):
+    def __init__(self, num_features: Size, **options: Any) -> None:
+        super().__init__()
+        self.num_features = num_features
+        self.full = nn.BatchNorm2d(largest(num_features), **options)
+
+    def form(self) -> tuple[dict[str, Any], dict[str, Region]]:
+        features = current(self.num_features)
+        names = ("weight", "bias", "running_mean", "running_var")
+        return {"num_features": features}, dict.fromkeys(names, (slice(features),))
+
+
+class Linear(Elastic):
+    def __init__(self, in_features: Size, out_features: Size, bias: bool = True) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.full = nn.Linear(largest(in_features), largest(out_features), bias)
+
+    def form(self) -> tuple[dict[str, Any], dict[str, Region]]:
+        inputs, outputs = current(self.in_features), current(self.out_features)
+        return (
+            {"in_features": inputs, "out_features": outputs},
+            {"weight": (slice(outputs), slice(inputs)), "bias": (slice(outputs),)},
+        )

@@ -1,0 +1,109 @@
+"""Lists a space's choices, and draws, activates and extracts one path through them."""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from netcarve.errors import InputError
+from netcarve.space.architecture import Architecture, plain_value
+from netcarve.space.choice import Choice, InputChoice, LayerChoice, Repeat, Variable
+from netcarve.space.layers import Elastic
+
+Options = Mapping[str, Sequence[Any]]
+
+
+def labelled(model: nn.Module) -> list[tuple[str, Choice]]:
+    return [(m.label or path or "root", m) for path, m in model.named_modules() if isinstance(m, Choice)]
+
+
+def choices(model: nn.Module) -> dict[str, tuple[Any, ...]]:
+    """Each label's allowed values, in the order of definition."""
+    return _options(labelled(model))
+
+
+def _options(found: list[tuple[str, Choice]]) -> dict[str, tuple[Any, ...]]:
+    options: dict[str, tuple[Any, ...]] = {}
+    for label, choice in found:
+        if set(options.setdefault(label, choice.values)) != set(choice.values):
+            raise InputError(
+                f"Two choices share the label {label!r} but differ in values: {options[label]} and "
+                f"{choice.values}. Give them the same values, or labels of their own."
+            )
+    return options
+
+
+def sample(model: nn.Module, generator: torch.Generator | random.Random | int | None = None) -> Architecture:
+    """A uniform draw. `generator` may be a seed; None uses PyTorch's global generator."""
+    source = random.Random(generator) if isinstance(generator, int) else generator
+
+    def draw(values: Sequence[Any]) -> Any:
+        if isinstance(source, random.Random):
+            return source.choice(values)
+        return values[int(torch.randint(len(values), (), generator=source, device="cpu"))]
+
+    return Architecture({label: draw(values) for label, values in choices(model).items()})
+
+
+def activate(model: nn.Module, architecture: Mapping[str, Any]) -> None:
+    """Make `model` run one path. Nothing changes unless the whole architecture is valid."""
+    select(labelled(model), architecture)
+
+
+def select(found: list[tuple[str, Choice]], architecture: Mapping[str, Any]) -> None:
+    """`activate` over a list of choices that the caller keeps, to save the walk at every step."""
+    values = {label: plain_value(value, label) for label, value in architecture.items()}
+    for label, choice in found:
+        if isinstance(choice, InputChoice) and isinstance(values.get(label), int):
+            values[label] = (values[label],)
+    check(_options(found), values)
+    for label, choice in found:
+        choice.select(values[label])
+
+
+def check(options: Options, architecture: Mapping[str, Any]) -> None:
+    for label in architecture:
+        if label not in options:
+            raise InputError(f"The space has no choice {label!r}. Its labels are {', '.join(options)}.")
+    for label, allowed in options.items():
+        if label not in architecture or architecture[label] not in allowed:
+            found = f"is {architecture[label]!r}" if label in architecture else "is missing"
+            shown = allowed if isinstance(allowed, range) else list(allowed)
+            raise InputError(f"In the architecture, {label!r} {found}. Allowed: {shown}.")
+
+
+def live_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules on the active path, each after those inside it."""
+    if not isinstance(module, Elastic | Variable):
+        inner = module.live_layers() if isinstance(module, LayerChoice | Repeat) else None
+        for child in module.children() if inner is None else inner:
+            yield from live_modules(child)
+    yield module
+
+
+def extract(model: nn.Module, architecture: Mapping[str, Any] | None = None) -> nn.Module:
+    """A plain network with a copy of one path's weights (by default the active path's).
+
+    The supernet keeps its weights and its selections.
+    """
+    found = labelled(model)
+    before = [choice.selection for _, choice in found]
+    try:
+        if architecture is not None:
+            select(found, architecture)
+        elif mixed := [label for label, choice in found if isinstance(choice.selection, torch.Tensor)]:
+            raise InputError(f"{mixed[0]!r} holds a mixture, which is no single network. Pass an architecture.")
+        # deepcopy takes whatever its memo holds for an object, so each choice turns into its plain form.
+        memo: dict[int, Any] = {}
+        for module in live_modules(model):
+            if isinstance(module, Choice | Variable | Elastic) and id(module) not in memo:
+                memo[id(module)] = plain = module.frozen(lambda inner: copy.deepcopy(inner, memo))
+                if not isinstance(module, LayerChoice | Elastic):
+                    plain.training = module.training
+        return copy.deepcopy(model, memo)
+    finally:
+        for (_, choice), selection in zip(found, before):
+            vars(choice)["selection"] = selection

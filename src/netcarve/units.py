@@ -1,0 +1,74 @@
+"""Reads and writes the quantities that people type: 15M, 10m, 2GB, 64x48."""
+
+import math
+import re
+
+from netcarve.errors import InputError
+
+_NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)\s*"
+_COUNTS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9, "t": 1e12}
+_SECONDS = {
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+
+
+def _parse(value: str | float, units: dict, what: str, examples: str, most_parts: int = 1) -> float:
+    text = re.sub(r"(?<=\d)[_,](?=\d{3}(?!\d))", "", str(value).strip().lower())
+    parts = re.findall(_NUMBER, text)
+    readable = not re.sub(_NUMBER, "", text) and 1 <= len(parts) <= most_parts
+    if readable and all(unit in units and (unit or len(parts) == 1) for _, unit in parts):
+        total = sum(float(number) * units[unit] for number, unit in parts)
+        if 0 < total < math.inf:
+            return total
+    raise InputError(f"{what} is {str(value)!r}, but must be an amount above zero, such as {examples}.")
+
+
+def parse_count(value: str | float, what: str) -> int:
+    return math.floor(round(_parse(value, _COUNTS, what, "200k or 15M"), 3))
+
+
+def parse_seconds(value: str | float, what: str) -> float:
+    return _parse(value, _SECONDS, what, "90s, 10m or 1h30m", most_parts=3)
+
+
+def parse_bytes(value: str | float, what: str) -> int:
+    return round(_parse(value, _BYTES, what, "800MB or 4GB"))
+
+
+def parse_size(value: str | int | tuple[int, int], what: str) -> tuple[int, int]:
+    text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    if match := re.fullmatch(r"\s*(\d{1,4})\s*(?:x\s*(\d{1,4})\s*)?", text.lower()):
+        size = int(match[1]), int(match[2] or match[1])
+        if min(size) >= 1 and max(size) <= 2048:
+            return size
+    raise InputError(f"{what} is {text!r}, but must be a side or HEIGHTxWIDTH up to 2048, such as 64 or 48x64.")
+
+
+def format_count(count: float, up: bool = False) -> str:
+    """Three digits. With `up` the text is never less than the count, so it can be typed as a limit."""
+    if up and count >= 1000:
+        unit = 10 ** (len(str(math.ceil(count))) - 3)
+        count = math.ceil(count / unit) * unit
+    count = float(f"{count:.3g}")
+    for suffix, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size:
+            return f"{count / size:g}{suffix}"
+    return f"{count:g}"
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:.2f}GB" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 2}f}MB"
+
+
+def format_seconds(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = [(hours, "h"), (minutes, "m"), (0 if hours else seconds, "s")]
+    return "".join(f"{amount}{unit}" for amount, unit in parts if amount) or "0s"
