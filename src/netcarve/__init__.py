@@ -1,0 +1,37 @@
+"""netcarve finds, trains and exports the best image network for your data and your size limit."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from netcarve.errors import Diverged, InputError, NetcarveError, OutOfMemory, StorageError
+from netcarve.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from netcarve.api import Run, open_run, resume, search, train
+
+__all__ = [
+    "Diverged",
+    "InputError",
+    "NetcarveError",
+    "OutOfMemory",
+    "Run",
+    "StorageError",
+    "__version__",
+    "open_run",
+    "resume",
+    "search",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: PyTorch takes seconds to load, and `netcarve --help` must not wait for it."""
+    if name in __all__:
+        return getattr(importlib.import_module("netcarve.api"), name)
+    if name in ("engine", "methods", "schedules", "space"):
+        return importlib.import_module(f"netcarve.{name}")
+    raise AttributeError(f"module 'netcarve' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,10 +23,14 @@ class FiniteGuard:
         self._raised: Any = None  # on the CPU, a view of the flag's memory
 
     def start(self, device: torch.device) -> None:
-        self._flag, self._one = (make((), dtype=torch.float32, device=device) for make in (torch.zeros, torch.ones))
+        self._flag, self._one = (
+            make((), dtype=torch.float32, device=device) for make in (torch.zeros, torch.ones)
+        )
         self._raised = self._flag.numpy() if device.type == "cpu" else None
         counts = self.state_dict()["counts"]
-        self._counts = counts if device.type == "cpu" else torch.tensor(counts, dtype=torch.float32, device=device)
+        self._counts = (
+            counts if device.type == "cpu" else torch.tensor(counts, dtype=torch.float32, device=device)
+        )
 
     def inspect(self, loss: Tensor, gradients: list[Tensor], buffers: Snapshot | None) -> None:
         """Raise the flag if anything is not finite, and then undo what forward did to the buffers."""

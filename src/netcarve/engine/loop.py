@@ -58,7 +58,9 @@ class Engine:
         self.process_function = process_function
         self.state = State()
         self.should_terminate = self.should_terminate_single_epoch = False
-        self._handlers: dict[Hashable, list[tuple[Callable, Callable, Filter | None]]] = {e: [] for e in Events}
+        self._handlers: dict[Hashable, list[tuple[Callable, Callable, Filter | None]]] = {
+            e: [] for e in Events
+        }
         self._fresh = True  # whether the next run starts from the beginning
         self._in_epoch: int | None = None  # batches done in the open epoch
         self._batches: Iterator[Any] | None = None

@@ -37,7 +37,9 @@ def own_device(model: nn.Module) -> torch.device:
         examples.setdefault(tensor.device, name)
     if len(examples) > 1:
         places = ", ".join(f"{device} ({name})" for device, name in examples.items())
-        raise InputError(f"The model is split across devices: {places}. Name one device to move it all there.")
+        raise InputError(
+            f"The model is split across devices: {places}. Name one device to move it all there."
+        )
     return next(iter(examples), torch.device("cpu"))
 
 
@@ -73,7 +75,9 @@ class Placement:
         tables: Any = (table for m in self.model.modules() for table in (m._parameters, m._buffers))
         self._witness = next(((t, key) for t in tables for key, x in t.items() if x is not None), None)
         if self.optimizer and any(
-            isinstance(value, Tensor) and value.device != parameter.device and (key != "step" or not value.is_cpu)
+            isinstance(value, Tensor)
+            and value.device != parameter.device
+            and (key != "step" or not value.is_cpu)
             for parameter, state in self.optimizer.state.items()
             for key, value in state.items()
         ):

@@ -81,7 +81,12 @@ def _run_in_segments(chain: nn.Sequential, device: torch.device, x: Any) -> Any:
 
 
 def _recomputed(
-    forward: Callable[..., Any], modules: Sequence[nn.Module], device: torch.device, /, *args: Any, **kwargs: Any
+    forward: Callable[..., Any],
+    modules: Sequence[nn.Module],
+    device: torch.device,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     drawn = random_state(device)
 

@@ -62,7 +62,9 @@ def create_supervised_trainer(
     step = _Step(forward, loss_fn, placement, rates, recovery, output_transform, gradient_accumulation_steps)
     engine = Engine(step)
     engine.add_event_handler(Events.EPOCH_COMPLETED, rates.after_epoch)
-    engine.add_event_handler(Events.ITERATION_COMPLETED(every=CHECK_EVERY) | Events.COMPLETED, step.guard.check)
+    engine.add_event_handler(
+        Events.ITERATION_COMPLETED(every=CHECK_EVERY) | Events.COMPLETED, step.guard.check
+    )
     return engine
 
 
@@ -79,7 +81,9 @@ class _Rates:
         self.by_epoch = unit == "epoch" or self.on_plateau
         self.losses: list[Tensor] = []
         if self.function is not None and not callable(self.function):
-            raise InputError(f"schedule must be a function of the step or a torch scheduler, not {schedule!r}.")
+            raise InputError(
+                f"schedule must be a function of the step or a torch scheduler, not {schedule!r}."
+            )
 
     def before_update(self, step: int, epoch: int) -> None:
         if self.function:

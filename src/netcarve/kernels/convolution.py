@@ -34,7 +34,11 @@ def conv2d(
     dense = native and groups == dilation == 1
     if dense and inputs <= STEM_CHANNELS and not x.requires_grad and pool * pool <= MAX_WINDOW:
         return _Stem.apply(channels_last(x), weight, stride, padding, pool)
-    if dense and (kernel, stride, padding) == (3, 1, 1) and winograd_pays(x.shape[2], x.shape[3], inputs, outputs):
+    if (
+        dense
+        and (kernel, stride, padding) == (3, 1, 1)
+        and winograd_pays(x.shape[2], x.shape[3], inputs, outputs)
+    ):
         y = _Winograd.apply(channels_last(x), weight)
     elif native and inputs == 1 and groups == outputs > 1:
         y = _Depthwise.apply(channels_last(x), weight, stride, padding, dilation)

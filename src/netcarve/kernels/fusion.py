@@ -85,7 +85,9 @@ def _normalise(norm: Any, x: Tensor, activation: str) -> tuple[Tensor, bool]:
     if norm.training:
         norm.num_batches_tracked.add_(1)
     tensors = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    return batch_norm(x, *tensors, norm.training, norm.momentum, norm.eps, activation), activation != "identity"
+    return batch_norm(
+        x, *tensors, norm.training, norm.momentum, norm.eps, activation
+    ), activation != "identity"
 
 
 def _square(size: Any) -> int:

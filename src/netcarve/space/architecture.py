@@ -54,8 +54,9 @@ class Architecture(Mapping[str, Any]):
     def to_json(self) -> str:
         return json.dumps(self._stored(), indent=2)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_json(Path(path), self._stored())
+    def save(self, path: str | os.PathLike[str], **about: Any) -> None:
+        """`about` adds fields to the file, beside the choices."""
+        write_json(Path(path), self._stored() | about)
 
     def _stored(self) -> dict[str, Any]:
         return {"format": FORMAT, "choices": self._values}

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -84,26 +85,33 @@ def live_modules(module: nn.Module) -> Iterator[nn.Module]:
     yield module
 
 
+@contextmanager
+def selected(model: nn.Module, architecture: Mapping[str, Any] | None) -> Iterator[None]:
+    """Activate a path within a block. None keeps the active one."""
+    found = labelled(model)
+    before = [choice.selection for _, choice in found]
+    if architecture is not None:
+        select(found, architecture)
+    try:
+        yield
+    finally:
+        for (_, choice), selection in zip(found, before):
+            vars(choice)["selection"] = selection
+
+
 def extract(model: nn.Module, architecture: Mapping[str, Any] | None = None) -> nn.Module:
     """A plain network with a copy of one path's weights (by default the active path's).
 
     The supernet keeps its weights and its selections.
     """
-    found = labelled(model)
-    before = [choice.selection for _, choice in found]
-    try:
-        if architecture is not None:
-            select(found, architecture)
-        elif mixed := [label for label, choice in found if isinstance(choice.selection, torch.Tensor)]:
-            raise InputError(f"{mixed[0]!r} holds a mixture, which is no single network. Pass an architecture.")
-        # deepcopy takes whatever its memo holds for an object, so each choice turns into its plain form.
-        memo: dict[int, Any] = {}
+    # deepcopy takes whatever its memo holds for an object, so each choice turns into its plain form.
+    memo: dict[int, Any] = {}
+    with selected(model, architecture):
         for module in live_modules(model):
+            if isinstance(module, Choice) and isinstance(module.selection, torch.Tensor):
+                raise InputError(f"{module.label!r} holds a mixture, not one network. Pass an architecture.")
             if isinstance(module, Choice | Variable | Elastic) and id(module) not in memo:
                 memo[id(module)] = plain = module.frozen(lambda inner: copy.deepcopy(inner, memo))
                 if not isinstance(module, LayerChoice | Elastic):
                     plain.training = module.training
         return copy.deepcopy(model, memo)
-    finally:
-        for (_, choice), selection in zip(found, before):
-            vars(choice)["selection"] = selection

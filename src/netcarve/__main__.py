@@ -1,0 +1,3 @@
+from netcarve.cli import main
+
+main()

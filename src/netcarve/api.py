@@ -1,0 +1,92 @@
+"""The job, as Python functions. They raise rather than exit, and leave PyTorch's settings as they were."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from netcarve.display.progress import showing_progress
+from netcarve.job.folder import RunFolder
+from netcarve.job.request import make_request
+from netcarve.job.run import Run
+from netcarve.job.runner import Job
+
+Place = str | os.PathLike[str]
+
+
+def search(
+    data: Place,
+    *,
+    out: Place | None = None,
+    time: str | float | None = None,
+    epochs: int | None = None,
+    max_macs: str | float | None = None,
+    max_params: str | float | None = None,
+    image_size: str | int | tuple[int, int] | None = None,
+    augment: str = "auto",
+    seed: int = 0,
+    device: Any = "auto",
+    memory: str | int | None = None,
+    resume: str | None = None,
+    overwrite: bool = False,
+    audit: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Find, train and export the best network for `data` within the limits.
+
+    The arguments are the flags of `netcarve search`. Amounts may be text ("10m", "15M", "4GB") or numbers
+    (seconds, counts, bytes). Bad input raises `netcarve.InputError`.
+    """
+    return _start(**locals(), arch=None)
+
+
+def train(
+    data: Place,
+    arch: Place | Mapping[str, Any],
+    *,
+    out: Place | None = None,
+    time: str | float | None = None,
+    epochs: int | None = None,
+    max_macs: str | float | None = None,
+    max_params: str | float | None = None,
+    image_size: str | int | tuple[int, int] | None = None,
+    augment: str = "auto",
+    seed: int = 0,
+    device: Any = "auto",
+    memory: str | int | None = None,
+    resume: str | None = None,
+    overwrite: bool = False,
+    audit: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Train one network from scratch and export it.
+
+    `arch` is an `Architecture`, its file, a run folder, or "default" for a sound network scaled to the
+    limits. The other arguments are those of `search`.
+    """
+    return _start(**locals())
+
+
+def _start(
+    out: Place | None, resume: str | None, overwrite: bool, audit: bool, progress: bool, **asked: Any
+) -> Run:
+    with showing_progress(progress) as listener:
+        return Job(listener, audit).start(make_request(**asked), out, resume, overwrite)
+
+
+def resume(
+    run: Place,
+    *,
+    data: Place | None = None,
+    device: Any = None,
+    memory: str | int | None = None,
+    audit: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Carry on an interrupted run. `data` is its data's new place, if that has moved."""
+    with showing_progress(progress) as listener:
+        return Job(listener, audit).resume(RunFolder(run), device and str(device), memory, data)
+
+
+def open_run(run: Place) -> Run:
+    """A finished run, as `search` returned it."""
+    return Run(run)

@@ -1,0 +1,201 @@
+"""The commands. Each imports what it needs when it runs, so that --help does not wait for PyTorch."""
+
+import csv
+import json
+import sys
+import time as clock
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from netcarve.cli import options as o
+from netcarve.display.text import csv_cell, printable
+from netcarve.errors import InputError
+from netcarve.version import VERSION
+
+_STARTED = clock.monotonic()  # --time covers the imports too
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _show(lines: Iterable[str], file: Any = None) -> None:
+    for line in lines:
+        print(printable(line), file=file)
+
+
+@contextmanager
+def _job(audit: bool) -> Iterator[Any]:
+    try:
+        from netcarve.display.progress import showing_progress
+        from netcarve.job.runner import Job
+
+        with showing_progress() as listener:
+            yield Job(listener, audit, _STARTED)
+    except KeyboardInterrupt as interruption:
+        _show([str(interruption) or "Interrupted before any work was done. Repeat the command."], sys.stderr)
+        raise typer.Exit(130) from None
+
+
+def _start(out: str | None, resume: str | None, overwrite: bool, audit: bool, **asked: Any) -> None:
+    with _job(audit) as job:
+        from netcarve.job.request import make_request
+
+        job.start(make_request(**asked), out, resume, overwrite)
+
+
+@app.callback(invoke_without_command=True)
+def netcarve(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Find, train and export the best image network for your data and your size limit.
+
+    Try: netcarve search demo
+    """
+    if context.invoked_subcommand is None:
+        print(f"netcarve {VERSION}" if version else context.get_help())
+
+
+@app.command()
+def search(
+    data: o.Data,
+    out: o.Out = None,
+    time: o.Time = None,
+    epochs: o.Epochs = None,
+    max_macs: o.MaxMacs = None,
+    max_params: o.MaxParams = None,
+    image_size: o.ImageSize = None,
+    augment: o.Augment = "auto",
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    memory: o.Memory = None,
+    resume: o.Resume = None,
+    overwrite: o.Overwrite = False,
+    audit: o.Audit = False,
+) -> None:
+    """Find the best network within a limit, train it and export it."""
+    _start(**locals())
+
+
+@app.command()
+def train(
+    data: o.Data,
+    arch: Annotated[
+        str, typer.Option(metavar="FILE|NAME", help="An architecture.json, a run folder, or 'default'.")
+    ],
+    out: o.Out = None,
+    time: o.Time = None,
+    epochs: o.Epochs = None,
+    max_macs: o.MaxMacs = None,
+    max_params: o.MaxParams = None,
+    image_size: o.ImageSize = None,
+    augment: o.Augment = "auto",
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    memory: o.Memory = None,
+    resume: o.Resume = None,
+    overwrite: o.Overwrite = False,
+    audit: o.Audit = False,
+) -> None:
+    """Train one given network from scratch and export it."""
+    _start(**locals())
+
+
+@app.command()
+def resume(
+    run: o.RunPath,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The data's new place, if it has moved.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="By default, as the run began.")] = None,
+    memory: o.Memory = None,
+    audit: o.Audit = False,
+) -> None:
+    """Carry on an interrupted run."""
+    with _job(audit) as job:
+        from netcarve.job.folder import RunFolder
+
+        job.resume(RunFolder(run), device, memory, data)
+
+
+@app.command()
+def evaluate(
+    run: o.RunPath,
+    data: o.Data,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="train, validation, test or all. By default test, if any."),
+    ] = None,
+    device: o.Device = "auto",
+    as_json: o.Json = False,
+) -> None:
+    """Measure a run's model on labelled data."""
+    from netcarve.job import usage
+    from netcarve.job.run import Run
+
+    found = usage.evaluate(Run(run), data, split, device)
+    _show((f"Warning: {warning}" for warning in found["warnings"]), sys.stderr)
+    line = f"Accuracy {found['accuracy']:.2%} on {found['samples']:,} pictures (split: {found['split']})."
+    print(json.dumps(found) if as_json else line)
+
+
+@app.command()
+def predict(
+    run: o.RunPath,
+    files: Annotated[list[str], typer.Argument(metavar="FILES...", help="Pictures, or folders of them.")],
+    device: o.Device = "auto",
+    as_json: o.Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Name the class of each picture."""
+    if as_json and as_csv:
+        raise InputError("Give --json or --csv, not both.")
+    from netcarve.job import usage
+    from netcarve.job.run import Run
+
+    answers = list(usage.predict(Run(run), files, device))
+    rows, errors = (
+        [row for row in answers if "error" not in row],
+        [row["error"] for row in answers if "error" in row],
+    )
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif as_csv:
+        cells = [(csv_cell(row["file"]), csv_cell(row["class"]), row["probability"]) for row in rows]
+        csv.writer(sys.stdout, lineterminator="\n").writerows([("file", "class", "probability"), *cells])
+    else:
+        _show(f"{row['file']}: {row['class']} ({row['probability']:.0%})" for row in rows)
+    if errors:
+        more = f"; and {len(errors) - 10} more" if len(errors) > 10 else ""
+        raise InputError(f"{'; '.join(errors[:10])}{more}. Check the path, or convert to JPEG or PNG.")
+
+
+@app.command()
+def inspect(
+    target: Annotated[
+        str, typer.Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder or an architecture.json.")
+    ],
+    as_json: o.Json = False,
+) -> None:
+    """Show what netcarve sees in data, a run or an architecture."""
+    from netcarve.display import summaries
+    from netcarve.job import inspection
+
+    facts = inspection.inspect(target)
+    _show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.inspected(facts, target))
+
+
+@app.command()
+def doctor(as_json: o.Json = False) -> None:
+    """Check this machine's devices, driver and kernels."""
+    from netcarve.display import summaries
+    from netcarve.job import inspection
+
+    facts = inspection.examine_machine()
+    _show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.machine(facts))

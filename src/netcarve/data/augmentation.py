@@ -1,0 +1,68 @@
+"""Which augmentation suits some data and a run's length."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from netcarve.data.dataset import Dataset
+from netcarve.errors import InputError
+
+KINDS = ("mirror", "shift", "erase")
+ERASED_SIDE = 0.4
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    mirror: bool = False
+    shift: int = 0  # pixels each way
+    erase: float = 0.0  # the share of pictures that lose a patch
+
+    def __str__(self) -> str:
+        parts = ["mirror"] * self.mirror + [f"shift {self.shift} px"] * bool(self.shift)
+        return ", ".join(parts + [f"erase {self.erase:.0%}"] * bool(self.erase)) or "none"
+
+
+def parse_kinds(text: str) -> tuple[str, ...] | None:
+    """The kinds that were asked for, or None for "auto"."""
+    words = {word.strip() for word in str(text).lower().split(",")}
+    if words == {"auto"}:
+        return None
+    if words == {"none"} or words <= set(KINDS):
+        return tuple(kind for kind in KINDS if kind in words)
+    raise InputError(f"--augment is {text!r}, but must be auto, none, or some of {','.join(KINDS)}.")
+
+
+def choose(data: Dataset, epochs: float, kinds: tuple[str, ...] | None) -> Augmentation:
+    """The more often a run sees each picture, the more it gains from changing them."""
+    side = min(data.shape[1:])
+    shift = round(side / 20 * (1.5 if epochs > 100 else 1))
+    erase = round(min(max((epochs - 20) / 50, 0), 0.7), 2) if side >= 8 else 0.0
+    if kinds is None:
+        return Augmentation(survives_mirroring(data), shift, erase)
+    return Augmentation(
+        "mirror" in kinds, max(shift, 1) * ("shift" in kinds), max(erase, 0.25) * ("erase" in kinds)
+    )
+
+
+def survives_mirroring(data: Dataset) -> bool:
+    """Whether mirrored pictures still look like their class, as clothes do and digits and arrows do not.
+
+    The judge is the nearest other training picture, among thumbnails.
+    """
+    some = data.train.some(min(2000, max(50, 6_000_000 // math.prod(data.shape))))
+    pixels = torch.from_numpy(some.pixels()).permute(0, 3, 1, 2)
+    small = torch.cat([F.adaptive_avg_pool2d(part.float(), 12) for part in pixels.split(100)])
+    labels, chance = torch.from_numpy(some.labels), float(((np.bincount(some.labels) / len(some)) ** 2).sum())
+
+    def features(images: torch.Tensor) -> torch.Tensor:
+        return F.normalize((images - images.mean((1, 2, 3), keepdim=True)).flatten(1))
+
+    def skill(images: torch.Tensor) -> float:
+        likeness = (features(images) @ features(small).T).fill_diagonal_(-2)
+        return float((labels[likeness.argmax(1)] == labels).float().mean()) - chance
+
+    upright = skill(small)
+    return upright - skill(small.flip(3)) <= max(0.4 * upright, 1 / math.sqrt(len(some)))

@@ -1,0 +1,111 @@
+"""The classic binary sets: IDX files (MNIST and its kin) and CIFAR's binary files."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from netcarve.data.arrays import to_parts
+from netcarve.data.dataset import SPLIT_NAMES, Source, Wanted
+from netcarve.errors import InputError
+
+_IDX_IMAGES = re.compile(r"(.*?)images([-._]?idx)\d(.*)", re.IGNORECASE)
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_CIFAR_PIXELS = 3 * 32 * 32
+_CIFAR_FILE = re.compile(r"(data_batch_\d+|train)\.bin|(test_batch|test)\.bin")
+
+
+def is_idx(path: Path) -> bool:
+    return bool(_IDX_IMAGES.fullmatch(path.name)) and path.is_file()
+
+
+def is_cifar(path: Path) -> bool:
+    return bool(_CIFAR_FILE.fullmatch(path.name))
+
+
+def read_idx(files: list[Path], wanted: Wanted) -> Source:
+    found: dict[str, Path] = {}
+    for path in files:
+        words = re.split(r"[-._ ]", path.name.lower())
+        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
+        if _stem(other := found.setdefault(split, path)) != _stem(path):  # a file and its .gz are one
+            raise InputError(f"{other} and {path} are both {split} pictures. Keep one data set in a folder.")
+    pairs = {split: (_idx(path, wanted), _idx(_labels_of(path), wanted)) for split, path in found.items()}
+    return Source("IDX files", to_parts(pairs, None, wanted, files[0].parent))
+
+
+def _stem(path: Path) -> str:
+    return re.split("images|labels", path.name.lower())[0]
+
+
+def _labels_of(images: Path) -> Path:
+    for path in sorted(images.parent.iterdir()):
+        if (
+            re.search(r"labels[-._]?idx", path.name.lower())
+            and _stem(path) == _stem(images)
+            and path.is_file()
+        ):
+            return path
+    raise InputError(f"{images} has no labels. Put {_stem(images)}labels-idx1-ubyte beside it.")
+
+
+def _idx(path: Path, wanted: Wanted) -> np.ndarray:
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            zeros, kind, axes = struct.unpack(">HBB", file.read(4))
+            if zeros or kind not in _IDX_TYPES or not 1 <= axes <= 4:
+                raise ValueError("it does not begin as an IDX file does")
+            shape, dtype = struct.unpack(f">{axes}I", file.read(4 * axes)), np.dtype(_IDX_TYPES[kind])
+            size, content = math.prod(shape) * dtype.itemsize, bytearray()
+            wanted.require_room(size)
+            while len(content) <= size and (chunk := file.read(1 << 20)):
+                content += chunk
+            if len(content) != size:
+                raise ValueError(
+                    f"its header promises {size:,} bytes, and it has {'fewer' if len(content) < size else 'more'}"
+                )
+            return np.frombuffer(content, dtype).reshape(shape)
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {error}. Fetch it again.") from error
+
+
+def read_cifar(files: list[Path], wanted: Wanted) -> Source:
+    """CIFAR-10 has one label byte before each picture; CIFAR-100 has a coarse and a fine one."""
+    folder, hundred = files[0].parent, files[0].name in ("train.bin", "test.bin")
+    record = _CIFAR_PIXELS + 1 + hundred
+    try:
+        wanted.require_room(sum(path.stat().st_size for path in files))
+        groups = {
+            s: [p for p in files if p.name.startswith("test") == (s == "test")] for s in ("train", "test")
+        }
+        pairs = {split: _cifar_records(group, record) for split, group in groups.items() if group}
+        meta = folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")
+        lines = meta.read_text("utf-8-sig", "replace").splitlines() if meta.exists() else []
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    names = [line.strip() for line in lines if line.strip()] or None
+    return Source("CIFAR binary files", to_parts(pairs, names, wanted, folder))
+
+
+def _cifar_records(files: list[Path], record: int) -> tuple[np.ndarray, np.ndarray]:
+    for path in files:
+        if not (size := path.stat().st_size) or size % record:
+            raise InputError(
+                f"{path} has {size:,} bytes, not whole CIFAR records of {record}. Fetch it again."
+            )
+    count = sum(path.stat().st_size for path in files) // record
+    images, labels, done = np.empty((count, 32, 32, 3), np.uint8), np.empty(count, np.int64), 0
+    for path in files:
+        with path.open("rb") as file:
+            while len(records := np.frombuffer(file.read(1000 * record), np.uint8).reshape(-1, record)):
+                rows = slice(done, done := done + len(records))
+                images[rows] = records[:, -_CIFAR_PIXELS:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+                labels[rows] = records[:, -_CIFAR_PIXELS - 1]
+    return images, labels

@@ -1,0 +1,124 @@
+"""Turns a picture into the network's input. Training and prediction both come through here."""
+
+import math
+import statistics
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from netcarve.data.dataset import Shape
+from netcarve.errors import InputError
+
+# Named, so that a file is never handed to a decoder that runs it, as the one for PostScript would.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+}
+SUFFIXES |= {".heic", ".heif", ".avif"}  # not read, but pictures to their owner, so they are reported
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+KEPT_AREA, SHRUNK_AREA = 128 * 128, 64 * 64
+RESIZE = {"mode": "stretch", "filter": "bilinear", "exif_rotation": True, "background": "white"}
+_ORIENTATION = 0x0112
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            yield image
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{path} is not a picture in a known format ({', '.join(FORMATS)})") from error
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from error
+
+
+@contextmanager
+def quiet_decoders() -> Iterator[None]:
+    """Pillow warns of odd metadata, which does not touch the pixels. Enter this outside any threads."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")
+        yield
+
+
+def peek(path: Path) -> Shape:
+    """A picture's upright shape, with one channel if it is gray and three if not."""
+    with _opened(path) as image:
+        width, height = image.size[::-1] if _is_turned(image) else image.size
+        if image.mode == "P":
+            colours = np.array(image.getpalette() or [0, 0, 0]).reshape(-1, 3)
+            return 1 if (colours == colours[:, :1]).all() else 3, height, width
+        return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
+
+
+def _is_turned(image: Image.Image) -> bool:
+    # Pillow gives a TIFF's size upright already, and would decode a whole PNG to look for the tag.
+    return (
+        "exif" in image.info and image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+    )
+
+
+def default_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """Small pictures of one size stay as they are. Others take the median size, shrunk to about 64 x 64."""
+    height, width = (statistics.median_low(side) for side in zip(*sizes))
+    if height * width <= KEPT_AREA and len(set(sizes)) == 1:
+        return height, width
+    scale = min(1, math.sqrt(SHRUNK_AREA / (height * width)))
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def read(path: Path, shape: Shape) -> np.ndarray:
+    """H x W x C, uint8."""
+    if shape[0] not in MODES:
+        raise InputError(f"{path} cannot give {shape[0]} channels; put such data in an .npz file")
+    with _opened(path) as image:
+        image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes at a fraction of its size
+        ImageOps.exif_transpose(image, in_place=True)
+        return _fit(_eight_bits(image), shape)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    if image.mode[0] not in "IF":
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float32))  # Pillow's own conversion would clip at 255
+    full = 65535 if image.mode[0] == "I" else 1 if values.max() <= 1 else 255
+    return Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
+
+
+def _fit(image: Image.Image, shape: Shape) -> np.ndarray:
+    channels, height, width = shape
+    if channels in (1, 3) and image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels)
+
+
+def conform(images: np.ndarray, shape: Shape) -> np.ndarray:
+    """Bring an N x H x W x C array to `shape`, as `read` would its pictures."""
+    channels, height, width = shape
+    if images.shape[1:] == (height, width, channels):
+        return np.ascontiguousarray(images)
+    if images.shape[3] != channels and not (images.shape[3] in MODES and channels in (1, 3)):
+        raise InputError(f"The pictures have {images.shape[3]} channels, but {channels} are needed.")
+    result = np.empty((len(images), height, width, channels), np.uint8)
+    for target, pixels in zip(result, images):
+        if pixels.shape[2] == channels not in (1, 3):  # bands of measurements, not colours and opacity
+            for band in range(channels):
+                target[..., band : band + 1] = _fit(Image.fromarray(pixels[..., band]), (1, height, width))
+        else:
+            target[:] = _fit(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), shape)
+    return result

@@ -1,0 +1,74 @@
+"""Turns a run's events into what a person sees."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from netcarve.display import summaries
+from netcarve.display.screens import Lines, current_screen
+from netcarve.job.journal import Listener
+from netcarve.units import format_count, format_seconds
+
+_PHASES = {
+    "load": "loading the data",
+    "supernet": "training the supernet",
+    "search": "searching",
+    "finish": "finishing the winner",
+    "train": "training",
+    "export": "exporting and testing",
+}
+
+
+@contextmanager
+def showing_progress(wanted: bool = True) -> Iterator[Listener | None]:
+    with closing(current_screen()) as screen:
+        yield Progress(screen) if wanted else None
+
+
+class Progress:
+    def __init__(self, screen: Lines) -> None:
+        self.screen, self.phase, self.fraction = screen, "load", 0.0
+        self.accuracy: float | None = None
+        self.left: float | None = None
+        self._shown_at = -math.inf
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        kind, lines = event["event"], []
+        if kind == "settings":
+            lines, self.left = summaries.settings(event), event["time"] and event["time"] - event["seconds"]
+        elif kind == "warning":
+            lines = [f"Warning: {event['message']}"]
+        elif kind == "resumed":
+            lines, self._shown_at = [f"Resumed at step {event['step']:,}."], -math.inf
+        elif kind == "winner":
+            lines = [
+                f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."
+            ]
+        elif kind == "audit":
+            lines = [f"Audit of {event['steps']} training steps:", *event["report"].splitlines()]
+        elif kind == "result":
+            self.screen.close()
+            lines = summaries.result(event["run"].result, event["run"].path)
+        elif kind == "phase":
+            self.phase = event["phase"]
+        elif kind == "accuracy":
+            self.accuracy = event["accuracy"]
+        elif kind == "candidate":
+            self.accuracy = max(self.accuracy or 0, event["supernet_accuracy"])
+        elif kind == "progress":
+            self.fraction, self.left = min(1, event["fraction"]), event["left"]
+        for line in lines:
+            self.screen.write(line)
+        due = kind == "progress" and event["seconds"] - self._shown_at >= self.screen.refresh_seconds
+        if due or kind in ("phase", "accuracy"):
+            self._shown_at = event["seconds"]
+            self.screen.status(self._status(), self.fraction)
+
+    def _status(self) -> str:
+        parts = [_PHASES[self.phase]]
+        if self.accuracy is not None:
+            parts.append(f"validation accuracy {self.accuracy:.1%}")
+        if self.left is not None:
+            parts.append(f"{format_seconds(max(0, self.left))} left")
+        return ", ".join(parts)

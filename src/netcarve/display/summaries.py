@@ -1,0 +1,102 @@
+"""The lines that describe a run's settings and result, data, an architecture and the machine."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from netcarve.display.text import labelled, table
+from netcarve.models import elastic
+from netcarve.units import format_bytes, format_count, format_seconds
+
+Facts = dict[str, Any]
+
+
+def _pictures(facts: Facts, classes: int) -> str:
+    channels, height, width = facts["input_shape"]
+    colours = {1: "gray", 3: "RGB"}.get(channels, f"{channels} channels")
+    counts = ", ".join(f"{count:,} {split}" for split, count in facts["samples"].items())
+    return f"{classes} classes, {height}x{width} {colours}; {counts}"
+
+
+def _cost(facts: Facts) -> str:
+    return f"{format_count(facts['macs'])} MACs, {format_count(facts['params'])} parameters"
+
+
+def _warnings(messages: list[str]) -> list[str]:
+    return [f"Warning: {message}" for message in messages]
+
+
+def settings(facts: Facts) -> list[str]:
+    runtime = facts["runtime"]
+    device = f"{runtime['device']}, {runtime['precision']}"
+    if runtime["device"] == "cpu":
+        native = runtime["kernels"] != "plain" and runtime["precision"] == "fp32"
+        device += f", {runtime['threads']} thread{'s' * (runtime['threads'] > 1)}, {runtime['kernels'] if native else 'PyTorch'} kernels"
+    rows = [
+        ("data", _pictures(facts["data"], facts["data"]["classes"])),
+        ("limit", facts["limits"]),
+        (
+            "budget",
+            format_seconds(facts["time"])
+            if facts["time"]
+            else f"{facts['epochs']} epoch{'s' * (facts['epochs'] > 1)}",
+        ),
+        ("device", device),
+        ("recipe", f"batch {facts['batch_size']}; augmentation: {facts['augmentation']}"),
+        ("memory", facts["memory"]),
+    ]
+    return [*facts["notes"], f"Run folder: {facts['folder']}", *labelled(rows)]
+
+
+def result(facts: Facts, folder: Path) -> list[str]:
+    accuracy = ", ".join(
+        f"{value:.1%} {split} ({facts['samples'][split]:,} pictures)"
+        for split, value in facts["accuracy"].items()
+        if value is not None
+    )
+    rows = [
+        *elastic.describe(facts["architecture"]),
+        ("cost", f"{_cost(facts)}, {facts['latency_ms']:.2g} ms a picture in PyTorch on one CPU thread"),
+        ("accuracy", accuracy),
+        ("model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"),
+    ]
+    verb = "Found and trained" if facts["method"] == "carve" else "Trained"
+    return [
+        f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
+        *labelled(rows),
+        *_warnings(facts["warnings"]),
+        f"Next: netcarve predict {shlex.quote(str(folder))} PICTURE...",
+    ]
+
+
+def inspected(facts: Facts, target: str) -> list[str]:
+    if facts["kind"] == "run":
+        unfinished = [f"An unfinished run. Carry on with: netcarve resume {shlex.quote(target)}"]
+        return result(facts, Path(target)) if facts["finished"] else unfinished
+    if facts["kind"] == "architecture":
+        rows = elastic.describe(facts["architecture"])
+        if "macs" in facts:
+            rows.append(("cost", f"{_cost(facts)} for {'x'.join(map(str, facts['input_shape']))} inputs"))
+        return labelled(rows)
+    counts = [[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])]
+    aside = " and ".join(facts["set_aside"])
+    return [
+        f"{facts['layout']}: {_pictures(facts, len(facts['classes']))}",
+        *table(counts),
+        *([f"A run sets the {aside} pictures aside by its seed."] if aside else []),
+        *_warnings(facts["warnings"]),
+    ]
+
+
+def machine(facts: Facts) -> list[str]:
+    rows = list(facts["versions"].items())
+    for device in facts["devices"]:
+        precision = "bfloat16" if device["bfloat16"] else "no bfloat16"
+        rows.append(
+            (device["device"], f"{device['name']}, {format_bytes(device['free_bytes'])} free, {precision}")
+        )
+    rows += [("auto", f"picks {facts['auto_device']}"), ("kernels", facts["kernels"])]
+    return [
+        *labelled(rows),
+        *([f"Problem: {problem}" for problem in facts["problems"]] or ["No problems found."]),
+    ]

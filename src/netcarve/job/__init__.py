@@ -1,0 +1,1 @@
+"""A whole run: its settings, its budget, its phases and its folder."""

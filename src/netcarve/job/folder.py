@@ -1,0 +1,107 @@
+"""The run folder: who may use it, and what it holds."""
+
+import itertools
+import json
+import logging
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from netcarve.errors import InputError
+from netcarve.files import storing
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(path).expanduser()
+        self.result, self.model = path / "result.json", path / "model"
+        self.architecture, self.events = path / "architecture.json", path / "events.jsonl"
+        self.checkpoints, self.settings = path / "checkpoints", path / "settings.json"
+
+    @staticmethod
+    def for_data(data: str, fresh: bool) -> "RunFolder":
+        """runs/NAME or, for a `fresh` one, the first of runs/NAME-2, runs/NAME-3... that is not there."""
+        name = re.sub(r"[^\w.-]+", "-", Path(data).name.removesuffix(".npz")).strip("-.") or "run"
+        paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
+        return RunFolder(next(path for path in paths if not (fresh and os.path.exists(path))))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))
+
+    @property
+    def _contents(self) -> list[Path]:
+        """The result comes first, so that a half-cleared folder never looks finished."""
+        return [self.result, self.checkpoints, self.model, self.architecture, self.events, self.settings]
+
+    @property
+    def started(self) -> bool:
+        with suppress(OSError, ValueError, TypeError, LookupError):
+            return "netcarve" in json.loads(self.settings.read_bytes())["versions"]
+        return False
+
+    @property
+    def finished(self) -> bool:
+        return os.path.exists(self.result)
+
+    def require_started(self) -> None:
+        if not os.path.exists(self.settings):
+            raise InputError(
+                f"{self} is not a run folder: it has no settings.json. Give the folder of a run."
+            )
+
+    def require_free(self, overwrite: bool) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(
+                f"Cannot write to {self}: {nearest} is not a writable folder. Choose another --out."
+            )
+        if not self.started:
+            if taken := [path.name for path in self._contents if os.path.lexists(path)]:
+                raise InputError(
+                    f"{self} is not a run folder, and already has {taken[0]}. Choose another --out."
+                )
+        elif not overwrite:
+            way_out = "" if self.finished else f" Carry on with `netcarve resume {self.quoted}`."
+            raise InputError(
+                f"{self} holds {'a finished' if self.finished else 'an unfinished'} run.{way_out} "
+                "For a new run, choose another --out or add --overwrite."
+            )
+
+    def clear(self) -> None:
+        with storing(self.path):
+            for path in self._contents:
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops this lock when its holder dies, however and wherever that happens."""
+        lock = filelock.FileLock(self.path / ".lock")
+        with storing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout as error:
+                raise InputError(
+                    f"Another process is using {self}. Wait for it, or choose another --out."
+                ) from error
+            except NotImplementedError:
+                log.warning("The file system of %s has no locks. Let only one process use the folder.", self)
+        try:
+            yield
+        finally:
+            lock.release()

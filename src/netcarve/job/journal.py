@@ -1,0 +1,68 @@
+"""A run's events. Each goes to a listener and, once the run has a folder, to events.jsonl."""
+
+import json
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from netcarve.files import storing
+from netcarve.job.budget import Stopwatch
+
+FORMAT = 1
+Listener = Callable[[dict[str, Any]], None]
+
+
+class Journal:
+    def __init__(self, stopwatch: Stopwatch, listener: Listener | None) -> None:
+        self.stopwatch, self.listener = stopwatch, listener
+        self.warnings: list[str] = []
+        self._path: Path | None = None
+        self._unwritten: list[str] = []
+
+    def open(self, path: Path) -> None:
+        self._path = path
+        with storing(path), path.open("ab+") as file:  # drop a last line that a crash cut short
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)
+
+    def emit(self, event: str, **fields: Any) -> None:
+        fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+        record = {"format": FORMAT, "event": event, "seconds": round(self.stopwatch.spent, 2), **fields}
+        self._unwritten.append(json.dumps(record) + "\n")
+        if self._path:
+            lines, self._unwritten = self._unwritten, []
+            with storing(self._path), self._path.open("a", encoding="ascii") as file:
+                file.writelines(lines)
+        if self.listener:
+            self.listener(record)
+
+    def show(self, event: str, **fields: Any) -> None:
+        """For the listener alone: what is too frequent to be worth keeping."""
+        if self.listener:
+            self.listener({"event": event, "seconds": self.stopwatch.spent, **fields})
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.emit("warning", message=message)
+
+    @contextmanager
+    def catching_warnings(self) -> Iterator[None]:
+        """Make what the lower layers log in this thread part of the run's record."""
+        journal, thread = self, threading.get_ident()
+
+        class Handler(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                if record.thread == thread:
+                    journal.warn(record.getMessage())
+
+        logger, handler = logging.getLogger("netcarve"), Handler(logging.WARNING)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)

@@ -1,0 +1,49 @@
+"""A finished run, as a program sees it."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from netcarve.errors import InputError
+from netcarve.export.bundle import load_model
+from netcarve.files import read_json, reading
+from netcarve.job.folder import RunFolder
+from netcarve.space import Architecture
+
+FORMAT = 1
+
+
+class Run:
+    """A finished run folder. Opening one runs none of its files."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        folder = RunFolder(path)
+        if not folder.finished:
+            folder.require_started()
+            raise InputError(
+                f"The run in {folder} is not finished. Carry on with `netcarve resume {folder.quoted}`."
+            )
+        self.path: Path = folder.path
+        self._model_folder = folder.model.absolute()
+        self.result: dict[str, Any] = read_json(folder.result, FORMAT)
+        with reading(folder.result):
+            self.architecture = Architecture(self.result["architecture"])
+            self.accuracy: dict[str, float] = {
+                name: self.result["accuracy"][name] for name in ("validation", "test")
+            }
+            self.classes: list[str] = self.result["classes"]
+            self.macs: int = self.result["macs"]
+            self.params: int = self.result["params"]
+            self.front: list[dict[str, Any]] = self.result["front"]
+            self.warnings: list[str] = self.result["warnings"]
+
+    @functools.cached_property
+    def model(self) -> nn.Module:
+        """The trained network, on the CPU and in eval mode: N x C x H x W floats in 0..1 to class scores."""
+        return load_model(self._model_folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, accuracy={self.accuracy}, macs={self.macs}, params={self.params})"

@@ -1,0 +1,80 @@
+"""settings.json: the request and every automatic choice. A resumed run takes them from here."""
+
+import platform
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL
+import torch
+
+from netcarve.data.augmentation import Augmentation
+from netcarve.engine import MemoryPlan
+from netcarve.engine.runtime import Runtime
+from netcarve.files import read_json, reading, write_json
+from netcarve.job.request import Request
+from netcarve.methods.context import Recipe
+from netcarve.models.scaling import Limits, Task
+from netcarve.version import VERSION
+
+FORMAT = 1
+
+
+def versions() -> dict[str, str]:
+    libraries = {"torch": str(torch.__version__), "numpy": np.__version__, "pillow": PIL.__version__}
+    return {"netcarve": VERSION, "python": platform.python_version(), **libraries}
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    layout: str
+    fingerprint: str
+    input_shape: list[int]
+    classes: list[str]
+    samples: dict[str, int]
+    mean: list[float]
+    std: list[float]
+
+    @property
+    def task(self) -> Task:
+        channels, height, width = self.input_shape
+        return Task((channels, height, width), len(self.classes))
+
+
+@dataclass(frozen=True)
+class Settings:
+    request: Request
+    data: DataFacts
+    method: str  # "carve" searches from the shortlist `architectures`; "train" trains the first of them
+    limits: Limits
+    promise_epochs: float | None  # the epochs that the shortlist was chosen for
+    seconds: float | None  # of the whole command; None if `recipe.steps` is the budget
+    reserve: float  # seconds kept back for evaluation and export
+    recipe: Recipe
+    runtime: Runtime
+    memory: MemoryPlan
+    notes: list[str]
+    warnings: list[str]
+    architectures: list[dict[str, Any]]
+    versions: dict[str, str] = field(default_factory=versions)
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"format": FORMAT, **asdict(self)})
+
+    @staticmethod
+    def load(path: Path) -> "Settings":
+        stored = read_json(path, FORMAT)
+        parts = {
+            "request": Request,
+            "data": DataFacts,
+            "limits": Limits,
+            "runtime": Runtime,
+            "memory": MemoryPlan,
+        }
+        with reading(path):
+            del stored["format"]
+            stored["recipe"]["augmentation"] = Augmentation(**stored["recipe"]["augmentation"])
+            return Settings(
+                **stored | {key: kind(**stored[key]) for key, kind in (parts | {"recipe": Recipe}).items()}
+            )

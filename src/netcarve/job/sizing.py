@@ -1,0 +1,53 @@
+"""The rules that size a run to its data, its device and its budget."""
+
+import math
+
+from netcarve.engine.runtime import Runtime
+from netcarve.methods.promise import step_seconds
+from netcarve.models.scaling import Limits, Task, reference
+from netcarve.space import Architecture
+
+_DEFAULT_EPOCHS = 40
+
+
+def _rounded(amount: float) -> int:
+    return int(float(f"{amount:.2g}"))
+
+
+def default_macs(task: Task) -> int:
+    """About 20,000 to a pixel, within what trains well on a laptop."""
+    return _rounded(min(max(20_000 * task.side**2, 2e6), 100e6))
+
+
+def batch_size(pictures: int, samples: float, task: Task, runtime: Runtime) -> int:
+    """As large as keeps the hardware busy, while an epoch and the run still have steps enough."""
+    on_cpu = runtime.device == "cpu"
+    most = (256 * max(1, runtime.threads // 4) if on_cpu else 1024) * min(1, 64**2 / task.side**2)
+    wanted = max(16, min(most, pictures / (24 if on_cpu else 8), samples / 1200))
+    return min(2 ** math.floor(math.log2(wanted)), max(pictures, 2))
+
+
+def pictures_per_second(task: Task, network: Architecture, pictures: int, runtime: Runtime) -> float:
+    """A rough figure, by formula."""
+    batch = batch_size(pictures, math.inf, task, runtime)
+    return batch / step_seconds(task.layout(network), batch, runtime)
+
+
+def default_seconds(task: Task, network: Architecture, pictures: int, runtime: Runtime) -> int:
+    seconds = _DEFAULT_EPOCHS * pictures / pictures_per_second(task, network, pictures, runtime)
+    return 60 * min(max(round(seconds / 60), 1), 10)
+
+
+def affordable(task: Task, limits: Limits, pictures: int, seconds: float, runtime: Runtime) -> Limits:
+    """The limits, lowered until a network of that size can be trained well in the time.
+
+    A smaller network that has learnt beats a larger one that has not.
+    """
+    enough = 1000 * math.sqrt(pictures)  # about 5 epochs of 50,000 pictures, or 60 of 300
+    floor = max(default_macs(task) / 8, *(task.cost(net).macs for net in task.smallest()))
+    while pictures_per_second(task, network := reference(task, limits), pictures, runtime) * seconds < enough:
+        lower = _rounded(0.8 * task.cost(network).macs)
+        if lower < floor:
+            break
+        limits = Limits(lower, limits.params)
+    return limits

@@ -1,0 +1,80 @@
+"""Stands between a method and its folder: progress, checkpoints, interruptions and audits."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from netcarve.engine import Audit, Checkpoints, Engine, Events, audit_transfers
+from netcarve.engine.checkpoints import save_state
+from netcarve.job.budget import Budget
+from netcarve.job.folder import RunFolder
+from netcarve.job.journal import Journal
+from netcarve.methods.context import Supervisor
+from netcarve.methods.fixed import TrainOne
+
+CHECKPOINT_SECONDS = 20
+_AUDITED = (3, 5)  # the first and last step; earlier ones create the optimizer's state
+
+
+class RunSupervisor(Supervisor):
+    method: TrainOne
+
+    def __init__(
+        self, folder: RunFolder, journal: Journal, budget: Budget, stop: threading.Event, audit: bool
+    ) -> None:
+        self.folder, self.journal, self.budget, self.stop, self.audit = folder, journal, budget, stop, audit
+        self.checkpoints = Checkpoints(folder.checkpoints, CHECKPOINT_SECONDS)
+
+    def take_charge(self, method: TrainOne) -> None:
+        """Bring a fresh method to the newest checkpoint, if there is one."""
+        self.method = method
+        self.budget.begin = self.budget.stopwatch.spent
+        if (saved := self.checkpoints.load()) is not None:
+            method.load_state_dict(saved["method"])
+            self.budget.load_state_dict(saved["budget"])
+            self.journal.warnings = list(dict.fromkeys(saved["warnings"] + self.journal.warnings))
+            self.emit("resumed", phase=method.phase, step=method.training.step)
+
+    def emit(self, event: str, **fields: Any) -> None:
+        self.journal.emit(event, **fields)
+
+    def pause(self) -> None:
+        step = self.method.training.step
+        self.journal.show(
+            "progress", fraction=self.budget.fraction(step), left=self.budget.seconds_left(step)
+        )
+        if self.stop.is_set() or self.checkpoints.due():
+            self.save()
+        if self.stop.is_set():
+            raise KeyboardInterrupt
+
+    def save(self) -> None:
+        state = {"method": self.method.state_dict(), "budget": self.budget.state_dict()}
+        self.checkpoints.save(state | {"warnings": self.journal.warnings})
+
+    def keep(self, name: str, state: dict[str, Any]) -> None:
+        save_state(self.folder.checkpoints / f"{name}.pt", state)
+
+    def watch(self, trainer: Engine) -> None:
+        if not self.audit:
+            return
+        stack, (first, last) = ExitStack(), _AUDITED
+        audits: list[Audit] = []
+
+        @trainer.on(Events.GET_BATCH_STARTED(after=first - 1, before=last + 1))
+        def begin() -> None:
+            audits.append(stack.enter_context(audit_transfers()))
+
+        # This comes before the method's own handler, so scoring and checkpoints are not in the audit.
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: stack.close())
+
+        @trainer.on(Events.EXCEPTION_RAISED)
+        def abandon(error: BaseException) -> None:
+            stack.close()
+            raise error
+
+        @trainer.on(Events.ITERATION_COMPLETED(once=last) | Events.COMPLETED)
+        def report() -> None:
+            if audits:
+                self.emit("audit", steps=len(audits), report=str(Audit.joined(audits)))
+                audits.clear()

@@ -1,0 +1,1 @@
+"""Measuring how long a network takes to answer."""

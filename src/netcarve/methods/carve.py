@@ -1,0 +1,154 @@
+"""The default method: one run under one learning-rate schedule, which narrows from a supernet to its winner.
+
+1. Of thousands of candidates within the limit, keep the most promising (`promise`).
+2. Train the supernet, on one of those paths at each step.
+3. Evolve from them. A candidate's worth is its validation loss with recalibrated batch norm, weighed with
+   its promise, since a young supernet cannot show what size and speed will bring later.
+4. Extract the winner with its inherited weights, and train it for the rest of the budget.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from netcarve.engine import Engine
+from netcarve.methods.context import Context
+from netcarve.methods.evolution import Evolution, mutated, ranked
+from netcarve.methods.fixed import TrainOne
+from netcarve.methods.promise import Promise
+from netcarve.methods.scoring import CALIBRATION, SCORED, Score, score
+from netcarve.methods.training import Training
+from netcarve.models import elastic
+from netcarve.models.scaling import options_around
+from netcarve.space import Architecture, extract
+from netcarve.space.paths import labelled, select
+
+SUPERNET_SHARE, SEARCH_SHARE = 0.1, 0.03  # of the budget
+DRAWS, PATHS = 3000, 24
+FEWEST, MOST = 6, 200  # candidates scored
+TRUST = 0.5  # how much of a lead in the supernet's loss lasts to the end
+
+
+def scoring_cost(train: int, validation: int) -> float:
+    """Scoring one candidate, in pictures trained on."""
+    return (min(CALIBRATION, train) + min(SCORED, validation)) / 3
+
+
+def shortlist(centre: Architecture, promise: Promise, seed: int) -> list[Architecture]:
+    """The paths to train: the centre, then the most promising of many candidates around it."""
+    dice, options = random.Random(seed), options_around(centre)
+    drawn = dict.fromkeys(elastic.canonical(mutated(centre, options, 0.5, dice)) for _ in range(DRAWS))
+    promises = {architecture: promise(architecture) for architecture in drawn}
+    return list(dict.fromkeys([centre, *(a for a in ranked(promises)[:PATHS] if promises[a] > -math.inf)]))
+
+
+class Carve(TrainOne):
+    def __init__(self, context: Context, promise: Promise, paths: Sequence[Architecture]) -> None:
+        """`paths` is a shortlist, whose first is the centre of the space."""
+        self.promise, self.paths, self.options = promise, paths, options_around(paths[0])
+        super().__init__(context, promise.task, paths[0])
+        self.phase = "supernet"
+        self.scores: dict[Architecture, Score] = {}
+
+    def _first_model(self) -> nn.Module:
+        return elastic.build(self.task.input_shape, self.task.classes, self.options)
+
+    def _worth(self) -> dict[Architecture, float]:
+        return {
+            a: self.promise(a) - TRUST * math.log(result.loss + 0.01) for a, result in self.scores.items()
+        }
+
+    def run(self) -> nn.Module:
+        if self.phase == "supernet":
+            self._train_supernet()
+        if self.phase == "search":
+            self._search()
+            self._narrow()
+        return super().run()
+
+    def _train_supernet(self) -> None:
+        context, training, found = self.context, self.training, labelled(self.training.model)
+
+        def draw_path() -> None:
+            select(found, random.Random(f"{context.seed} {training.step}").choice(self.paths))
+
+        context.supervisor.emit("phase", phase=self.phase)
+        training.run(SUPERNET_SHARE, lambda: self._after_step(self.paths[0]), draw_path)
+        self.phase = "search"
+
+    def _search(self) -> None:
+        context, recipe, step = self.context, self.context.recipe, self.training.step
+        each = scoring_cost(len(context.train), len(context.validation))
+        affordable = min(MOST, max(FEWEST, round(SEARCH_SHARE * recipe.steps * recipe.batch_size / each)))
+        floor = min(map(self.promise, self.paths))
+        heaviest = max(elastic.activations(self.task.layout(path)) for path in self.paths)
+
+        def feasible(candidate: Architecture) -> bool:
+            """The memory plan was made for the shortlist, so nothing heavier may win."""
+            return (
+                self.promise(candidate) >= floor
+                and elastic.activations(self.task.layout(candidate)) <= heaviest
+            )
+
+        first = self.paths[: max(FEWEST // 2, affordable // 2)]
+        evolution = Evolution(self.options, context.seed, first, feasible, elastic.canonical)
+
+        def score_next(engine: Engine, _: None) -> None:
+            late = (
+                context.clock.fraction(step) >= SUPERNET_SHARE + SEARCH_SHARE and len(self.scores) >= FEWEST
+            )
+            enough = (
+                late or len(self.scores) >= MOST if context.clock.timed else len(self.scores) >= affordable
+            )
+            if enough or (candidate := evolution.propose(self._worth())) is None:
+                return engine.terminate()
+            self.scores[candidate] = result = score(self.training.model, context, candidate)
+            context.supervisor.emit("candidate", **self._entry(candidate), loss=result.loss)
+            return context.supervisor.pause()
+
+        context.supervisor.emit("phase", phase=self.phase)
+        Engine(score_next).run(epoch_length=MOST + 1)
+
+    def _narrow(self) -> None:
+        context, supernet = self.context, self.training.model
+        scores = self.state_dict()["scores"]
+        context.supervisor.keep(
+            "supernet", {"options": self.options, "model": supernet.state_dict(), "scores": scores}
+        )
+        self.architecture = ranked(self._worth())[0]
+        self.training = Training(extract(supernet, self.architecture), context, self.training.step)
+        self.phase = "finish"
+        context.supervisor.emit("winner", **self._entry(self.architecture), candidates=len(self.scores))
+        context.supervisor.save()
+
+    def _entry(self, architecture: Architecture) -> dict[str, Any]:
+        return {
+            "id": list(self.scores).index(architecture),
+            "architecture": dict(architecture),
+            **self.task.cost(architecture)._asdict(),
+            "supernet_accuracy": self.scores[architecture].accuracy,
+        }
+
+    def front(self) -> list[dict[str, Any]]:
+        """The scored candidates that no cheaper one beat in the supernet, and the winner."""
+        entries = sorted(map(self._entry, self.scores), key=lambda e: (e["macs"], -e["supernet_accuracy"]))
+        front, best = [], -1.0
+        for entry in entries:
+            picked = entry["architecture"] == self.architecture
+            if picked or entry["supernet_accuracy"] > best:
+                front.append(entry | {"picked": picked})
+            best = max(best, entry["supernet_accuracy"])
+        return front
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"scores": [(dict(a), *result) for a, result in self.scores.items()]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.phase, self.architecture = saved["phase"], Architecture(saved["architecture"])
+        self.scores = {Architecture(values): Score(*result) for values, *result in saved["scores"]}
+        if self.phase == "finish":
+            self.training = Training(self._network(), self.context)
+        super().load_state_dict(saved)

@@ -1,0 +1,62 @@
+"""Trains one given network for the whole budget. It is also the last phase of a search."""
+
+from typing import Any
+
+from torch import nn
+
+from netcarve.methods.context import Context
+from netcarve.methods.scoring import recalibrate, score
+from netcarve.methods.training import Training
+from netcarve.models import elastic
+from netcarve.models.scaling import Task
+from netcarve.space import Architecture
+
+REPORTS = 10  # of validation accuracy, over a run
+FINAL_CALIBRATION = 1024
+
+
+class TrainOne:
+    """A method: `run()` may be called on a fresh one, or after `load_state_dict`."""
+
+    def __init__(self, context: Context, task: Task, architecture: Architecture) -> None:
+        self.context, self.task, self.architecture = context, task, architecture
+        self.phase = "train"
+        self.training = Training(self._first_model(), context)
+        self._reported = -1
+
+    def _first_model(self) -> nn.Module:
+        return self._network()
+
+    def _network(self) -> nn.Module:
+        return elastic.network(self.architecture, self.task.input_shape, self.task.classes)
+
+    def run(self) -> nn.Module:
+        """The trained network of `self.architecture`."""
+        self.context.supervisor.emit("phase", phase=self.phase)
+        self.training.run(1, self._after_step)
+        self.context.supervisor.save()
+        recalibrate(self.training.model, self.context, FINAL_CALIBRATION)
+        return self.training.model.eval()
+
+    def _after_step(self, path: Architecture | None = None) -> None:
+        context, step = self.context, self.training.step
+        fraction = context.clock.fraction(step)
+        if (tenth := int(fraction * REPORTS)) > self._reported:
+            if self._reported >= 0 and fraction < 1:
+                accuracy = score(self.training.model, context, path).accuracy
+                context.supervisor.emit("accuracy", step=step, fraction=fraction, accuracy=accuracy)
+            self._reported = tenth
+        context.supervisor.pause()
+
+    def front(self) -> list[dict[str, Any]]:
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "phase": self.phase,
+            "architecture": dict(self.architecture),
+            "training": self.training.state_dict(),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.training.load_state_dict(saved["training"])

@@ -1,0 +1,103 @@
+"""The recipe's optimizer: Muon for convolution filters, and fused Adam for the rest.
+
+Muon (Jordan et al., 2024) steps along the momentum with its singular values brought near one. Here a
+filter also keeps its norm. Batch norm makes the norm irrelevant, so the rate becomes an angle, one
+value suits every layer, and there is no weight decay to tune.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from netcarve.space.layers import Elastic, Region
+
+MOMENTUM, ITERATIONS = 0.8, 4
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's Newton-Schulz coefficients
+# Each kind of parameter's rate, as a multiple of the schedule's.
+FILTERS, NORMS, CLASSIFIER = 3.0, 0.6, 0.15
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """About U V' for matrix = U S V'."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    a, b, c = QUINTIC
+    x = matrix / (matrix.norm() + 1e-20)
+    if not x.is_cpu:  # fewest launches, and safe in a card's reduced precision
+        for _ in range(ITERATIONS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x
+    # Filters are wide, so iterate on the small Gram matrix and apply the product of the steps once.
+    gram, product = x @ x.T, None
+    for remaining in reversed(range(ITERATIONS)):
+        step = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        step.diagonal().add_(a)
+        product = step if product is None else step @ product
+        if remaining:
+            gram = step @ gram @ step
+    return product @ x
+
+
+class Muon(torch.optim.Optimizer):
+    """In a supernet, only the part of a filter that the active path used is updated."""
+
+    def __init__(self, model: nn.Module) -> None:
+        kinds: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], CLASSIFIER: []}
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                scale = (
+                    CLASSIFIER if isinstance(module, nn.Linear) else FILTERS if parameter.ndim == 4 else NORMS
+                )
+                kinds[scale].append(parameter)
+        groups = [{"params": kinds[scale], "lr_scale": scale, "fused": scale != FILTERS} for scale in kinds]
+        super().__init__(groups, {"lr": 0.0})
+        self._owners = {m.full.weight: m for m in model.modules() if isinstance(m, Elastic)}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            moving = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if moving:
+                (self._adam if group["fused"] else self._muon)(moving, group["lr"])
+
+    def _state(self, parameters: Iterable[Tensor], key: str) -> list[Tensor]:
+        for parameter in parameters:
+            if key not in self.state[parameter]:
+                self.state[parameter][key] = (
+                    parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
+                )
+        return [self.state[parameter][key] for parameter in parameters]
+
+    def _adam(self, moving: list[Any], rate: float) -> None:
+        means, squares, steps = (self._state(moving, key) for key in ("mean", "square", "step"))
+        adam(
+            *(moving, [parameter.grad for parameter in moving], means, squares, [], steps),
+            fused=moving[0].device.type in ("cpu", "cuda", "mps"),
+            amsgrad=False, maximize=False, weight_decay=0.0, eps=1e-8,
+            lr=rate, beta1=0.9, beta2=0.99,
+        )
+
+    def _region(self, parameter: Tensor) -> Region:
+        return self._owners[parameter].form()[1]["weight"] if parameter in self._owners else ()
+
+    def _muon(self, moving: list[Any], rate: float) -> None:
+        regions = [self._region(parameter) for parameter in moving]
+        weights, gradients, momenta = (
+            [tensor[region].permute(0, 2, 3, 1) for tensor, region in zip(tensors, regions)]  # as in memory
+            for tensors in (moving, [parameter.grad for parameter in moving], self._state(moving, "momentum"))
+        )
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov
+        updates = [orthogonalise(x.flatten(1)).reshape(x.shape) for x in ahead]
+        norms = _norms(weights)
+        torch._foreach_mul_(updates, (rate * norms / _norms(updates)).unbind())
+        torch._foreach_sub_(weights, updates)
+        torch._foreach_mul_(weights, (norms / _norms(weights)).unbind())
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors)) + 1e-20

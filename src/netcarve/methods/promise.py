@@ -1,0 +1,75 @@
+"""What can be said of a candidate before any training: how fast it will train, and how sound its shape is.
+
+These are formulas, not timings, so that a run with `--epochs` never depends on the clock.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from netcarve.engine.runtime import Runtime
+from netcarve.kernels.convolution import winograd_pays
+from netcarve.models.elastic import Layer, total_cost
+from netcarve.models.scaling import Limits, Task
+
+_LANES = {"avx512": 16, "avx2": 8, "portable": 4}
+
+
+def step_seconds(layers: Sequence[Layer], batch_size: int, runtime: Runtime) -> float:
+    """The rough time of a training step. Ratios between candidates are what it is good for."""
+    macs, weights = sum(layer.macs for layer in layers), sum(layer.weights for layer in layers)
+    activations = sum(layer.outputs * layer.height * layer.width for layer in layers)
+    if runtime.device != "cpu":  # launches, arithmetic, memory traffic
+        return 5e-4 * len(layers) + batch_size * (2e-13 * macs + 5e-11 * activations)
+    if runtime.kernels in _LANES and runtime.precision == "fp32":
+        lanes = _LANES[runtime.kernels]
+        each = sum(_native_seconds(layer, lanes) for layer in layers) * (16 / lanes) ** 0.6
+    else:
+        each = macs * (4e-11 if runtime.precision == "fp32" else 1.5e-11) + activations * 1.2e-8
+    return 6e-4 * len(layers) + (batch_size * each + 3.5e-8 * weights) / runtime.threads**0.85
+
+
+def _native_seconds(layer: Layer, lanes: int) -> float:
+    """One picture, forward and backward, on one AVX-512 core."""
+    inputs, outputs = (count + -count % lanes for count in (layer.inputs, layer.outputs))
+    pixels = layer.height * layer.width
+    if layer.kind == "dense" and winograd_pays(layer.height, layer.width, layer.inputs, layer.outputs):
+        points = 36 * math.ceil(layer.height / 4) * math.ceil(layer.width / 4)
+        return (
+            points * (4.5e-11 * layer.inputs * outputs + 7e-10 * (inputs + outputs)) + 3e-9 * pixels * outputs
+        )
+    per_mac = {"stem": 3e-11, "depthwise": 1.5e-10}.get(layer.kind, 4.5e-11)
+    per_output = 1.2e-9 if layer.kind == "stem" else 5e-9
+    return pixels * outputs * (per_mac * layer.inputs * layer.kernel**2 + per_output)
+
+
+def capacity(layers: Sequence[Layer]) -> float:
+    """Minus the logarithm of the error to expect after equal steps, up to a constant.
+
+    More arithmetic helps, and helps most when spread evenly over more layers.
+    """
+    body = [layer.macs for layer in layers if layer.kind not in ("depthwise", "linear")]
+    depth = sum(layer.kind in ("stem", "dense", "depthwise") for layer in layers)
+    even_macs = math.log(len(body)) + sum(map(math.log, body)) / len(body)
+    return 0.16 * even_macs + 0.08 * math.log(min(depth, 12))
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Minus the logarithm of a candidate's expected error, up to a constant; minus infinity over the limit."""
+
+    task: Task
+    limits: Limits
+    runtime: Runtime
+    batch_size: int
+    epochs: float | None  # that a time budget is expected to allow
+
+    def __call__(self, architecture: Mapping[str, Any]) -> float:
+        layers = self.task.layout(architecture)
+        if self.limits.use(total_cost(layers)) > 1:
+            return -math.inf
+        # Error falls as a power of the steps taken: steeply in a short run, hardly in a long one. Under
+        # --epochs speed buys no steps, but nobody wants to wait twice as long for a trifle.
+        power = 0.08 if self.epochs is None else 0.3 / (1 + self.epochs / 25)
+        return capacity(layers) - power * math.log(step_seconds(layers, self.batch_size, self.runtime))

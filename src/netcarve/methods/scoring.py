@@ -1,0 +1,70 @@
+"""Scores a network, or a supernet's path, on the validation split with batch norm recalibrated."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from netcarve.data.batches import Batch, Feed
+from netcarve.engine import Accuracy, Events, Loss, create_supervised_evaluator
+from netcarve.engine.snapshots import scratch_buffers
+from netcarve.kernels import accelerated
+from netcarve.methods.context import Context
+from netcarve.space.paths import selected
+
+CALIBRATION, SCORED = 256, 1000  # pictures for each candidate
+_SHARPEN = 1.5  # undoes the caution that label smoothing teaches, so that the loss follows the error
+
+
+class Score(NamedTuple):
+    accuracy: float
+    loss: float
+
+
+def _loss(scores: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(scores * _SHARPEN, labels)
+
+
+def _batches(feed: Feed, count: int, size: int) -> Iterator[Batch]:
+    """The same pictures every time, in batches of like size and never of one, which batch norm refuses."""
+    positions = np.random.default_rng(0).permutation(len(feed))[:count]
+    pieces = min(-(-len(positions) // size), len(positions) // 2)
+    return map(feed.plain, np.array_split(positions, max(1, pieces)))
+
+
+def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) -> None:
+    """Set every batch norm on the active path to the mean statistics of unaugmented training pictures."""
+    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    momenta = [norm.momentum for norm in norms]
+    engine = create_supervised_evaluator(model, amp_mode=context.runtime.amp_mode)
+
+    @engine.on(Events.ITERATION_STARTED)
+    def average() -> None:
+        for norm in norms:
+            norm.training, norm.momentum = True, 1 / engine.state.iteration
+
+    try:
+        with accelerated(model):
+            engine.run(_batches(context.train, count, _batch_size(context)))
+    finally:
+        for norm, momentum in zip(norms, momenta):
+            norm.momentum = momentum
+
+
+def _batch_size(context: Context) -> int:
+    """Without gradients, twice what trains at once fits. A card needs large batches to be busy."""
+    return max(2, 2 * context.memory.micro_batch)
+
+
+def score(
+    model: nn.Module, context: Context, architecture: Mapping[str, Any] | None = None, count: int = SCORED
+) -> Score:
+    """Weights, statistics, selections and mode are all as before afterwards."""
+    metrics = {"accuracy": Accuracy(), "loss": Loss(_loss)}
+    with scratch_buffers(model), selected(model, architecture):
+        recalibrate(model, context)
+        evaluator = create_supervised_evaluator(model, metrics, amp_mode=context.runtime.amp_mode)
+        with accelerated(model):
+            return Score(**evaluator.run(_batches(context.validation, count, _batch_size(context))).metrics)
