@@ -14,18 +14,7 @@ import numpy as np
 from netcarve.data.dataset import Wanted
 from netcarve.data.sources import KNOWN, read_source
 
-CLASSES = [
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-]
+CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 PER_CLASS = {"train": 400, "test": 100}
 
 
@@ -36,9 +25,7 @@ def main() -> None:
     arrays = {"classes": np.array(CLASSES)}
     for split, count in PER_CLASS.items():
         part = parts[split]
-        rows = np.sort(
-            np.concatenate([np.flatnonzero(part.labels == c)[:count] for c in range(len(CLASSES))])
-        )
+        rows = np.sort(np.concatenate([np.flatnonzero(part.labels == c)[:count] for c in range(len(CLASSES))]))
         arrays |= {f"x_{split}": part.images[rows, :, :, 0], f"y_{split}": part.labels[rows].astype(np.uint8)}
     with zipfile.ZipFile(KNOWN["demo"], "w") as archive:
         for name, array in arrays.items():  # ZipInfo's fixed date makes the file repeatable

@@ -66,9 +66,7 @@ def train(
     return _start(**locals())
 
 
-def _start(
-    out: Place | None, resume: str | None, overwrite: bool, audit: bool, progress: bool, **asked: Any
-) -> Run:
+def _start(out: Place | None, resume: str | None, overwrite: bool, audit: bool, progress: bool, **asked: Any) -> Run:
     with showing_progress(progress) as listener:
         return Job(listener, audit).start(make_request(**asked), out, resume, overwrite)
 

@@ -69,9 +69,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
 def check_format(content: dict[str, Any], newest: int, source: object) -> None:
     found = content.get("format", 1)
     if not isinstance(found, int) or found > newest:
-        raise InputError(
-            f"{source} has format {found!r}, and this netcarve reads up to {newest}. Upgrade it."
-        )
+        raise InputError(f"{source} has format {found!r}, and this netcarve reads up to {newest}. Upgrade it.")
 
 
 @contextmanager

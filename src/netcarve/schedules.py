@@ -31,9 +31,7 @@ def cosine_decay(lr: float, total_steps: int, final: float = 0.0) -> Schedule:
     return lambda step: final + (lr - final) * (math.cos(math.pi * min(step / total_steps, 1)) + 1) / 2
 
 
-def cosine_decay_with_warmup(
-    lr: float, step_each_epoch: int, epochs: int = 120, warmup_epochs: float = 5
-) -> Schedule:
+def cosine_decay_with_warmup(lr: float, step_each_epoch: int, epochs: int = 120, warmup_epochs: float = 5) -> Schedule:
     """A linear rise, then a cosine, as in PaddlePaddle's image models.
 
     The cosine spans `epochs` from the end of the warm-up, so the last step's rate is not quite 0.

@@ -48,9 +48,7 @@ def parse_size(value: str | int | tuple[int, int], what: str) -> tuple[int, int]
         size = int(match[1]), int(match[2] or match[1])
         if min(size) >= 1 and max(size) <= 2048:
             return size
-    raise InputError(
-        f"{what} is {text!r}, but must be a side or HEIGHTxWIDTH up to 2048, such as 64 or 48x64."
-    )
+    raise InputError(f"{what} is {text!r}, but must be a side or HEIGHTxWIDTH up to 2048, such as 64 or 48x64.")
 
 
 def format_count(count: float, up: bool = False) -> str:

@@ -51,8 +51,7 @@ def _start(out: str | None, resume: str | None, overwrite: bool, audit: bool, **
 
 @app.callback(invoke_without_command=True)
 def netcarve(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     """Find, train and export the best image network for your data and your size limit.
 
@@ -86,9 +85,7 @@ def search(
 @app.command()
 def train(
     data: o.Data,
-    arch: Annotated[
-        str, typer.Option(metavar="FILE|NAME", help="An architecture.json, a run folder, or 'default'.")
-    ],
+    arch: Annotated[str, typer.Option(metavar="FILE|NAME", help="An architecture.json, a run folder, or 'default'.")],
     out: o.Out = None,
     time: o.Time = None,
     epochs: o.Epochs = None,
@@ -110,9 +107,7 @@ def train(
 @app.command()
 def resume(
     run: o.RunPath,
-    data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The data's new place, if it has moved.")
-    ] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="The data's new place, if it has moved.")] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="By default, as the run began.")] = None,
     memory: o.Memory = None,
     audit: o.Audit = False,
@@ -129,8 +124,7 @@ def evaluate(
     run: o.RunPath,
     data: o.Data,
     split: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="train, validation, test or all. By default test, if any."),
+        str | None, typer.Option(metavar="NAME", help="train, validation, test or all. By default test, if any.")
     ] = None,
     device: o.Device = "auto",
     as_json: o.Json = False,
@@ -160,10 +154,7 @@ def predict(
     from netcarve.job.run import Run
 
     answers = list(usage.predict(Run(run), files, device))
-    rows, errors = (
-        [row for row in answers if "error" not in row],
-        [row["error"] for row in answers if "error" in row],
-    )
+    rows, errors = ([row for row in answers if "error" not in row], [row["error"] for row in answers if "error" in row])
     if as_json:
         print(json.dumps(rows, indent=2))
     elif as_csv:
@@ -178,9 +169,7 @@ def predict(
 
 @app.command()
 def inspect(
-    target: Annotated[
-        str, typer.Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder or an architecture.json.")
-    ],
+    target: Annotated[str, typer.Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder or an architecture.json.")],
     as_json: o.Json = False,
 ) -> None:
     """Show what netcarve sees in data, a run or an architecture."""

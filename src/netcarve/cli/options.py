@@ -5,10 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Data = Annotated[
-    str,
-    Argument(
-        metavar="DATA", help="A folder of class folders, IDX or CIFAR binary files, an .npz file, or 'demo'."
-    ),
+    str, Argument(metavar="DATA", help="A folder of class folders, IDX or CIFAR binary files, an .npz file, or 'demo'.")
 ]
 RunPath = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")]
@@ -20,9 +17,7 @@ ImageSize = Annotated[str | None, Option(metavar="N|HxW", help="Resize the pictu
 Augment = Annotated[str, Option(metavar="KINDS", help="auto, none, or some of mirror,shift,erase.")]
 Seed = Annotated[int, Option(metavar="N", help="Decides the splits, the weights and the search.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:1 or mps.")]
-Memory = Annotated[
-    str | None, Option(metavar="4GB", help="The most memory to use. By default, what is free.")
-]
+Memory = Annotated[str | None, Option(metavar="4GB", help="The most memory to use. By default, what is free.")]
 Resume = Annotated[str | None, Option(metavar="auto", help="Carry on the run in --out if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is in --out.")]
 Audit = Annotated[bool, Option("--audit", help="List a few steps' operations, device copies and waits.")]

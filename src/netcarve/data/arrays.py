@@ -29,14 +29,10 @@ _NPZ_HELP = "Save it as np.savez(path, x=images, y=labels), or with x_train, y_t
 def read_npz(path: Path, wanted: Wanted) -> Source:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {
-                re.sub(r"\.npy$|[-_ ]", "", info.filename.lower()): info for info in archive.infolist()
-            }
+            members = {re.sub(r"\.npy$|[-_ ]", "", info.filename.lower()): info for info in archive.infolist()}
             used = {key: info for key, info in members.items() if key in _KEYS or key in _NAME_KEYS}
             wanted.require_room(sum(info.file_size for info in used.values()))
-            arrays = {
-                key: np.lib.format.read_array(archive.open(i), allow_pickle=False) for key, i in used.items()
-            }
+            arrays = {key: np.lib.format.read_array(archive.open(i), allow_pickle=False) for key, i in used.items()}
     except InputError:
         raise
     except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -81,9 +77,7 @@ def to_parts(
     shape = (wanted.channels or channels, *(wanted.size or pictures.default_size([(height, width)])))
     wanted.require_room(sum(len(images) for images, _ in pairs.values()) * int(np.prod(shape)))
     return {
-        split: Part(
-            pictures.conform(_bytes(_channels_last(images), origin), shape), *_labels(labels, names, origin)
-        )
+        split: Part(pictures.conform(_bytes(_channels_last(images), origin), shape), *_labels(labels, names, origin))
         for split, (images, labels) in pairs.items()
     }
 

@@ -42,9 +42,7 @@ def choose(data: Dataset, epochs: float, kinds: tuple[str, ...] | None) -> Augme
     erase = round(min(max((epochs - 20) / 50, 0), 0.7), 2) if side >= 8 else 0.0
     if kinds is None:
         return Augmentation(survives_mirroring(data), shift, erase)
-    return Augmentation(
-        "mirror" in kinds, max(shift, 1) * ("shift" in kinds), max(erase, 0.25) * ("erase" in kinds)
-    )
+    return Augmentation("mirror" in kinds, max(shift, 1) * ("shift" in kinds), max(erase, 0.25) * ("erase" in kinds))
 
 
 def survives_mirroring(data: Dataset) -> bool:

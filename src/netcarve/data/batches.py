@@ -32,9 +32,7 @@ class Feed:
         # Whole rows of factors, because a loop along three channels cannot be vectorised.
         width = split.store.shape[2]
         self._scale = torch.tensor([1 / (255 * s) for s in std] * width, dtype=torch.float32).to(device)
-        self._offset = torch.tensor([-m / s for m, s in zip(mean, std)] * width, dtype=torch.float32).to(
-            device
-        )
+        self._offset = torch.tensor([-m / s for m, s in zip(mean, std)] * width, dtype=torch.float32).to(device)
 
     def __len__(self) -> int:
         return len(self.split)
@@ -61,33 +59,23 @@ class Feed:
         for start in range(0, len(self), size):
             yield self.plain(np.arange(start, min(start + size, len(self))))
 
-    def training(
-        self, size: int, augmentation: Augmentation, seed: int, first_step: int = 0
-    ) -> Iterator[Batch]:
+    def training(self, size: int, augmentation: Augmentation, seed: int, first_step: int = 0) -> Iterator[Batch]:
         """Endless batches. Each is a function of the seed and the step, so a run can resume anywhere.
 
         Epochs run on into each other, so every batch is full.
         """
         count = len(self)
-        order = functools.lru_cache(2)(
-            lambda epoch: np.random.default_rng([seed, 2, epoch]).permutation(count)
-        )
+        order = functools.lru_cache(2)(lambda epoch: np.random.default_rng([seed, 2, epoch]).permutation(count))
         starts_mirrored = np.random.default_rng([seed, 3]).integers(2, size=count)
         for step in itertools.count(first_step):
             epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
-            positions = np.concatenate(
-                [order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)]
-            )
+            positions = np.concatenate([order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)])
             # Mirroring a picture in every other epoch shows more variety than tossing a coin (Jordan, 2024).
             mirrored = (starts_mirrored[positions] + epochs) % 2 * augmentation.mirror
             yield self._augmented(positions, mirrored, augmentation, np.random.default_rng([seed, 4, step]))
 
     def _augmented(
-        self,
-        positions: np.ndarray,
-        mirrored: np.ndarray,
-        augmentation: Augmentation,
-        random: np.random.Generator,
+        self, positions: np.ndarray, mirrored: np.ndarray, augmentation: Augmentation, random: np.random.Generator
     ) -> Batch:
         count, (_, height, width, channels) = len(positions), self._store.shape
         erased = random.random((count, 1)) < augmentation.erase
@@ -98,9 +86,7 @@ class Feed:
             return np.minimum(shifted, 2 * (side - 1) - shifted)  # reflected at both edges
 
         def in_patch(side: int) -> np.ndarray:
-            return erased & (
-                np.abs(np.arange(side) + 0.5 - random.random((count, 1)) * side) < ERASED_SIDE * side / 2
-            )
+            return erased & (np.abs(np.arange(side) + 0.5 - random.random((count, 1)) * side) < ERASED_SIDE * side / 2)
 
         lines, columns = self.split.rows[positions, None] * height + sources(height), sources(width)
         columns = np.where(mirrored[:, None], columns[:, ::-1], columns)
@@ -113,9 +99,7 @@ class Feed:
 
         wanted = torch.from_numpy(lines) if self._store.is_cpu else sent_lines
         pixels = self._upload(self._store.view(-1, width * channels).index_select(0, wanted.flatten()))
-        x = self._normalise(
-            pixels.view(count, height, -1).gather(2, sent_columns[:, None].expand(-1, height, -1))
-        )
+        x = self._normalise(pixels.view(count, height, -1).gather(2, sent_columns[:, None].expand(-1, height, -1)))
         if patch:
             x.mul_((patch[0].float()[:, :, None] * patch[1].float()[:, None]).neg_().add_(1))
         return self._pictures(x), labels.flatten().contiguous()

@@ -44,11 +44,7 @@ def _stem(path: Path) -> str:
 
 def _labels_of(images: Path) -> Path:
     for path in sorted(images.parent.iterdir()):
-        if (
-            re.search(r"labels[-._]?idx", path.name.lower())
-            and _stem(path) == _stem(images)
-            and path.is_file()
-        ):
+        if re.search(r"labels[-._]?idx", path.name.lower()) and _stem(path) == _stem(images) and path.is_file():
             return path
     raise InputError(f"{images} has no labels. Put {_stem(images)}labels-idx1-ubyte beside it.")
 
@@ -82,9 +78,7 @@ def read_cifar(files: list[Path], wanted: Wanted) -> Source:
     record = _CIFAR_PIXELS + 1 + hundred
     try:
         wanted.require_room(sum(path.stat().st_size for path in files))
-        groups = {
-            s: [p for p in files if p.name.startswith("test") == (s == "test")] for s in ("train", "test")
-        }
+        groups = {s: [p for p in files if p.name.startswith("test") == (s == "test")] for s in ("train", "test")}
         pairs = {split: _cifar_records(group, record) for split, group in groups.items() if group}
         meta = folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")
         lines = meta.read_text("utf-8-sig", "replace").splitlines() if meta.exists() else []
@@ -97,9 +91,7 @@ def read_cifar(files: list[Path], wanted: Wanted) -> Source:
 def _cifar_records(files: list[Path], record: int) -> tuple[np.ndarray, np.ndarray]:
     for path in files:
         if not (size := path.stat().st_size) or size % record:
-            raise InputError(
-                f"{path} has {size:,} bytes, not whole CIFAR records of {record}. Fetch it again."
-            )
+            raise InputError(f"{path} has {size:,} bytes, not whole CIFAR records of {record}. Fetch it again.")
     count = sum(path.stat().st_size for path in files) // record
     images, labels, done = np.empty((count, 32, 32, 3), np.uint8), np.empty(count, np.int64), 0
     for path in files:

@@ -58,9 +58,7 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _holds_runs(folder: Path) -> bool:
-    return (folder / "events.jsonl").exists() or (
-        folder.name == "runs" and any(folder.glob("*/events.jsonl"))
-    )
+    return (folder / "events.jsonl").exists() or (folder.name == "runs" and any(folder.glob("*/events.jsonl")))
 
 
 def _split_folders(root: Path, warnings: list[str]) -> dict[str, Path]:
@@ -70,9 +68,7 @@ def _split_folders(root: Path, warnings: list[str]) -> dict[str, Path]:
         if len(inside) == 1 and _subfolders(inside[0]):  # an archive unpacked into a folder of its own
             return _split_folders(inside[0], warnings)
         if len(named) == len(inside) > 1:
-            raise InputError(
-                f"{named[0]} has no class folders. Put each class's pictures in a folder inside it."
-            )
+            raise InputError(f"{named[0]} has no class folders. Put each class's pictures in a folder inside it.")
         return {"train": root}
     splits: dict[str, Path] = {}
     for path in named:
@@ -97,9 +93,7 @@ def _labelled_files(folder: Path, warnings: list[str]) -> dict[str, list[Path]]:
 def read_folders(root: Path, wanted: Wanted, threads: int) -> Source:
     warnings: list[str] = []
     with pictures.quiet_decoders():
-        found = {
-            split: _labelled_files(path, warnings) for split, path in _split_folders(root, warnings).items()
-        }
+        found = {split: _labelled_files(path, warnings) for split, path in _split_folders(root, warnings).items()}
         files = {split: [f for group in classes.values() for f in group] for split, classes in found.items()}
         if not any(files.values()):
             raise InputError(
@@ -108,7 +102,8 @@ def read_folders(root: Path, wanted: Wanted, threads: int) -> Source:
             )
         shape = _shape(files.get("train") or max(files.values(), key=len), wanted)
         wanted.require_room(sum(map(len, files.values())) * int(np.prod(shape)))
-        parts, problems = {}, []
+        parts: dict[str, Part] = {}
+        problems: list[str] = []
         for split, classes in found.items():
             images, failed = read_files(files[split], shape, threads)
             labels = np.repeat(np.arange(len(classes)), [len(group) for group in classes.values()])

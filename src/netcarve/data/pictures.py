@@ -15,20 +15,7 @@ from netcarve.errors import InputError
 
 # Named, so that a file is never handed to a decoder that runs it, as the one for PostScript would.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
-}
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 SUFFIXES |= {".heic", ".heif", ".avif"}  # not read, but pictures to their owner, so they are reported
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 KEPT_AREA, SHRUNK_AREA = 128 * 128, 64 * 64
@@ -39,7 +26,8 @@ _ORIENTATION = 0x0112
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        # Given a path, Pillow maps the file into memory, and then garbles a TIFF that is tagged as turned.
+        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             yield image
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{path} is not a picture in a known format ({', '.join(FORMATS)})") from error
@@ -67,9 +55,7 @@ def peek(path: Path) -> Shape:
 
 def _is_turned(image: Image.Image) -> bool:
     # Pillow gives a TIFF's size upright already, and would decode a whole PNG to look for the tag.
-    return (
-        "exif" in image.info and image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
-    )
+    return "exif" in image.info and image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
 
 
 def default_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:

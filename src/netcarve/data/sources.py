@@ -14,16 +14,12 @@ KNOWN = {"demo": Path(__file__).with_name("demo.npz")}
 def locate(data: str | os.PathLike[str]) -> str:
     """A known name as it is, or an absolute path. For a folder with a known name, write ./demo."""
     if not isinstance(data, str | os.PathLike):
-        raise InputError(
-            f"data must be a path or a known name, not a {type(data).__name__}. Save arrays as .npz."
-        )
+        raise InputError(f"data must be a path or a known name, not a {type(data).__name__}. Save arrays as .npz.")
     if data in KNOWN:
         return str(data)
     path = Path(data).expanduser()
     if not (os.fspath(data) and os.path.exists(path)):
-        raise InputError(
-            f"There is no {os.fspath(data)!r}. Give a folder, an .npz file, or {listing(list(KNOWN))}."
-        )
+        raise InputError(f"There is no {os.fspath(data)!r}. Give a folder, an .npz file, or {listing(list(KNOWN))}.")
     return os.path.abspath(path)
 
 

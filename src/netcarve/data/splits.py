@@ -49,9 +49,7 @@ def relabel(part: Part, classes: Sequence[str], name: str, warnings: list[str]) 
     return Split(part.images, rows, labels[rows])
 
 
-def _hold_out(
-    split: Split, share: float, most: int, random: np.random.Generator
-) -> tuple[Split, Split, list[int]]:
+def _hold_out(split: Split, share: float, most: int, random: np.random.Generator) -> tuple[Split, Split, list[int]]:
     """What stays, what is held out, and the classes with nothing to spare."""
     share = min(share, most / len(split))
     order = random.permutation(len(split))

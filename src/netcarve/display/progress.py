@@ -42,9 +42,7 @@ class Progress:
         elif kind == "resumed":
             lines, self._shown_at = [f"Resumed at step {event['step']:,}."], -math.inf
         elif kind == "winner":
-            lines = [
-                f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."
-            ]
+            lines = [f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."]
         elif kind == "audit":
             lines = [f"Audit of {event['steps']} training steps:", *event["report"].splitlines()]
         elif kind == "result":

@@ -32,11 +32,7 @@ class Terminal(Lines):
         from rich.live import Live
 
         self._live = Live(
-            console=Console(),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
+            console=Console(), auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
 
     def write(self, line: str) -> None:

@@ -31,15 +31,14 @@ def settings(facts: Facts) -> list[str]:
     device = f"{runtime['device']}, {runtime['precision']}"
     if runtime["device"] == "cpu":
         native = runtime["kernels"] != "plain" and runtime["precision"] == "fp32"
-        device += f", {runtime['threads']} thread{'s' * (runtime['threads'] > 1)}, {runtime['kernels'] if native else 'PyTorch'} kernels"
+        device += f", {runtime['threads']} thread{'s' * (runtime['threads'] > 1)}"
+        device += f", {runtime['kernels'] if native else 'PyTorch'} kernels"
     rows = [
         ("data", _pictures(facts["data"], facts["data"]["classes"])),
         ("limit", facts["limits"]),
         (
             "budget",
-            format_seconds(facts["time"])
-            if facts["time"]
-            else f"{facts['epochs']} epoch{'s' * (facts['epochs'] > 1)}",
+            format_seconds(facts["time"]) if facts["time"] else f"{facts['epochs']} epoch{'s' * (facts['epochs'] > 1)}",
         ),
         ("device", device),
         ("recipe", f"batch {facts['batch_size']}; augmentation: {facts['augmentation']}"),
@@ -92,11 +91,6 @@ def machine(facts: Facts) -> list[str]:
     rows = list(facts["versions"].items())
     for device in facts["devices"]:
         precision = "bfloat16" if device["bfloat16"] else "no bfloat16"
-        rows.append(
-            (device["device"], f"{device['name']}, {format_bytes(device['free_bytes'])} free, {precision}")
-        )
+        rows.append((device["device"], f"{device['name']}, {format_bytes(device['free_bytes'])} free, {precision}"))
     rows += [("auto", f"picks {facts['auto_device']}"), ("kernels", facts["kernels"])]
-    return [
-        *labelled(rows),
-        *([f"Problem: {problem}" for problem in facts["problems"]] or ["No problems found."]),
-    ]
+    return [*labelled(rows), *([f"Problem: {problem}" for problem in facts["problems"]] or ["No problems found."])]

@@ -31,7 +31,4 @@ def labelled(rows: Iterable[tuple[str, str]]) -> list[str]:
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """Numbers first and to the right, so that a name of any width cannot break the columns."""
     widths = [max(len(str(row[column])) for row in rows) for column in range(len(rows[0]) - 1)]
-    return [
-        "  " + "  ".join([*(str(x).rjust(width) for x, width in zip(row, widths)), str(row[-1])])
-        for row in rows
-    ]
+    return ["  " + "  ".join([*(str(x).rjust(width) for x, width in zip(row, widths)), str(row[-1])]) for row in rows]

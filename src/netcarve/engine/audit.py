@@ -51,11 +51,7 @@ class Audit:
 
     def __str__(self) -> str:
         lines = []
-        for title, entries in (
-            ("Operations", self.operations),
-            ("Copies", self.copies),
-            ("Waits", self.waits),
-        ):
+        for title, entries in (("Operations", self.operations), ("Copies", self.copies), ("Waits", self.waits)):
             lines.append(f"{title}: {len(entries)}")
             for entry, count in Counter(entries).most_common():
                 lines.append(f"  {count:5} x {entry.operation:32} {entry.device:14} {entry.source}")
@@ -99,9 +95,7 @@ class _Operations(TorchDispatchMode):
         indices = nested.tensors_in(args[1]) if name.startswith(("index", "_index_put")) else []
         for origin, target in _moves(name, args, result, indices):
             audit.copies.append(Entry(name, f"{origin} -> {target}", source))
-            if target.type == "cpu" and not (
-                kwargs.get("non_blocking") or (name == "copy_" and any(args[2:]))
-            ):
+            if target.type == "cpu" and not (kwargs.get("non_blocking") or (name == "copy_" and any(args[2:]))):
                 audit._read(name, origin)
         masked = any(x.dtype == torch.bool for x in indices)
         unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
@@ -110,9 +104,7 @@ class _Operations(TorchDispatchMode):
         return result
 
 
-def _moves(
-    name: str, args: tuple, result: Any, indices: list[Tensor]
-) -> list[tuple[torch.device, torch.device]]:
+def _moves(name: str, args: tuple, result: Any, indices: list[Tensor]) -> list[tuple[torch.device, torch.device]]:
     if name in ("_to_copy", "to"):
         pairs = [(args[0].device, result.device)]
     elif name == "copy_" and isinstance(args[1], Tensor):

@@ -123,11 +123,7 @@ class Checkpoints:
 
 def _all_random_state(device: torch.device) -> dict[str, Any]:
     kind, keys, *rest = np.random.get_state()
-    return {
-        "torch": random_state(device),
-        "python": random.getstate(),
-        "numpy": (kind, [*map(int, keys)], *rest),
-    }
+    return {"torch": random_state(device), "python": random.getstate(), "numpy": (kind, [*map(int, keys)], *rest)}
 
 
 def _set_all_random_state(saved: dict[str, Any], device: torch.device) -> None:

@@ -68,7 +68,5 @@ class _Step:
         x, y = self.forward.prepare(batch, device)
         pieces = self.recovery.pieces(nested.batch_size(x)) if self.recovery.micro_batch else 1
         with self.forward.precision(device):
-            y_pred = (
-                self.forward(x) if pieces == 1 else nested.join([*map(self.forward, nested.split(x, pieces))])
-            )
+            y_pred = self.forward(x) if pieces == 1 else nested.join([*map(self.forward, nested.split(x, pieces))])
         return self.transform(x, y, y_pred) if self.transform else (y_pred, y)

@@ -1,5 +1,6 @@
 """Keeps an update that is not finite away from the model, without waiting for the device."""
 
+import ctypes
 import logging
 from typing import Any
 
@@ -11,26 +12,29 @@ from netcarve.errors import Diverged
 
 log = logging.getLogger(__name__)
 PATIENCE = 25  # non-finite updates in a row that end a run
-CHECK_EVERY = 100  # iterations between reads of a device's counters; a read waits for the device
+CHECK_EVERY = 100  # iterations between looks at a device's counts
 _CHECKED_TOGETHER = (torch.float32, torch.float16)
 
 
 class FiniteGuard:
+    """On a CPU it decides on the host. Elsewhere its flag and its counts stay on the device."""
+
     def __init__(self) -> None:
-        self._counts: Any = [0, 0]  # skipped in a row, and in all; a tensor while on a device
-        self._reported = 0
+        self._counts: Any = [0, 0]  # updates skipped in a row, and in all
+        self._reported = self._unseen = 0
         self._flag = self._one = torch.zeros((), device="cpu")
-        self._raised: Any = None  # on the CPU, a view of the flag's memory
+        self._host_flag: ctypes.c_float | None = None  # the flag's own memory, when that is the host's
+        self._in_transit: tuple[Tensor, torch.cuda.Event] | None = None
 
     def start(self, device: torch.device) -> None:
-        self._flag, self._one = (
-            make((), dtype=torch.float32, device=device) for make in (torch.zeros, torch.ones)
-        )
-        self._raised = self._flag.numpy() if device.type == "cpu" else None
-        counts = self.state_dict()["counts"]
-        self._counts = (
-            counts if device.type == "cpu" else torch.tensor(counts, dtype=torch.float32, device=device)
-        )
+        if self._flag.device == device and isinstance(self._counts, Tensor):
+            return
+        counts = self._read()
+        self._flag, self._one = (torch.full((), value, dtype=torch.float32, device=device) for value in (0, 1))
+        if device.type == "cpu":
+            self._host_flag, self._counts = ctypes.c_float.from_address(self._flag.data_ptr()), counts
+        else:
+            self._host_flag, self._counts = None, torch.stack([self._one * count for count in counts])
 
     def inspect(self, loss: Tensor, gradients: list[Tensor], buffers: Snapshot | None) -> None:
         """Raise the flag if anything is not finite, and then undo what forward did to the buffers."""
@@ -40,25 +44,24 @@ class FiniteGuard:
                 together.append(gradient)
             else:
                 values = gradient._values() if gradient.is_sparse else gradient
-                together.append(torch.where(values.isfinite().all(), self._one, torch.nan))
-        if loss.device.type in ("cpu", "cuda"):
+                together.append(self._one / values.isfinite().all())
+        if loss.is_cpu or loss.is_cuda:
             torch._amp_foreach_non_finite_check_and_unscale_(together, self._flag, self._one)
         else:
             self._flag.masked_fill_(~torch.stack([x.isfinite().all() for x in together]).all(), 1)
-        if buffers and self._raised is None:
+        if buffers and self._host_flag is None:
             buffers.restore(self._flag > 0)
-        elif buffers and self._raised:
+        elif buffers and self._host_flag and self._host_flag.value:
             buffers.restore()
 
     def step(self, optimizer: Any) -> None:
         """Step the optimizer unless the flag is up, and lower the flag."""
-        if self._raised is None:
+        if self._host_flag is None:
             self._step_on_device(optimizer)
-        elif self._raised:
-            self._counts = [self._counts[0] + 1, self._counts[1] + 1]
-            self._raised[()] = 0
+        elif self._host_flag.value:
+            self._counts, self._host_flag.value = [count + 1 for count in self._counts], 0
             optimizer._opt_called = True  # or a scheduler would warn of being stepped first
-            self.check()
+            self._judge(*self._counts)
         else:
             self._counts[0] = 0
             optimizer.step()
@@ -84,9 +87,30 @@ class FiniteGuard:
         self._counts += self._flag
         self._counts[0].mul_(self._flag)
         self._flag.zero_()
+        self._unseen += 1
 
-    def check(self) -> None:
-        in_a_row, total = self.state_dict()["counts"]
+    def poll(self) -> None:
+        """Look at a device's counts. A card sends them in the background, and they are read next time."""
+        if not self._flag.is_cuda:
+            return self.settle()
+        if self._in_transit and self._in_transit[1].query():
+            counts, self._in_transit = self._in_transit[0], None
+            self._judge(*map(int, counts.tolist()))
+        if self._in_transit is None:
+            counts = self._counts.to("cpu", non_blocking=True)
+            self._in_transit = counts, torch.cuda.current_stream(self._flag.device).record_event()
+        return None
+
+    def settle(self) -> None:
+        """Wait for a device's counts, if enough updates have passed for a run to have diverged."""
+        if self._unseen >= PATIENCE:
+            self._unseen, self._in_transit = 0, None
+            self._judge(*self._read())
+
+    def _read(self) -> list[int]:
+        return [*map(int, self._counts.cpu().tolist() if isinstance(self._counts, Tensor) else self._counts)]
+
+    def _judge(self, in_a_row: int, total: int) -> None:
         if in_a_row >= PATIENCE:
             raise Diverged(
                 f"The loss or its gradients were not finite for {in_a_row} updates in a row. None of those "
@@ -98,8 +122,7 @@ class FiniteGuard:
             self._reported = total
 
     def state_dict(self) -> dict[str, Any]:
-        counts = self._counts.cpu().tolist() if isinstance(self._counts, Tensor) else self._counts
-        return {"counts": [int(count) for count in counts]}
+        return {"counts": self._read()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._counts, self._reported = list(saved["counts"]), saved["counts"][1]

@@ -39,7 +39,8 @@ class Forward:
 
     def precision(self, device: torch.device) -> AbstractContextManager:
         if self.amp_mode == "bf16" or (self.amp_mode and has_bfloat16(device)):
-            return torch.autocast(device.type, torch.bfloat16)
+            # Inside a caller's own autocast block the cache is never emptied, and would serve stale weights.
+            return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
         return nullcontext()
 
     def __call__(self, x: Any) -> Any:

@@ -39,9 +39,7 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
     for group in _groups("cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
-            group / "cpu.cfs_period_us"
-        )
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             counts.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return min(counts)
@@ -55,9 +53,7 @@ def free_memory() -> int:
         if limit and used and limit[0].isdigit():
             words = _words(group / "memory.stat")
             stats = dict(zip(words[::2], words[1::2]))  # cached files give way when memory is needed
-            cache = sum(
-                int(stats.get(f"total_{k}", stats.get(k, 0))) for k in ("inactive_file", "active_file")
-            )
+            cache = sum(int(stats.get(f"total_{k}", stats.get(k, 0))) for k in ("inactive_file", "active_file"))
             amounts.append(max(0, int(limit[0]) - int(used[0]) + cache))
     return min(amounts)
 

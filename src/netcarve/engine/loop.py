@@ -58,14 +58,13 @@ class Engine:
         self.process_function = process_function
         self.state = State()
         self.should_terminate = self.should_terminate_single_epoch = False
-        self._handlers: dict[Hashable, list[tuple[Callable, Callable, Filter | None]]] = {
-            e: [] for e in Events
-        }
+        self._handlers: dict[Hashable, list[tuple[Callable, Callable, Filter | None]]] = {e: [] for e in Events}
         self._fresh = True  # whether the next run starts from the beginning
         self._in_epoch: int | None = None  # batches done in the open epoch
         self._batches: Iterator[Any] | None = None
         self._taken = 0  # batches done since the data's iterator was made
         self._shuffle: dict[str, torch.Tensor] = {}  # the random state that made it
+        self._loaded: dict[str, torch.Tensor] = {}  # a checkpoint's state of the data's own generators
 
     def register_events(self, *events: Hashable) -> None:
         for event in events:
@@ -117,6 +116,7 @@ class Engine:
         state = self.state
         own = {name: getattr(state, name) for name in _SAVED}
         cursor = {"in_epoch": self._in_epoch, "taken": self._taken, "shuffle": self._shuffle}
+        cursor["generators"] = {name: own.get_state() for name, own in _generators(state.dataloader).items()}
         step: Any = self.process_function
         return own | {"cursor": cursor, "step": step.state_dict() if hasattr(step, "state_dict") else None}
 
@@ -126,6 +126,7 @@ class Engine:
             setattr(self.state, name, saved[name])
         cursor, self._batches, self._fresh = saved["cursor"], None, False
         self._in_epoch, self._taken, self._shuffle = cursor["in_epoch"], cursor["taken"], cursor["shuffle"]
+        self._loaded = cursor["generators"]
         if saved["step"] is not None:
             self.process_function.load_state_dict(saved["step"])  # type: ignore[attr-defined]
 
@@ -141,9 +142,7 @@ class Engine:
         A run that was stopped or loaded carries on. One that reached its end starts afresh.
         """
         self._prepare(data, max_epochs, max_iters, epoch_length)
-        running: Callable[[Engine], AbstractContextManager] = getattr(
-            self.process_function, "running", nullcontext
-        )
+        running: Callable[[Engine], AbstractContextManager] = getattr(self.process_function, "running", nullcontext)
         started = time.perf_counter()
         try:
             with running(self):
@@ -180,6 +179,8 @@ class Engine:
             if not (length or state.epoch_length):
                 raise InputError("run needs data, or an epoch_length to run without any.")
             state.dataloader = itertools.repeat(None)
+        for name, generator in _generators(state.dataloader).items():
+            generator.set_state(self._loaded.pop(name, generator.get_state()))
         state.epoch_length = length or state.epoch_length or _length(state.dataloader)
         self.should_terminate = self.should_terminate_single_epoch = self._fresh = False
 
@@ -242,10 +243,7 @@ class Engine:
 
     def _open(self) -> Iterator[Any]:
         data = self.state.dataloader
-        generators = {"global": torch.default_generator}
-        for name, owner in (("loader", data), ("sampler", getattr(data, "sampler", None))):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                generators[name] = generator
+        generators = {"global": torch.default_generator, **_generators(data)}
         now = {name: generator.get_state() for name, generator in generators.items()}
         if self._taken == 0:
             self._shuffle = now
@@ -258,8 +256,16 @@ class Engine:
         batches = iter(data)
         for _ in itertools.islice(batches, self._taken):
             pass
-        torch.set_rng_state(now["global"])
+        for name, generator in generators.items():
+            generator.set_state(now[name])
         return batches
+
+
+def _generators(data: Any) -> dict[str, torch.Generator]:
+    """Those that a DataLoader shuffles with, if it does not use the global one."""
+    owners = {"loader": data, "sampler": getattr(data, "sampler", None)}
+    found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
+    return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
 
 
 def _call(handler: Callable, first: tuple, args: tuple, kwargs: dict, *details: Any) -> None:

@@ -108,12 +108,7 @@ def _peak_by_size(
 
 
 def _timeline(
-    forward: Forward,
-    loss: Callable[..., Tensor],
-    example: Any,
-    size: int,
-    recompute: bool,
-    device: torch.device,
+    forward: Forward, loss: Callable[..., Tensor], example: Any, size: int, recompute: bool, device: torch.device
 ) -> list[int]:
     given = nested.batch_size(example)
     rows = [index % given for index in range(size)]

@@ -17,17 +17,11 @@ Transform = Callable[[Any], Any] | None
 def attach(metric: Any, engine: Engine, name: str) -> None:
     """Publish a metric of each epoch as `engine.state.metrics[name]`."""
     if missing := [verb for verb in ("reset", "update", "compute") if not hasattr(metric, verb)]:
-        raise InputError(
-            f"The metric {name!r} needs the methods reset, update and compute. It lacks {missing[0]}."
-        )
+        raise InputError(f"The metric {name!r} needs the methods reset, update and compute. It lacks {missing[0]}.")
     transform = getattr(metric, "_output_transform", None) or (lambda output: output)
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: metric.reset())
-    engine.add_event_handler(
-        Events.ITERATION_COMPLETED, lambda: metric.update(transform(engine.state.output))
-    )
-    engine.add_event_handler(
-        Events.EPOCH_COMPLETED, lambda: engine.state.metrics.update({name: metric.compute()})
-    )
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: metric.update(transform(engine.state.output)))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: engine.state.metrics.update({name: metric.compute()}))
 
 
 class Metric:
@@ -118,9 +112,7 @@ class ConfusionMatrix(Metric):
     Targets outside the classes are left out.
     """
 
-    def __init__(
-        self, num_classes: int, average: str | None = None, output_transform: Transform = None
-    ) -> None:
+    def __init__(self, num_classes: int, average: str | None = None, output_transform: Transform = None) -> None:
         if average not in (None, "samples", "recall", "precision"):
             raise InputError(f"average must be None, 'samples', 'recall' or 'precision', not {average!r}.")
         self.num_classes, self.average = num_classes, average
@@ -129,9 +121,7 @@ class ConfusionMatrix(Metric):
     def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
         scores, classes = _scores(y_pred), self.num_classes
         if scores.shape[1] != classes:
-            raise InputError(
-                f"The confusion matrix has {classes} classes, but the scores have {scores.shape[1]}."
-            )
+            raise InputError(f"The confusion matrix has {classes} classes, but the scores have {scores.shape[1]}.")
         y = _classes(y, scores).flatten().long()
         known = ((y >= 0) & (y < classes)).long()
         cells = (y * classes + scores.argmax(1).flatten()) * known

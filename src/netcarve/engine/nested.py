@@ -57,6 +57,4 @@ def split(batch: Any, pieces: int) -> list[Any]:
 def join(pieces: list[Any]) -> Any:
     """Undo `split` on the pieces' outputs. Scalars are averaged."""
     columns = zip(*map(tensors_in, pieces))
-    return map_tensors(
-        lambda x: torch.cat(next(columns)) if x.ndim else sum(next(columns)) / len(pieces), pieces[0]
-    )
+    return map_tensors(lambda x: torch.cat(next(columns)) if x.ndim else sum(next(columns)) / len(pieces), pieces[0])

@@ -37,9 +37,7 @@ def own_device(model: nn.Module) -> torch.device:
         examples.setdefault(tensor.device, name)
     if len(examples) > 1:
         places = ", ".join(f"{device} ({name})" for device, name in examples.items())
-        raise InputError(
-            f"The model is split across devices: {places}. Name one device to move it all there."
-        )
+        raise InputError(f"The model is split across devices: {places}. Name one device to move it all there.")
     return next(iter(examples), torch.device("cpu"))
 
 
@@ -57,6 +55,7 @@ class Placement:
         self.modules = [model, *(other for other in companions if isinstance(other, nn.Module))]
         self.named = None if device is None or device == "auto" else named(device)
         self.device = self.named or own_device(model)
+        self._known = self._parameters()
         self._witness: tuple[dict[str, Any], str] | None = None
 
     def start(self) -> None:
@@ -71,31 +70,34 @@ class Placement:
     def move(self) -> None:
         for module in self.modules:
             if any(x.device != self.device for x in itertools.chain(module.parameters(), module.buffers())):
-                self._move(module)
+                with torch.inference_mode(False):
+                    module.to(self.device)
+        if self.optimizer:
+            self._follow(self.optimizer)
         tables: Any = (table for m in self.model.modules() for table in (m._parameters, m._buffers))
         self._witness = next(((t, key) for t in tables for key, x in t.items() if x is not None), None)
-        if self.optimizer and any(
-            isinstance(value, Tensor)
-            and value.device != parameter.device
-            and (key != "step" or not value.is_cpu)
-            for parameter, state in self.optimizer.state.items()
-            for key, value in state.items()
+
+    def _parameters(self) -> dict[tuple[int, str], Tensor]:
+        return {(i, name): p for i, module in enumerate(self.modules) for name, p in module.named_parameters()}
+
+    def _follow(self, optimizer: torch.optim.Optimizer) -> None:
+        """Bring the optimizer to the parameters, whichever engine has moved them."""
+        # Some devices make new Parameter objects, which the optimizer would never hear of.
+        before, self._known = self._known, self._parameters()
+        successors = {id(before[key]): new for key, new in self._known.items() if key in before}
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                group["params"][index] = new = successors.get(id(old), old)
+                if new is not old and old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
+        fused = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
+        if any(
+            isinstance(x, Tensor) and x.device != parameter.device and (key != "step" or fused or not x.is_cpu)
+            for parameter, state in optimizer.state.items()
+            for key, x in state.items()
         ):
             # The optimizer knows which of its tensors belong on the device: a step count may not.
-            self.optimizer.load_state_dict(self.optimizer.state_dict())
-
-    def _move(self, module: nn.Module) -> None:
-        before = dict(module.named_parameters())
-        with torch.inference_mode(False):
-            module.to(self.device)
-        if self.optimizer:
-            # Some devices make new Parameter objects, which the optimizer would never hear of.
-            after = {id(before[name]): new for name, new in module.named_parameters() if name in before}
-            for group in self.optimizer.param_groups:
-                for index, old in enumerate(group["params"]):
-                    group["params"][index] = new = after.get(id(old), old)
-                    if new is not old and old in self.optimizer.state:
-                        self.optimizer.state[new] = self.optimizer.state.pop(old)
+            optimizer.load_state_dict(optimizer.state_dict())
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from netcarve.engine.placement import wrappers
 from netcarve.engine.snapshots import random_state, scratch_buffers, scratch_random, set_random_state
@@ -81,12 +81,7 @@ def _run_in_segments(chain: nn.Sequential, device: torch.device, x: Any) -> Any:
 
 
 def _recomputed(
-    forward: Callable[..., Any],
-    modules: Sequence[nn.Module],
-    device: torch.device,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    forward: Callable[..., Any], modules: Sequence[nn.Module], device: torch.device, /, *args: Any, **kwargs: Any
 ) -> Any:
     drawn = random_state(device)
 
@@ -100,10 +95,12 @@ def _recomputed(
             set_random_state(drawn, device)
             yield
 
-    return checkpoint(
-        functools.partial(forward, **kwargs),
-        *args,
-        use_reentrant=False,
-        preserve_rng_state=False,
-        context_fn=lambda: (nullcontext(), again()),
-    )
+    # Stopping early works by an exception, which some backends cannot carry through a backward pass.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(
+            functools.partial(forward, **kwargs),
+            *args,
+            use_reentrant=False,
+            preserve_rng_state=False,
+            context_fn=lambda: (nullcontext(), again()),
+        )

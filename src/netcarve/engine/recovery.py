@@ -66,11 +66,7 @@ class Recovery:
         return pieces
 
     def run(
-        self,
-        work: Callable[[], Result],
-        undo: Callable[[], None],
-        size: Callable[[], int],
-        device: torch.device,
+        self, work: Callable[[], Result], undo: Callable[[], None], size: Callable[[], int], device: torch.device
     ) -> Result:
         """Call `work` until it fits, with `undo` and a leaner setting after each failure."""
         while True:

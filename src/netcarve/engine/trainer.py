@@ -62,9 +62,8 @@ def create_supervised_trainer(
     step = _Step(forward, loss_fn, placement, rates, recovery, output_transform, gradient_accumulation_steps)
     engine = Engine(step)
     engine.add_event_handler(Events.EPOCH_COMPLETED, rates.after_epoch)
-    engine.add_event_handler(
-        Events.ITERATION_COMPLETED(every=CHECK_EVERY) | Events.COMPLETED, step.guard.check
-    )
+    engine.add_event_handler(Events.ITERATION_COMPLETED(every=CHECK_EVERY), step.guard.poll)
+    engine.add_event_handler(Events.COMPLETED, step.guard.settle)
     return engine
 
 
@@ -81,9 +80,7 @@ class _Rates:
         self.by_epoch = unit == "epoch" or self.on_plateau
         self.losses: list[Tensor] = []
         if self.function is not None and not callable(self.function):
-            raise InputError(
-                f"schedule must be a function of the step or a torch scheduler, not {schedule!r}."
-            )
+            raise InputError(f"schedule must be a function of the step or a torch scheduler, not {schedule!r}.")
 
     def before_update(self, step: int, epoch: int) -> None:
         if self.function:
@@ -185,7 +182,7 @@ class _Step:
                 loss, y_pred = self._backward(x, y, None, device)
             else:
                 parts = nested.split((x, y), pieces)
-                done = [self._backward(*part, self._share(part, (x, y)), device) for part in parts]
+                done = [self._backward(part[0], part[1], self._share(part, (x, y)), device) for part in parts]
                 loss = torch.stack([loss for loss, _ in done]).sum()
                 y_pred = nested.join([y_pred for _, y_pred in done])
         return loss, self.output_transform(x, y, y_pred, loss) if self.output_transform else loss

@@ -41,22 +41,16 @@ def export(
 ) -> None:
     """Write `network`, which moves to the CPU, and check what was written on `examples` (floats in 0..1)."""
     model = _Normalised(network.cpu(), mean, std).eval()
+    for parameter in model.parameters():  # the layout that the copies will have, so that they round alike
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     graph, tensors = graphs.describe(model)
     shape = list(examples.shape[1:])
-    write_bytes(
-        folder / "model.safetensors",
-        safetensors.torch.save(tensors, {"format": "pt", "netcarve": str(FORMAT)}),
-    )
+    write_bytes(folder / "model.safetensors", safetensors.torch.save(tensors, {"netcarve_format": str(FORMAT)}))
     write_bytes(folder / "model.py", write_source(graph, shape, len(classes)).encode())
     write_json(folder / "graph.json", graph)
-    write_json(
-        folder / "model.json", {"format": FORMAT, "classes": classes, "input_shape": shape, "resize": RESIZE}
-    )
+    write_json(folder / "model.json", {"format": FORMAT, "classes": classes, "input_shape": shape, "resize": RESIZE})
 
-    copies = {
-        "model.py": runpy.run_path(str(folder / "model.py"))["load"](),
-        "graph.json": load_model(folder),
-    }
+    copies = {"model.py": runpy.run_path(str(folder / "model.py"))["load"](), "graph.json": load_model(folder)}
     with torch.no_grad():
         for name, copy in copies.items():
             for batch in (examples, examples[:1]):

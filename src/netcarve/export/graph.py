@@ -50,14 +50,10 @@ def describe(model: nn.Module) -> tuple[Graph, dict[str, Tensor]]:
                 tensors |= {f"{name}.{key}": value for key, value in layer.state_dict().items()}
                 graph["steps"].append({"result": results[node], "layer": name, "inputs": inputs})
             elif node.target in functions and all(inputs):
-                graph["steps"].append(
-                    {"result": results[node], "function": functions[node.target], "inputs": inputs}
-                )
+                graph["steps"].append({"result": results[node], "function": functions[node.target], "inputs": inputs})
             else:
                 raise InputError(f"The network uses {node.target}, which cannot be exported.")
-    return graph, {
-        name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()
-    }
+    return graph, {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
 
 
 def _arguments(layer: nn.Module) -> dict[str, Any]:

@@ -39,9 +39,7 @@ def load(device="cpu"):
 
 
 def write_source(graph: Graph, input_shape: Sequence[int], classes: int) -> str:
-    layers = [
-        f'self.register_buffer("{name}", torch.zeros({shape}))' for name, shape in graph["tensors"].items()
-    ]
+    layers = [f'self.register_buffer("{name}", torch.zeros({shape}))' for name, shape in graph["tensors"].items()]
     for name, layer in graph["layers"].items():
         arguments = ", ".join(f"{key}={value!r}" for key, value in layer["arguments"].items())
         layers.append(f"self.{name} = nn.{layer['type']}({arguments})")

@@ -23,20 +23,13 @@ _EXAMPLES = 4
 
 
 def deliver(
-    folder: RunFolder,
-    settings: Settings,
-    data: Dataset,
-    method: TrainOne,
-    network: nn.Module,
-    journal: Journal,
+    folder: RunFolder, settings: Settings, data: Dataset, method: TrainOne, network: nn.Module, journal: Journal
 ) -> None:
     facts, device = settings.data, torch.device(settings.runtime.device)
     journal.emit("phase", phase="export")
     counted = cost(network, facts.input_shape)
     if settings.limits.use(counted) > 1:
-        raise NetcarveError(
-            f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug."
-        )
+        raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
     examples = as_input(data.train.some(_EXAMPLES).pixels())
     export(folder.model, network, facts.mean, facts.std, facts.classes, examples)
     method.architecture.save(

@@ -57,21 +57,15 @@ class RunFolder:
 
     def require_started(self) -> None:
         if not os.path.exists(self.settings):
-            raise InputError(
-                f"{self} is not a run folder: it has no settings.json. Give the folder of a run."
-            )
+            raise InputError(f"{self} is not a run folder: it has no settings.json. Give the folder of a run.")
 
     def require_free(self, overwrite: bool) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(
-                f"Cannot write to {self}: {nearest} is not a writable folder. Choose another --out."
-            )
+            raise InputError(f"Cannot write to {self}: {nearest} is not a writable folder. Choose another --out.")
         if not self.started:
             if taken := [path.name for path in self._contents if os.path.lexists(path)]:
-                raise InputError(
-                    f"{self} is not a run folder, and already has {taken[0]}. Choose another --out."
-                )
+                raise InputError(f"{self} is not a run folder, and already has {taken[0]}. Choose another --out.")
         elif not overwrite:
             way_out = "" if self.finished else f" Carry on with `netcarve resume {self.quoted}`."
             raise InputError(
@@ -96,9 +90,7 @@ class RunFolder:
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout as error:
-                raise InputError(
-                    f"Another process is using {self}. Wait for it, or choose another --out."
-                ) from error
+                raise InputError(f"Another process is using {self}. Wait for it, or choose another --out.") from error
             except NotImplementedError:
                 log.warning("The file system of %s has no locks. Let only one process use the folder.", self)
         try:

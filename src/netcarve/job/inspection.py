@@ -49,11 +49,7 @@ def _data(target: str) -> dict[str, Any]:
     _, height, width, channels = first.images.shape
     if "train" in source.parts:
         data = make_splits(source, seed=0)
-        classes, warnings, splits = (
-            list(data.classes),
-            list(data.warnings),
-            {s: getattr(data, s) for s in SPLITS},
-        )
+        classes, warnings, splits = (list(data.classes), list(data.warnings), {s: getattr(data, s) for s in SPLITS})
     else:
         classes, warnings = list(first.names), list(source.warnings)
         splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
@@ -63,9 +59,7 @@ def _data(target: str) -> dict[str, Any]:
         "input_shape": [channels, height, width],
         "classes": classes,
         "samples": {name: len(split) for name, split in splits.items()},
-        "counts": {
-            name: np.bincount(split.labels, minlength=len(classes)).tolist() for name, split in splits.items()
-        },
+        "counts": {name: np.bincount(split.labels, minlength=len(classes)).tolist() for name, split in splits.items()},
         "set_aside": [name for name in splits if name not in source.parts],
         "warnings": warnings,
     }
@@ -77,12 +71,7 @@ def examine_machine() -> dict[str, Any]:
     return {
         "versions": versions(),
         "devices": [
-            {
-                "device": str(p.device),
-                "name": p.name,
-                "free_bytes": p.free,
-                "bfloat16": devices.has_bfloat16(p.device),
-            }
+            {"device": str(p.device), "name": p.name, "free_bytes": p.free, "bfloat16": devices.has_bfloat16(p.device)}
             for p in probes
         ],
         "auto_device": str(devices.usable("auto")[0].device),

@@ -29,7 +29,8 @@ BF16_FROM_MACS = 100e6  # below this, on a CPU, the float32 kernels beat PyTorch
 def make_settings(
     request: Request, data: Dataset, facts: DataFacts, train: Feed, runtime: Runtime, stopwatch: Stopwatch
 ) -> Settings:
-    task, pictures, notes, warnings = facts.task, len(data.train), [], list(data.warnings)
+    task, pictures, warnings = facts.task, len(data.train), list(data.warnings)
+    notes: list[str] = []
     limits, seconds = _limits_and_time(request, task, pictures, runtime, stopwatch, notes)
     centre = Architecture(request.arch) if isinstance(request.arch, dict) else scaling.reference(task, limits)
     searching = request.arch is None
@@ -49,9 +50,7 @@ def make_settings(
     reserve = 0.0
     if seconds:
         with host.keeping_memory(resources.spare_memory(memory, runtime)):
-            speed = resources.measure_speed(
-                task, centre, train, batch, runtime, memory, min(0.5, seconds / 100)
-            )
+            speed = resources.measure_speed(task, centre, train, batch, runtime, memory, min(0.5, seconds / 100))
         # Evaluation runs the exported network, on plain PyTorch, as its user will.
         evaluated = min(FINAL_CALIBRATION, pictures) + len(data.validation) + len(data.test)
         reserve = 1.2 + 0.6 * evaluated / speed
@@ -105,9 +104,7 @@ def _limits_and_time(
     else:
         scaling.require_reachable(task, asked)
         least = max(task.cost(net).macs for net in task.smallest())
-        limits = Limits(
-            asked.macs or max(sizing.default_macs(task) * (4 if asked.params else 1), least), asked.params
-        )
+        limits = Limits(asked.macs or max(sizing.default_macs(task) * (4 if asked.params else 1), least), asked.params)
         centre = scaling.reference(task, limits)
 
     seconds = request.time or 0.0

@@ -60,9 +60,7 @@ def load(data: str, wanted: Wanted, runtime: Runtime, memory: int | None) -> Sou
                 f"before any work. Allow at least {format_bytes(1.02 * (used + _LEAST_TO_TRAIN))}, and the data's size."
             )
         room = min(room, memory - used)
-    return read_source(
-        data, dataclasses.replace(wanted, max_bytes=room - _LEAST_TO_TRAIN // 2), runtime.threads
-    )
+    return read_source(data, dataclasses.replace(wanted, max_bytes=room - _LEAST_TO_TRAIN // 2), runtime.threads)
 
 
 def feeds(data: Dataset, facts: DataFacts, runtime: Runtime, memory: int | None) -> tuple[Feed, Feed]:
@@ -77,12 +75,7 @@ def feeds(data: Dataset, facts: DataFacts, runtime: Runtime, memory: int | None)
 
 
 def plan(
-    task: Task,
-    paths: Sequence[Mapping[str, Any]],
-    train: Feed,
-    batch: int,
-    runtime: Runtime,
-    memory: int | None,
+    task: Task, paths: Sequence[Mapping[str, Any]], train: Feed, batch: int, runtime: Runtime, memory: int | None
 ) -> MemoryPlan:
     """Plan for the largest phase of a run that trains `paths`: the heaviest of them, in their supernet."""
     largest = max(paths, key=lambda path: elastic.activations(task.layout(path)))

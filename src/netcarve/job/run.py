@@ -23,17 +23,13 @@ class Run:
         folder = RunFolder(path)
         if not folder.finished:
             folder.require_started()
-            raise InputError(
-                f"The run in {folder} is not finished. Carry on with `netcarve resume {folder.quoted}`."
-            )
+            raise InputError(f"The run in {folder} is not finished. Carry on with `netcarve resume {folder.quoted}`.")
         self.path: Path = folder.path
         self._model_folder = folder.model.absolute()
         self.result: dict[str, Any] = read_json(folder.result, FORMAT)
         with reading(folder.result):
             self.architecture = Architecture(self.result["architecture"])
-            self.accuracy: dict[str, float] = {
-                name: self.result["accuracy"][name] for name in ("validation", "test")
-            }
+            self.accuracy: dict[str, float] = {name: self.result["accuracy"][name] for name in ("validation", "test")}
             self.classes: list[str] = self.result["classes"]
             self.macs: int = self.result["macs"]
             self.params: int = self.result["params"]

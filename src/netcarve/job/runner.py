@@ -40,14 +40,10 @@ class Job:
         self.stopwatch, self.audit = Stopwatch(started), audit
         self.journal = Journal(self.stopwatch, listener)
 
-    def start(
-        self, request: Request, out: str | os.PathLike[str] | None, resume: str | None, overwrite: bool
-    ) -> Run:
+    def start(self, request: Request, out: str | os.PathLike[str] | None, resume: str | None, overwrite: bool) -> Run:
         if resume not in (None, "auto") or (resume and overwrite):
             raise InputError("--resume takes only the value auto, and does not go with --overwrite.")
-        folder = (
-            RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
-        )
+        folder = RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
         if resume and folder.started:
             _require_same(Settings.load(folder.settings).request, request, folder)
             return self.resume(folder, request.device, request.memory, request.data)
@@ -70,9 +66,7 @@ class Job:
             settings.save(folder.settings)
             return self._carry_out(folder, settings, data, feeds)
 
-    def resume(
-        self, folder: RunFolder, device: str | None = None, memory: Any = None, data_path: Any = None
-    ) -> Run:
+    def resume(self, folder: RunFolder, device: str | None = None, memory: Any = None, data_path: Any = None) -> Run:
         folder.require_started()
         if folder.finished:
             return self._announce(folder)
@@ -122,9 +116,7 @@ class Job:
                 kernels=stored.kernels if same_kernels else here.kernels,
             )
         before, now = vars(stored) | settings.versions, vars(runtime) | versions()
-        if changes := [
-            f"{key} {now[key]}, not {before.get(key)}" for key in now if now[key] != before.get(key)
-        ]:
+        if changes := [f"{key} {now[key]}, not {before.get(key)}" for key in now if now[key] != before.get(key)]:
             self._warn_inexact("; ".join(changes))
         return runtime
 
@@ -137,29 +129,20 @@ class Job:
             source = resources.load(request.data, wanted, runtime, request.memory)
             data = make_splits(source, request.seed)
             shape, classes = list(data.shape), list(data.classes)
-            return data, DataFacts(
-                source.layout, fingerprint(source), shape, classes, data.samples, *data.statistics()
-            )
+            return data, DataFacts(source.layout, fingerprint(source), shape, classes, data.samples, *data.statistics())
 
-    def _carry_out(
-        self, folder: RunFolder, settings: Settings, data: Dataset, feeds: tuple[Feed, Feed]
-    ) -> Run:
+    def _carry_out(self, folder: RunFolder, settings: Settings, data: Dataset, feeds: tuple[Feed, Feed]) -> Run:
         journal, runtime, recipe = self.journal, settings.runtime, settings.recipe
         budget = Budget(self.stopwatch, recipe.steps, settings.seconds, settings.reserve)
         way_back = f"Carry on with `netcarve resume {folder.quoted}`."
         try:
-            with (
-                deferred_stop() as stop,
-                host.keeping_memory(resources.spare_memory(settings.memory, runtime)),
-            ):
+            with deferred_stop() as stop, host.keeping_memory(resources.spare_memory(settings.memory, runtime)):
                 journal.open(folder.events)
                 journal.emit("settings", folder=str(folder), **_summary(settings))
                 for warning in settings.warnings:
                     journal.warn(warning)
                 supervisor = RunSupervisor(folder, journal, budget, stop, self.audit)
-                context = Context(
-                    *feeds, runtime, recipe, settings.memory, settings.request.seed, budget, supervisor
-                )
+                context = Context(*feeds, runtime, recipe, settings.memory, settings.request.seed, budget, supervisor)
                 seed_torch(settings.request.seed, feeds[0].device)
                 supervisor.take_charge(method := _method(settings, context))
                 try:
@@ -183,9 +166,7 @@ def _method(settings: Settings, context: Context) -> TrainOne:
     task, paths = settings.data.task, [Architecture(values) for values in settings.architectures]
     if settings.method == "train":
         return TrainOne(context, task, paths[0])
-    promise = Promise(
-        task, settings.limits, settings.runtime, settings.recipe.batch_size, settings.promise_epochs
-    )
+    promise = Promise(task, settings.limits, settings.runtime, settings.recipe.batch_size, settings.promise_epochs)
     return Carve(context, promise, paths)
 
 

@@ -1,7 +1,7 @@
 """settings.json: the request and every automatic choice. A resumed run takes them from here."""
 
 import platform
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -65,16 +65,8 @@ class Settings:
     @staticmethod
     def load(path: Path) -> "Settings":
         stored = read_json(path, FORMAT)
-        parts = {
-            "request": Request,
-            "data": DataFacts,
-            "limits": Limits,
-            "runtime": Runtime,
-            "memory": MemoryPlan,
-        }
         with reading(path):
             del stored["format"]
             stored["recipe"]["augmentation"] = Augmentation(**stored["recipe"]["augmentation"])
-            return Settings(
-                **stored | {key: kind(**stored[key]) for key, kind in (parts | {"recipe": Recipe}).items()}
-            )
+            parts: Any = {part.name: part.type for part in fields(Settings) if is_dataclass(part.type)}
+            return Settings(**stored | {name: kind(**stored[name]) for name, kind in parts.items()})

@@ -19,9 +19,7 @@ _AUDITED = (3, 5)  # the first and last step; earlier ones create the optimizer'
 class RunSupervisor(Supervisor):
     method: TrainOne
 
-    def __init__(
-        self, folder: RunFolder, journal: Journal, budget: Budget, stop: threading.Event, audit: bool
-    ) -> None:
+    def __init__(self, folder: RunFolder, journal: Journal, budget: Budget, stop: threading.Event, audit: bool) -> None:
         self.folder, self.journal, self.budget, self.stop, self.audit = folder, journal, budget, stop, audit
         self.checkpoints = Checkpoints(folder.checkpoints, CHECKPOINT_SECONDS)
 
@@ -40,9 +38,7 @@ class RunSupervisor(Supervisor):
 
     def pause(self) -> None:
         step = self.method.training.step
-        self.journal.show(
-            "progress", fraction=self.budget.fraction(step), left=self.budget.seconds_left(step)
-        )
+        self.journal.show("progress", fraction=self.budget.fraction(step), left=self.budget.seconds_left(step))
         if self.stop.is_set() or self.checkpoints.due():
             self.save()
         if self.stop.is_set():

@@ -36,9 +36,7 @@ def measure_accuracy(model: nn.Module, split: Split, device: torch.device, most:
     size = _batch_size(split.store.shape[1:], most)
     parts = (split.take(slice(start, start + size)) for start in range(0, len(split), size))
     evaluator = create_supervised_evaluator(model, {"accuracy": Accuracy()}, device)
-    return evaluator.run((as_input(part.pixels()), torch.from_numpy(part.labels)) for part in parts).metrics[
-        "accuracy"
-    ]
+    return evaluator.run((as_input(part.pixels()), torch.from_numpy(part.labels)) for part in parts).metrics["accuracy"]
 
 
 def _input_shape(run: Run) -> Shape:
@@ -61,12 +59,12 @@ def evaluate(run: Run, data: str, split: str | None, device: str) -> dict[str, A
     if not (chosen := [part for name, part in splits.items() if split in ("all", name) and len(part)]):
         theirs = [name for part in source.parts.values() for name in part.names]
         raise InputError(
-            f"The data's classes ({listing(theirs)}) are not the model's ({listing(run.classes)}). Rename them to match."
+            f"The data's classes ({listing(theirs)}) are not the model's ({listing(run.classes)}). "
+            "Rename them to match."
         )
     with runtime.applied():
         right = sum(
-            round(measure_accuracy(run.model, part, torch.device(runtime.device)) * len(part))
-            for part in chosen
+            round(measure_accuracy(run.model, part, torch.device(runtime.device)) * len(part)) for part in chosen
         )
     samples = sum(map(len, chosen))
     return {"accuracy": right / samples, "samples": samples, "split": split, "warnings": warnings}
@@ -82,8 +80,7 @@ def _splits(run: Run, source: Source, warnings: list[str]) -> dict[str, Split]:
             warnings[:] = data.warnings
             return {name: getattr(data, name) for name in SPLITS}
     return {
-        name: relabel(_renamed(part, run.classes), run.classes, name, warnings)
-        for name, part in source.parts.items()
+        name: relabel(_renamed(part, run.classes), run.classes, name, warnings) for name, part in source.parts.items()
     }
 
 
@@ -108,16 +105,10 @@ def predict(run: Run, paths: Sequence[str | os.PathLike[str]], device: str) -> I
     for start in range(0, len(files), size := _batch_size(shape)):
         with runtime.applied(), pictures.quiet_decoders():
             images, failed = folders.read_files(files[start : start + size], shape, runtime.threads)
-            rows = iter(
-                evaluator.run([(as_input(images), None)]).output[0].softmax(1).cpu() if len(images) else ()
-            )
+            rows = iter(evaluator.run([(as_input(images), None)]).output[0].softmax(1).cpu() if len(images) else ())
         for index, file in enumerate(files[start : start + size]):
             if index in failed:
                 yield {"file": str(file), "error": failed[index]}
             else:
                 probability, label = next(rows).max(0)
-                yield {
-                    "file": str(file),
-                    "class": run.classes[label],
-                    "probability": round(float(probability), 4),
-                }
+                yield {"file": str(file), "class": run.classes[label], "probability": round(float(probability), 4)}

@@ -14,13 +14,7 @@ STEM_CHANNELS = 4
 
 
 def conv2d(
-    x: Tensor,
-    weight: Tensor,
-    stride: int = 1,
-    padding: int = 0,
-    dilation: int = 1,
-    groups: int = 1,
-    pool: int = 1,
+    x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0, dilation: int = 1, groups: int = 1, pool: int = 1
 ) -> Tensor:
     """The twin of `F.conv2d` without a bias, followed by `max_pool` if `pool` is above 1."""
     outputs, inputs, kernel, kernel_width = weight.shape
@@ -34,11 +28,7 @@ def conv2d(
     dense = native and groups == dilation == 1
     if dense and inputs <= STEM_CHANNELS and not x.requires_grad and pool * pool <= MAX_WINDOW:
         return _Stem.apply(channels_last(x), weight, stride, padding, pool)
-    if (
-        dense
-        and (kernel, stride, padding) == (3, 1, 1)
-        and winograd_pays(x.shape[2], x.shape[3], inputs, outputs)
-    ):
+    if dense and (kernel, stride, padding) == (3, 1, 1) and winograd_pays(x.shape[2], x.shape[3], inputs, outputs):
         y = _Winograd.apply(channels_last(x), weight)
     elif native and inputs == 1 and groups == outputs > 1:
         y = _Depthwise.apply(channels_last(x), weight, stride, padding, dilation)

@@ -59,9 +59,7 @@ def _flatten(layers: Iterable[Any]) -> Iterator[Any]:
 
 
 def _hooked(layer: nn.Module) -> bool:
-    return bool(
-        layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    )
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
 def _apply(layer: Any, following: Any, x: Tensor) -> tuple[Tensor, bool]:
@@ -85,9 +83,7 @@ def _normalise(norm: Any, x: Tensor, activation: str) -> tuple[Tensor, bool]:
     if norm.training:
         norm.num_batches_tracked.add_(1)
     tensors = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    return batch_norm(
-        x, *tensors, norm.training, norm.momentum, norm.eps, activation
-    ), activation != "identity"
+    return batch_norm(x, *tensors, norm.training, norm.momentum, norm.eps, activation), activation != "identity"
 
 
 def _square(size: Any) -> int:

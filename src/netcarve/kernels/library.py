@@ -17,7 +17,7 @@ _forced: str | None = None
 def runnable() -> list[str]:
     """The instruction sets that this processor has, best first."""
     capability = torch.backends.cpu.get_cpu_capability()
-    return {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(capability, []) + ["portable"]
+    return [*{"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(capability, []), "portable"]
 
 
 @functools.cache

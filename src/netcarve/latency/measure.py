@@ -12,7 +12,8 @@ SECONDS, FEWEST = 0.1, 3
 
 def torch_latency_ms(model: nn.Module, input_shape: Sequence[int]) -> float:
     """The median time for one picture, on one CPU thread."""
-    x, times, threads = torch.zeros(1, *input_shape), [], torch.get_num_threads()
+    x, threads = torch.zeros(1, *input_shape), torch.get_num_threads()
+    times: list[float] = []
     torch.set_num_threads(1)
     try:
         with torch.no_grad():

@@ -57,9 +57,7 @@ class Carve(TrainOne):
         return elastic.build(self.task.input_shape, self.task.classes, self.options)
 
     def _worth(self) -> dict[Architecture, float]:
-        return {
-            a: self.promise(a) - TRUST * math.log(result.loss + 0.01) for a, result in self.scores.items()
-        }
+        return {a: self.promise(a) - TRUST * math.log(result.loss + 0.01) for a, result in self.scores.items()}
 
     def run(self) -> nn.Module:
         if self.phase == "supernet":
@@ -88,21 +86,14 @@ class Carve(TrainOne):
 
         def feasible(candidate: Architecture) -> bool:
             """The memory plan was made for the shortlist, so nothing heavier may win."""
-            return (
-                self.promise(candidate) >= floor
-                and elastic.activations(self.task.layout(candidate)) <= heaviest
-            )
+            return self.promise(candidate) >= floor and elastic.activations(self.task.layout(candidate)) <= heaviest
 
         first = self.paths[: max(FEWEST // 2, affordable // 2)]
         evolution = Evolution(self.options, context.seed, first, feasible, elastic.canonical)
 
         def score_next(engine: Engine, _: None) -> None:
-            late = (
-                context.clock.fraction(step) >= SUPERNET_SHARE + SEARCH_SHARE and len(self.scores) >= FEWEST
-            )
-            enough = (
-                late or len(self.scores) >= MOST if context.clock.timed else len(self.scores) >= affordable
-            )
+            late = context.clock.fraction(step) >= SUPERNET_SHARE + SEARCH_SHARE and len(self.scores) >= FEWEST
+            enough = late or len(self.scores) >= MOST if context.clock.timed else len(self.scores) >= affordable
             if enough or (candidate := evolution.propose(self._worth())) is None:
                 return engine.terminate()
             self.scores[candidate] = result = score(self.training.model, context, candidate)
@@ -115,9 +106,7 @@ class Carve(TrainOne):
     def _narrow(self) -> None:
         context, supernet = self.context, self.training.model
         scores = self.state_dict()["scores"]
-        context.supervisor.keep(
-            "supernet", {"options": self.options, "model": supernet.state_dict(), "scores": scores}
-        )
+        context.supervisor.keep("supernet", {"options": self.options, "model": supernet.state_dict(), "scores": scores})
         self.architecture = ranked(self._worth())[0]
         self.training = Training(extract(supernet, self.architecture), context, self.training.step)
         self.phase = "finish"

@@ -21,10 +21,7 @@ def ranked(scores: Scores) -> list[Architecture]:
 
 
 def mutated(parent: Mapping[str, Any], options: Options, rate: float, dice: random.Random) -> dict[str, Any]:
-    return {
-        label: dice.choice(values) if dice.random() < rate else parent[label]
-        for label, values in options.items()
-    }
+    return {label: dice.choice(values) if dice.random() < rate else parent[label] for label, values in options.items()}
 
 
 class Evolution:
@@ -51,13 +48,8 @@ class Evolution:
         sources = itertools.chain(
             self.given,
             (self._child(parents, dice) for _ in range(ATTEMPTS if len(scores) >= self.opening else 0)),
-            (
-                {k: dice.choice(v) for k, v in self.options.items()}
-                for _ in range(ATTEMPTS * (1 if scores else 50))
-            ),
-            (dict(zip(self.options, values)) for values in itertools.product(*self.options.values()))
-            if small
-            else (),
+            ({k: dice.choice(v) for k, v in self.options.items()} for _ in range(ATTEMPTS * (1 if scores else 50))),
+            (dict(zip(self.options, values)) for values in itertools.product(*self.options.values())) if small else (),
         )
         return next((a for a in map(self.canonical, sources) if a not in scores and self.feasible(a)), None)
 

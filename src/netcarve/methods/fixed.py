@@ -52,11 +52,7 @@ class TrainOne:
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "phase": self.phase,
-            "architecture": dict(self.architecture),
-            "training": self.training.state_dict(),
-        }
+        return {"phase": self.phase, "architecture": dict(self.architecture), "training": self.training.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.training.load_state_dict(saved["training"])

@@ -49,9 +49,7 @@ class Muon(torch.optim.Optimizer):
         kinds: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], CLASSIFIER: []}
         for module in model.modules():
             for parameter in module.parameters(recurse=False):
-                scale = (
-                    CLASSIFIER if isinstance(module, nn.Linear) else FILTERS if parameter.ndim == 4 else NORMS
-                )
+                scale = CLASSIFIER if isinstance(module, nn.Linear) else FILTERS if parameter.ndim == 4 else NORMS
                 kinds[scale].append(parameter)
         groups = [{"params": kinds[scale], "lr_scale": scale, "fused": scale != FILTERS} for scale in kinds]
         super().__init__(groups, {"lr": 0.0})
@@ -67,18 +65,21 @@ class Muon(torch.optim.Optimizer):
     def _state(self, parameters: Iterable[Tensor], key: str) -> list[Tensor]:
         for parameter in parameters:
             if key not in self.state[parameter]:
-                self.state[parameter][key] = (
-                    parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
-                )
+                self.state[parameter][key] = parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
         return [self.state[parameter][key] for parameter in parameters]
 
     def _adam(self, moving: list[Any], rate: float) -> None:
         means, squares, steps = (self._state(moving, key) for key in ("mean", "square", "step"))
         adam(
             *(moving, [parameter.grad for parameter in moving], means, squares, [], steps),
-            fused=moving[0].device.type in ("cpu", "cuda", "mps"),
-            amsgrad=False, maximize=False, weight_decay=0.0, eps=1e-8,
-            lr=rate, beta1=0.9, beta2=0.99,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            weight_decay=0.0,
+            eps=1e-8,
+            lr=rate,
+            beta1=0.9,
+            beta2=0.99,
         )
 
     def _region(self, parameter: Tensor) -> Region:

@@ -26,21 +26,19 @@ def step_seconds(layers: Sequence[Layer], batch_size: int, runtime: Runtime) -> 
         lanes = _LANES[runtime.kernels]
         each = sum(_native_seconds(layer, lanes) for layer in layers) * (16 / lanes) ** 0.6
     else:
-        each = macs * (4e-11 if runtime.precision == "fp32" else 1.5e-11) + activations * 1.2e-8
-    return 6e-4 * len(layers) + (batch_size * each + 3.5e-8 * weights) / runtime.threads**0.85
+        each = macs * (6e-11 if runtime.precision == "fp32" else 2e-11) + activations * 1.2e-8
+    return 8.7e-4 * len(layers) + (batch_size * each + 3.7e-8 * weights) / runtime.threads**0.85
 
 
 def _native_seconds(layer: Layer, lanes: int) -> float:
-    """One picture, forward and backward, on one AVX-512 core."""
+    """One picture, forward and backward, on one AVX-512 core. Fitted to timings of 180 networks."""
     inputs, outputs = (count + -count % lanes for count in (layer.inputs, layer.outputs))
     pixels = layer.height * layer.width
     if layer.kind == "dense" and winograd_pays(layer.height, layer.width, layer.inputs, layer.outputs):
         points = 36 * math.ceil(layer.height / 4) * math.ceil(layer.width / 4)
-        return (
-            points * (4.5e-11 * layer.inputs * outputs + 7e-10 * (inputs + outputs)) + 3e-9 * pixels * outputs
-        )
-    per_mac = {"stem": 3e-11, "depthwise": 1.5e-10}.get(layer.kind, 4.5e-11)
-    per_output = 1.2e-9 if layer.kind == "stem" else 5e-9
+        return points * (5.4e-11 * layer.inputs * outputs + 1.4e-9 * (inputs + outputs))
+    per_mac = {"stem": 7.7e-11, "depthwise": 1.5e-10}.get(layer.kind, 6.4e-11)
+    per_output = 6.4e-10 if layer.kind == "stem" else 4.6e-9
     return pixels * outputs * (per_mac * layer.inputs * layer.kernel**2 + per_output)
 
 

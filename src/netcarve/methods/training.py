@@ -33,9 +33,7 @@ class Training:
             recompute=plan.recompute,
         )
 
-    def run(
-        self, until: float, after_step: Callable[[], None], before_step: Callable[[], None] | None = None
-    ) -> None:
+    def run(self, until: float, after_step: Callable[[], None], before_step: Callable[[], None] | None = None) -> None:
         """Train until that fraction of the budget is spent."""
         context, recipe, trainer = self.context, self.context.recipe, self.trainer
 

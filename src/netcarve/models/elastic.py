@@ -21,17 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
-from netcarve.space import (
-    Architecture,
-    BatchNorm2d,
-    Conv2d,
-    Cost,
-    LayerChoice,
-    Linear,
-    Repeat,
-    ValueChoice,
-    extract,
-)
+from netcarve.space import Architecture, BatchNorm2d, Conv2d, Cost, LayerChoice, Linear, Repeat, ValueChoice, extract
 from netcarve.space.layers import Size
 from netcarve.space.paths import Options, check
 
@@ -67,12 +57,7 @@ def _pool() -> nn.Module:
 
 
 def _unit(conv: Conv2d, pool: nn.Module | None = None, activation: bool = True) -> nn.Sequential:
-    layers = {
-        "conv": conv,
-        "pool": pool,
-        "norm": BatchNorm2d(conv.out_channels),
-        "act": activation and nn.SiLU(),
-    }
+    layers = {"conv": conv, "pool": pool, "norm": BatchNorm2d(conv.out_channels), "act": activation and nn.SiLU()}
     return _chain(**layers)
 
 
@@ -101,9 +86,7 @@ def build(input_shape: Sequence[int], classes: int, options: Options) -> nn.Sequ
     def stage(name: str, inputs: ValueChoice, width: ValueChoice) -> nn.Module:
         halves, depth, kernel = f"{name}.pool" in options, value(f"{name}.depth"), value(f"{name}.kernel")
         before, after = (
-            pick(f"{name}.pool", {p: _pool() if p == place else nn.Identity() for p in POOLS})
-            if halves
-            else None
+            pick(f"{name}.pool", {p: _pool() if p == place else nn.Identity() for p in POOLS}) if halves else None
             for place in POOLS
         )
         # Plain and residual stages share their weights.
@@ -115,9 +98,7 @@ def build(input_shape: Sequence[int], classes: int, options: Options) -> nn.Sequ
         kinds = {
             "plain": _chain(pool=before, entry=entry, blocks=Repeat(units, depth)),
             "residual": _chain(pool=before, entry=entry, blocks=Repeat([*map(Residual, units)], depth)),
-            "inverted": _chain(
-                entry=_inverted(inputs, width, kernel, 1 + halves), blocks=Repeat(bottlenecks, depth)
-            ),
+            "inverted": _chain(entry=_inverted(inputs, width, kernel, 1 + halves), blocks=Repeat(bottlenecks, depth)),
         }
         return pick(f"{name}.block", kinds)
 
@@ -157,21 +138,11 @@ def validate(architecture: Mapping[str, Any]) -> None:
     allowed: dict[str, Sequence[Any]] = {"stem.reduction": REDUCTIONS, "stem.width": widths, "head": HEADS}
     allowed["stem.stride"] = strides(int(reduction)) if reduction in REDUCTIONS else (1,)
     for index in range(1, max(1, len(stages(architecture))) + 1):
-        own = {
-            "block": BLOCKS,
-            "width": widths,
-            "depth": range(MAX_DEPTH + 1),
-            "kernel": (3, 5, 7),
-            "pool": POOLS,
-        }
-        allowed |= {
-            f"stage{index}.{key}": values for key, values in own.items() if index > 1 or key != "pool"
-        }
+        own = {"block": BLOCKS, "width": widths, "depth": range(MAX_DEPTH + 1), "kernel": (3, 5, 7), "pool": POOLS}
+        allowed |= {f"stage{index}.{key}": values for key, values in own.items() if index > 1 or key != "pool"}
     check(allowed, architecture)
     if odd := [label for label, value in architecture.items() if type(value) not in (int, str)]:
-        raise InputError(
-            f"In the architecture, {odd[0]!r} is {architecture[odd[0]]!r}. Write a whole number."
-        )
+        raise InputError(f"In the architecture, {odd[0]!r} is {architecture[odd[0]]!r}. Write a whole number.")
 
 
 def canonical(architecture: Mapping[str, Any]) -> Architecture:
@@ -212,9 +183,7 @@ def layout(architecture: Mapping[str, Any], input_shape: Sequence[int], classes:
     def shrunk(size: Sequence[int], factor: int) -> tuple[int, int]:
         return -(-size[0] // factor), -(-size[1] // factor)
 
-    def inverted(
-        inputs: int, outputs: int, kernel: int, size: tuple[int, int], to: tuple[int, int]
-    ) -> list[Layer]:
+    def inverted(inputs: int, outputs: int, kernel: int, size: tuple[int, int], to: tuple[int, int]) -> list[Layer]:
         hidden = inputs * EXPANSION
         return [
             Layer("pointwise", inputs, hidden, 1, *size),
@@ -232,9 +201,7 @@ def layout(architecture: Mapping[str, Any], input_shape: Sequence[int], classes:
         to = shrunk(size, 2) if pool else size
         if architecture[f"{name}.block"] == "inverted":
             kernel = architecture[f"{name}.kernel"]
-            layers += inverted(channels, width, kernel, size, to) + depth * inverted(
-                width, width, kernel, to, to
-            )
+            layers += inverted(channels, width, kernel, size, to) + depth * inverted(width, width, kernel, to, to)
         else:
             layers.append(Layer("dense", channels, width, 3, *(size if pool == "after" else to)))
             layers += depth * [Layer("dense", width, width, 3, *to)]
@@ -267,9 +234,7 @@ def describe(architecture: Mapping[str, Any]) -> list[tuple[str, str]]:
         block, pool = architecture[f"{name}.block"], architecture.get(f"{name}.pool")
         kernel = architecture[f"{name}.kernel"] if block == "inverted" else 3
         halving = "stride 2" if block == "inverted" else f"max pool {pool} the first"
-        text = f"{architecture[f'{name}.depth'] + 1} x {block} {kernel}x{kernel}, {architecture[f'{name}.width']} channels"
+        count, width = architecture[f"{name}.depth"] + 1, architecture[f"{name}.width"]
+        text = f"{count} x {block} {kernel}x{kernel}, {width} channels"
         lines.append((name, f"{text}, {halving}" if pool else text))
-    return [
-        *lines,
-        ("head", "1x1 convolution, " * (architecture["head"] == "wide") + "global max pool, linear"),
-    ]
+    return [*lines, ("head", "1x1 convolution, " * (architecture["head"] == "wide") + "global max pool, linear")]

@@ -51,11 +51,7 @@ class Task:
     def regular(self, reduction: int, width: float, growth: float, depth: int) -> Architecture:
         """Plain stages down to a side of about four, each `growth` times as wide as the one before."""
         count = max(2, 1 + math.floor(math.log2(max(self.side / reduction, 3) / 3)))
-        values = {
-            "stem.reduction": reduction,
-            "stem.stride": elastic.strides(reduction)[0],
-            "stem.width": _snap(width),
-        }
+        values = {"stem.reduction": reduction, "stem.stride": elastic.strides(reduction)[0], "stem.width": _snap(width)}
         for index in range(count):
             stage = {"block": "plain", "width": _snap(width * growth**index), "depth": depth, "kernel": 3}
             if depth and index == count - 1:
@@ -113,8 +109,17 @@ def reference(task: Task, limits: Limits) -> Architecture:
         for depth in (2, 1, 0) if last else (2, 1) if needed <= 8 else (2,):
             net = filled(reduction, depth)
             if net and net["stem.width"] >= max(needed, 8 if depth else 0):
-                return net
+                return _topped_up(net, task, limits)
     return min(task.smallest(), key=lambda net: limits.use(task.cost(net)))
+
+
+def _topped_up(net: Architecture, task: Task, limits: Limits) -> Architecture:
+    """Widths come in steps, so use what they leave: one more step for each stage that it fits."""
+    for label in ["stem.width", *(f"{name}.width" for name in elastic.stages(net))][::-1]:
+        wider = net | {label: next((width for width in WIDTHS if width > net[label]), net[label])}
+        if limits.use(task.cost(wider)) <= 1:
+            net = wider
+    return net
 
 
 def options_around(centre: Mapping[str, Any]) -> dict[str, Sequence[Any]]:

@@ -27,9 +27,7 @@ class Choice(nn.Module):
         self.label = label
         self.values: tuple[Any, ...] = plain_value(tuple(values), label)
         if not self.values or len(set(self.values)) < len(self.values):
-            raise InputError(
-                f"The choice {label!r} needs at least one value, each once, but has {self.values}."
-            )
+            raise InputError(f"The choice {label!r} needs at least one value, each once, but has {self.values}.")
         self.select(self.values[0])
 
     def select(self, value: Any) -> None:
@@ -74,9 +72,7 @@ class LayerChoice(_Mixable):
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if chosen := self.live_layers():
             return chosen[0](*inputs, **options)
-        return sum(
-            weight * layer(*inputs, **options) for weight, layer in zip(self.selection, self.candidates)
-        )
+        return sum(weight * layer(*inputs, **options) for weight, layer in zip(self.selection, self.candidates))
 
     def frozen(self, clone: Copier) -> nn.Module:
         return clone(self.candidates[self.values.index(self.selection)])
@@ -96,7 +92,7 @@ class Repeat(_Mixable):
         label: str | None = None,
     ) -> None:
         if isinstance(depth, ValueChoice):
-            depth, label = list(depth.values), label or depth.label
+            label, depth = label or depth.label, list(depth.values)
         elif isinstance(depth, tuple) and len(depth) == 2:
             depth = range(depth[0], depth[1] + 1)
         super().__init__([depth] if isinstance(depth, int) else depth, label)
@@ -151,9 +147,7 @@ class InputChoice(_Mixable):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         if len(inputs) != self.n_candidates:
-            raise InputError(
-                f"{self.label!r} expects a list of {self.n_candidates} inputs, not {len(inputs)}."
-            )
+            raise InputError(f"{self.label!r} expects a list of {self.n_candidates} inputs, not {len(inputs)}.")
         if self.mixed:
             return _combine([weight * x for weight, x in zip(self.selection, inputs)], self.reduction)
         return _combine([inputs[index] for index in self.selection], self.reduction)

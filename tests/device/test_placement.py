@@ -1,0 +1,145 @@
+"""These run on a CUDA card if there is one, and on a simulated device if not."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support import batches, sgd, shapes, small_net, train_by_hand
+from torch import nn
+from torch.nn import functional as F
+
+from netcarve import Diverged
+from netcarve.data.augmentation import Augmentation
+from netcarve.data.batches import Feed
+from netcarve.data.dataset import Split
+from netcarve.engine import (
+    Accuracy,
+    ConfusionMatrix,
+    Events,
+    Loss,
+    MemoryPlan,
+    audit_transfers,
+    create_supervised_evaluator,
+    create_supervised_trainer,
+)
+from netcarve.engine.runtime import Runtime
+from netcarve.job.budget import Budget, Stopwatch
+from netcarve.methods.context import Context, Recipe
+from netcarve.methods.training import Training
+from netcarve.models import elastic, scaling
+from netcarve.schedules import cosine_decay
+from netcarve.space import activate, sample
+
+OPTIMIZERS = {
+    "sgd": sgd,
+    "fused sgd": lambda model: torch.optim.SGD(model.parameters(), 0.05, 0.9, fused=True),
+    "adam": lambda model: torch.optim.Adam(model.parameters(), 0.01, eps=1e-3),
+    "fused adam": lambda model: torch.optim.Adam(model.parameters(), 0.01, eps=1e-3, fused=True),
+    "adagrad": lambda model: torch.optim.Adagrad(model.parameters(), eps=1e-3),
+}
+
+
+def on_host(model):
+    return {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
+
+
+def close(model, reference):
+    torch.testing.assert_close(on_host(model), on_host(reference), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_named_device_moves_model_loss_batches_and_optimizer(device, optimizer, steps_before):
+    reference, data, loss = copy.deepcopy(model := small_net()), batches(), nn.CrossEntropyLoss(torch.rand(3))
+    train_by_hand(reference, OPTIMIZERS[optimizer](reference), data, loss)
+    train_by_hand(model, mine := OPTIMIZERS[optimizer](model), data[:steps_before], loss)
+    nested = [({"pair": [x, "text"]}, y) for x, y in data[steps_before:]]
+    create_supervised_trainer(model, mine, loss, device, model_fn=lambda model, x: model(x["pair"][0])).run(nested)
+    assert {p.device for p in model.parameters()} == {device} == {loss.weight.device}
+    close(model, reference)
+
+
+@pytest.mark.parametrize("name", [None, "auto"])
+def test_none_and_auto_mean_the_models_own_device(device, name):
+    model = small_net().to(device)
+    assert create_supervised_trainer(model, sgd(model), F.cross_entropy, name).run(batches()).output.device == device
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_trainer_and_an_evaluator_on_different_devices_take_turns(device, swap):
+    reference, seen = copy.deepcopy(model := small_net()), []
+    here, there = (torch.device("cpu"), device) if swap else (device, torch.device("cpu"))
+    trainer = create_supervised_trainer(model, sgd(model), F.cross_entropy, here)
+    metrics = {"a": Accuracy(), "l": Loss(nn.CrossEntropyLoss(torch.ones(3))), "c": ConfusionMatrix(3)}
+    evaluator = create_supervised_evaluator(model, metrics, there)
+    trainer.add_event_handler(
+        Events.ITERATION_COMPLETED,
+        lambda: seen.append((trainer.state.output.device, evaluator.run(batches(1)).output[0].device)),
+    )
+    trainer.run(batches())
+    assert seen == [(here, there)] * 4 and evaluator.state.metrics["c"].sum() == 8
+    close(model, train_by_hand(reference, sgd(reference), batches()))
+
+
+def audited(trainer, iteration):
+    """Returns a list that will hold the audit of one iteration, the making of its batch included."""
+    manager, audits = audit_transfers(), []
+    trainer.add_event_handler(Events.GET_BATCH_STARTED(once=iteration), lambda: audits.append(manager.__enter__()))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=iteration), lambda: manager.__exit__(None, None, None))
+    return audits
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batch": 3, "recompute": True}])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "fused adam"])
+def test_a_step_copies_its_batch_and_never_waits(device, optimizer, options):
+    model, schedule = small_net(), cosine_decay(0.01, 9)
+    trainer = create_supervised_trainer(
+        model, OPTIMIZERS[optimizer](model), nn.CrossEntropyLoss(), device, schedule=schedule, **options
+    )
+    audits = audited(trainer, 2)
+    trainer.run(batches())
+    assert audits[0].waits == [] and [copy.device for copy in audits[0].copies] == [f"cpu -> {device}"] * 2
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_a_supernet_step_copies_its_batch_and_never_waits(device, resident):
+    (images, labels), task = shapes(40), scaling.Task((1, 12, 12), 3)
+    split, recipe = Split(images, np.arange(3, 40), labels[3:]), Recipe(8, 3, Augmentation(True, 1, 0.5))
+    feed, on_cpu = (Feed(split, place, [0.2], [0.3], resident) for place in (device, torch.device("cpu")))
+    for mine, theirs in zip(
+        *(next(f.training(8, recipe.augmentation, 0)) + f.plain(np.arange(5)) for f in (feed, on_cpu))
+    ):
+        torch.testing.assert_close(mine.cpu(), theirs)
+    runtime = Runtime(str(device), "bf16" if device.type == "cuda" else "fp32", 1, "plain", False)
+    context = Context(feed, feed, runtime, recipe, MemoryPlan(8, False, 0, 0), 0, Budget(Stopwatch(), 3, None, 0))
+    supernet = elastic.build(task.input_shape, 3, scaling.options_around(scaling.reference(task, scaling.Limits(2e5))))
+    training = Training(supernet, context)
+    audits = audited(training.trainer, 2)
+    training.run(1, lambda: None, lambda: activate(supernet, sample(supernet, training.step)))
+    assert audits[0].waits == [] and len(audits[0].copies) == (1 if resident else 2), audits[0].copies
+
+
+def test_the_audit_sees_copies_and_waits(device):
+    with audit_transfers() as audit:
+        x = torch.ones(3).to(device)
+        x.sum().item()
+        x.cpu()
+    assert [copy.device for copy in audit.copies] == [f"cpu -> {device}", f"{device} -> cpu"]
+    assert [wait.device for wait in audit.waits] == [str(device)] * 2
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_non_finite_update_is_masked_on_the_device(device, optimizer):
+    model, good = small_net(), batches()
+    bad = (good[0][0] * torch.nan, good[0][1])
+    trainer = create_supervised_trainer(model, OPTIMIZERS[optimizer](model), F.cross_entropy, device)
+    for _ in range(2):  # as the very first step, and once the optimizer has state
+        before = on_host(model)
+        trainer.run([bad])
+        torch.testing.assert_close(on_host(model), before, atol=0, rtol=0)
+        trainer.run(good[:2])
+        assert all(x.isfinite().all() and not torch.equal(x, before[name]) for name, x in on_host(model).items())
+    if optimizer == "sgd":
+        with pytest.raises(Diverged):
+            trainer.run([bad] * 30)

@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import pytest
+import torch.utils.backend_registration
+from support import python
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
+    or torch.cuda.is_available(),
+    reason="needs PyTorch's Python backends, and is no use beside a real card",
+)
+def test_placement_on_a_simulated_device():
+    done = python(
+        "-m", "pytest", "-q", Path(__file__).with_name("test_placement.py"), env={"NETCARVE_TEST_DEVICE": "sim"}
+    )
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

@@ -1,0 +1,94 @@
+"""Data and helpers that the tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+
+
+def shapes(count, size=(12, 12), channels=1, classes=3, seed=0):
+    """Noise with a bar across, a bar down or a block, anywhere: easy to learn, and unharmed by mirroring."""
+    random = np.random.default_rng(seed)
+    images, labels = random.integers(0, 60, (count, *size, channels), np.uint8), np.arange(count) % classes
+    for image, label in zip(images, labels):
+        y, x = (random.integers(max(1, side - 3)) for side in size)
+        image[[np.s_[y, :], np.s_[:, x], np.s_[y : y + 4, x : x + 4]][label]] = 255
+    return images, labels
+
+
+def write_npz(path, images, labels, **more):
+    np.savez(path, x=images, y=labels, **more)
+    return path
+
+
+def write_folders(root, images, labels, names=("across", "block", "down")):
+    for index, (image, label) in enumerate(zip(images, labels)):
+        (folder := Path(root, names[label])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(folder / f"{index:04}.png")
+    return Path(root)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "netcarve", *map(str, arguments)]
+
+
+def python(*arguments, env=None, **options):
+    environment = os.environ | (env or {})
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, **options
+    )
+
+
+def weights(run_folder):
+    return Path(run_folder, "model", "model.safetensors").read_bytes()
+
+
+def same_state(first, second, **tolerance):
+    tolerance = tolerance or {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), check_device=False, **tolerance)
+
+
+def small_net(norm=True, dropout=0.0):
+    def block(inputs):
+        middle = [nn.BatchNorm2d(4)] * norm + [nn.ReLU()] + [nn.Dropout(dropout)] * (dropout > 0)
+        return nn.Sequential(nn.Conv2d(inputs, 4, 3, padding=1, bias=not norm), *middle)
+
+    return nn.Sequential(block(1), block(4), block(4), nn.Flatten(), nn.Linear(4 * 6 * 6, 3))
+
+
+def batches(count=4, size=8, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        (torch.randn(size, 1, 6, 6, generator=generator), torch.randint(3, (size,), generator=generator))
+        for _ in range(count)
+    ]
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.01)
+
+
+def train_by_hand(model, optimizer, data, loss_fn=nn.functional.cross_entropy):
+    for x, y in data:
+        optimizer.zero_grad()
+        loss_fn(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+def count_by_hooks(network, input_shape):
+    """Parameters and MACs, counted without netcarve."""
+    macs = []
+    layers = [m for m in network.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    hooks = [m.register_forward_hook(lambda m, _, y: macs.append(y.numel() * m.weight[0].numel())) for m in layers]
+    network.eval()(torch.zeros(1, *input_shape))
+    for hook in hooks:
+        hook.remove()
+    return sum(p.numel() for p in network.parameters()), sum(macs)

@@ -1,0 +1,139 @@
+import csv
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import command, python, shapes, write_folders, write_npz
+
+import netcarve
+from netcarve.cli import main
+
+NAMES = ("=SUM(1,2)", "[bold red]\x1b[2J\"'", "猫\nimport os")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["netcarve", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return (ended.value.code, *capsys.readouterr())
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory, quick):
+    root = write_folders(tmp_path_factory.mktemp("photos") / "data", *shapes(240, (15, 11), 3), NAMES)
+    return root, netcarve.search(root, out=root.with_name("run"), **quick)
+
+
+def test_help_does_not_load_the_heavy_libraries():
+    done = python("-X", "importtime", "-m", "netcarve", "search", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "--max-macs" in done.stdout and "typer" in imported
+    assert not imported & {"torch", "numpy", "PIL", "rich"}
+
+
+def test_evaluate_repeats_the_runs_test_and_takes_new_data(cli, photos):
+    root, run = photos
+    found = json.loads(cli("evaluate", run.path, root, "--json")[1])
+    assert (found["accuracy"], found["samples"], found["split"]) == (run.accuracy["test"], 36, "test")
+    assert "on 240 pictures" in cli("evaluate", run.path, root, "--split", "all")[1]
+    images, labels = shapes(30, (15, 11), 3, seed=5)
+    write_folders("new", images[labels > 0], labels[labels > 0], NAMES)
+    found = json.loads(cli("evaluate", run.path, "new", "--json")[1])
+    assert found["samples"] == 20 and found["accuracy"] > 0.8
+
+
+def test_predict_agrees_with_evaluate_and_keeps_names_as_text(cli, photos):
+    root, run = photos
+    answers = json.loads(cli("predict", run.path, root, "--json")[1])
+    right = sum(Path(answer["file"]).parent.name == answer["class"] for answer in answers)
+    assert right / 240 == json.loads(cli("evaluate", run.path, root, "--split", "all", "--json")[1])["accuracy"]
+    rows = list(csv.DictReader(io.StringIO(cli("predict", run.path, root, "--csv")[1])))
+    assert {row["class"] for row in rows} == {"'=SUM(1,2)", "[bold red]\\x1b[2J\"'", "猫\\nimport os"}
+    for printed in (cli("predict", run.path, root)[1], cli("inspect", root)[1]):
+        assert "\x1b" not in printed and "[bold red]\\x1b[2J" in printed and "\nimport os" not in printed
+    assert "import os" not in (run.path / "model/model.py").read_text()
+
+
+def test_predict_answers_what_it_can_and_names_the_rest(cli, photos):
+    root, run = photos
+    Path("broken.jpg").write_bytes(b"\xff\xd8\xff")
+    code, out, errors = cli("predict", run.path, "broken.jpg", next(root.rglob("0000.png")), "missing.png")
+    assert code == 2 and out.count("\n") == 1 and "=SUM" in out and "broken.jpg" in errors and "missing.png" in errors
+
+
+def test_inspect_and_doctor(cli, finished):
+    demo = json.loads(cli("inspect", "demo", "--json")[1])
+    assert demo["counts"]["test"] == [100] * 10 and demo["classes"][9] == "Ankle boot"
+    assert json.loads(cli("inspect", finished.path / "architecture.json", "--json")[1])["macs"] == finished.macs
+    assert f"{finished.accuracy['test']:.1%} test" in cli("inspect", finished.path)[1]
+    assert "stage1" in cli("inspect", finished.path / "architecture.json")[1]
+    assert json.loads(cli("doctor", "--json")[1])["devices"][-1]["device"] == "cpu" and "kernels" in cli("doctor")[1]
+
+
+def test_audit_prints_a_few_steps_of_each_phase(cli, shapes_npz):
+    code, out, _ = cli("search", shapes_npz, "--epochs", 5, "--max-macs", "100k", "--audit", "--device", "cpu")
+    assert code == 0 and out.count("Audit of 3 training steps") == out.count("Waits: 0") == 2 and "muon.py:" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("search nowhere", "There is no 'nowhere'"),
+        ("search empty", "one folder per class"),
+        ("search notes.txt", "not a kind of data"),
+        ("search demo --time soon", "--time is 'soon'"),
+        ("search demo --time 1m --epochs 2", "not both"),
+        ("search demo --epochs 0", "whole number from 1"),
+        ("search demo --seed -1", "whole number from 0"),
+        ("search demo --max-macs 5", "reachable range"),
+        ("search demo --device gpu", "those present"),
+        ("search demo --memory 10MB --device cpu", "Allow at least"),
+        ("search demo --augment spin", "mirror,shift,erase"),
+        ("search demo --resume yes", "auto"),
+        ("train demo --arch resnet", "no architecture 'resnet'"),
+        ("train demo --arch notes.txt", "not valid JSON"),
+        ("resume empty", "not a run folder"),
+        ("evaluate run other.npz", "are not the model's"),
+        ("evaluate run other.npz --split test", "no test split"),
+        ("predict run empty", "no pictures"),
+        ("predict damaged x.png", "model.safetensors cannot be loaded"),
+        ("inspect newer", "Upgrade"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_code_2(arguments, message, cli, finished):
+    Path("empty").mkdir()
+    Path("notes.txt").write_text("notes")
+    write_npz("other.npz", shapes(4)[0], list("abab"))
+    for name in ("run", "damaged", "newer"):
+        shutil.copytree(finished.path, name)
+    Path("damaged/model/model.safetensors").write_bytes(b"")
+    Path("newer/result.json").write_text('{"format": 99}')
+    code, _, errors = cli(*arguments.split())
+    assert code == 2 and message in errors and errors.count("\n") == 1 and not Path("runs").exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_live_bar(shapes_npz):
+    ours, theirs = os.openpty()
+    arguments = command("search", shapes_npz, "--epochs", 3, "--max-macs", "100k")
+    with subprocess.Popen(arguments, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as process:
+        os.close(theirs)
+        with open(ours, "rb", buffering=0) as terminal:
+            printed = b""
+            while b"Next: netcarve predict" not in printed:
+                printed += terminal.read(65536)
+            process.wait()
+    assert process.returncode == 0 and b"\x1b[2K" in printed and b"validation accuracy" in printed
+    assert printed.rfind(b"\x1b[?25h") > printed.rfind(b"\x1b[?25l")  # the cursor is back
