@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("sim")
+torch.sim.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
 aten, DEVICE = torch.ops.aten, torch.device("sim:0")
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import math
 import os
 import platform
@@ -71,7 +72,8 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def release_memory() -> None:
-    """Hand the allocator's unused pages back to the system."""
+    """Collect garbage, and hand the allocator's unused pages back to the system."""
+    gc.collect()
     if library := _glibc():
         library.malloc_trim(0)
 

@@ -21,6 +21,7 @@ def can_recompute(model: nn.Module) -> bool:
 
 @contextmanager
 def recomputing(model: nn.Module, device: torch.device) -> Iterator[None]:
+    torch.autocast(device.type, enabled=False)  # recomputing needs it, and a failure in backward can abort
     targets = [(module, vars(module).get("forward")) for module in _targets(model, _size(model))]
     for module, _ in targets:
         if type(module) is nn.Sequential:

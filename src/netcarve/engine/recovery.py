@@ -1,6 +1,5 @@
 """Out of memory: recognise it, free what the failed step held, and ask for less."""
 
-import gc
 import logging
 import math
 from collections.abc import Callable
@@ -74,7 +73,7 @@ class Recovery:
                 result = self._without_onednn(work) if self._avoid_onednn else work()
                 self._on_trial = False
                 return result
-            except (RuntimeError, MemoryError) as error:
+            except Exception as error:
                 if not is_out_of_memory(error) and not self._on_trial:
                     raise
                 # The traceback holds the failed step's tensors, so only the text may leave this block.
@@ -125,8 +124,6 @@ class Recovery:
 
 
 def _free(device: torch.device) -> None:
-    gc.collect()
+    host.release_memory()
     if device.type in ("cuda", "mps", "xpu"):
         getattr(torch, device.type).empty_cache()
-    else:
-        host.release_memory()

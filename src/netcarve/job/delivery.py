@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from netcarve.data.dataset import Dataset
+from netcarve.engine import host
 from netcarve.errors import NetcarveError
 from netcarve.export.bundle import export, load_model
 from netcarve.files import write_json
@@ -19,7 +20,7 @@ from netcarve.latency.measure import torch_latency_ms
 from netcarve.methods.fixed import TrainOne
 from netcarve.space import cost
 
-_EXAMPLES = 4
+_EXAMPLES = 2
 
 
 def deliver(
@@ -27,6 +28,7 @@ def deliver(
 ) -> None:
     facts, device = settings.data, torch.device(settings.runtime.device)
     journal.emit("phase", phase="export")
+    host.release_memory()
     counted = cost(network, facts.input_shape)
     if settings.limits.use(counted) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,15 @@ from netcarve.job.settings import DataFacts
 from netcarve.methods.context import Context, Recipe
 from netcarve.methods.training import Training
 from netcarve.models import elastic
-from netcarve.models.scaling import Task
+from netcarve.models.scaling import Task, options_around
+from netcarve.space.layers import Elastic
+from netcarve.space.paths import activate, live_modules
 from netcarve.units import format_bytes
 
 log = logging.getLogger(__name__)
 MOST_THREADS = 16  # networks of this size gain nothing from more
 _LEAST_TO_TRAIN = 150_000_000  # beyond the idle process and the data
+_LIBRARIES = 20_000_000  # code that is loaded only for evaluation and export
 _RESIDENT_SHARE = 0.4  # of a card's memory, for the pictures
 
 
@@ -81,12 +84,31 @@ def plan(
     largest = max(paths, key=lambda path: elastic.activations(task.layout(path)))
     network = elastic.network(largest, task.input_shape, task.classes)
     network.to(train.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    # Measured: the supernet's weights, gradients and momenta come to about this.
-    reserve = 4 * task.cost(largest).params * (40 if len(paths) > 1 else 8)
+    reserve = _bytes_beside_activations(task, paths, runtime)
     with kernels.accelerated(network):
         example = train.plain(np.arange(2))
         loss = nn.CrossEntropyLoss()
         return plan_memory(network, example, batch, memory, loss, amp_mode=runtime.amp_mode, reserve=reserve)
+
+
+def _bytes_beside_activations(task: Task, paths: Sequence[Mapping[str, Any]], runtime: Runtime) -> int:
+    """What `plan_memory` cannot see in one plain network: the supernet, and the kernels' scratch."""
+    reserve = _LIBRARIES
+    if len(paths) > 1:
+        with torch.device("meta"):
+            supernet = elastic.build(task.input_shape, task.classes, options_around(paths[0]))
+        used: dict[nn.Parameter, int] = {}
+        for path in paths:  # only these get gradients and momenta
+            activate(supernet, path)
+            used |= {p: p.nbytes for module in live_modules(supernet) for p in _own_parameters(module)}
+        reserve += sum(p.nbytes for p in supernet.parameters()) + 2 * sum(used.values())
+    if runtime.device == "cpu":  # a transformed filter is four times the filter, and each thread sums its own
+        reserve += 4 * 4 * runtime.threads * max(layer.weights for path in paths for layer in task.layout(path))
+    return reserve
+
+
+def _own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    return module.parameters(recurse=isinstance(module, Elastic))
 
 
 def spare_memory(memory: MemoryPlan, runtime: Runtime) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from netcarve.engine import Engine
+from netcarve.engine import Engine, host
 from netcarve.methods.context import Context
 from netcarve.methods.evolution import Evolution, mutated, ranked
 from netcarve.methods.fixed import TrainOne
@@ -65,6 +65,7 @@ class Carve(TrainOne):
         if self.phase == "search":
             self._search()
             self._narrow()
+            host.release_memory()
         return super().run()
 
     def _train_supernet(self) -> None:

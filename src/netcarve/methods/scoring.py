@@ -47,15 +47,10 @@ def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) ->
 
     try:
         with accelerated(model):
-            engine.run(_batches(context.train, count, _batch_size(context)))
+            engine.run(_batches(context.train, count, context.memory.micro_batch))
     finally:
         for norm, momentum in zip(norms, momenta):
             norm.momentum = momentum
-
-
-def _batch_size(context: Context) -> int:
-    """Without gradients, twice what trains at once fits. A card needs large batches to be busy."""
-    return max(2, 2 * context.memory.micro_batch)
 
 
 def score(
@@ -67,4 +62,4 @@ def score(
         recalibrate(model, context)
         evaluator = create_supervised_evaluator(model, metrics, amp_mode=context.runtime.amp_mode)
         with accelerated(model):
-            return Score(**evaluator.run(_batches(context.validation, count, _batch_size(context))).metrics)
+            return Score(**evaluator.run(_batches(context.validation, count, context.memory.micro_batch)).metrics)

@@ -1,0 +1,76 @@
+"""Does the search pay for itself? Test error at one MACs limit and one total wall time.
+
+    python benchmarks/accuracy.py DATA --macs 17e6 [--seconds 300] [--seeds 0 1 2]
+
+plain    plain_net.py, a well-tuned fixed network
+search   netcarve search
+default  netcarve train --arch default: the centre of the space, with no search
+random   a uniform draw from the networks of the same space within the limit, trained by the same recipe
+
+The entrants take turns within each seed, so that a machine's slow spells fall on all of them.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from measuring import measure
+
+ENTRANTS = ("plain", "search", "default", "random")
+DRAW = """
+import random, sys
+from netcarve.job.inspection import inspect
+from netcarve.models import scaling
+from netcarve.space import Architecture
+data, macs, dice = inspect(sys.argv[1]), int(sys.argv[2]), random.Random(int(sys.argv[3]))
+task = scaling.Task(tuple(data["input_shape"]), len(data["classes"]))
+options = scaling.options_around(scaling.reference(task, scaling.Limits(macs)))
+while task.cost(pick := {label: dice.choice(values) for label, values in options.items()}).macs > macs:
+    pass
+Architecture(pick).save(sys.argv[4])
+"""
+
+
+def run(entrant: str, data: Path, macs: int, seconds: float, seed: int) -> dict:
+    if entrant == "plain":
+        script = Path(__file__).with_name("plain_net.py")
+        done = measure(script, data, "--macs", macs, "--seconds", seconds, "--seed", seed)
+        result = json.loads(done.output)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            pick, out = Path(scratch, "pick.json"), Path(scratch, "run")
+            if entrant == "random":
+                measure("-c", DRAW, data, macs, seed, pick)
+            verb = ["search"] if entrant == "search" else ["train", "--arch", pick if pick.exists() else "default"]
+            flags = ["--max-macs", macs, "--time", seconds, "--seed", seed, "--device", "cpu", "--out", out]
+            done = measure("-m", "netcarve", *verb, data, *flags)
+            result = json.loads((out / "result.json").read_text())
+            result["accuracy"] = result["accuracy"]["test"]
+    kept = {key: result.get(key) for key in ("accuracy", "macs", "epochs", "architecture")}
+    return {"entrant": entrant, "seed": seed, "wall": round(done.seconds, 1), "peak_mb": done.peak // 10**6, **kept}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--macs", type=float, required=True)
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--entrants", nargs="+", choices=ENTRANTS[1:], default=ENTRANTS[1:])
+    args = parser.parse_args()
+
+    errors: dict[str, list[float]] = {entrant: [] for entrant in ("plain", *args.entrants)}
+    for seed in args.seeds:
+        for entrant, found in errors.items():
+            row = run(entrant, args.data, int(args.macs), args.seconds, seed)
+            found.append(100 * (1 - row["accuracy"]))
+            print(json.dumps(row), flush=True)
+    for entrant, found in errors.items():
+        mean, each = statistics.mean(found), ", ".join(f"{error:.2f}" for error in found)
+        print(f"{entrant:8} error {mean:.2f}% ({each}), {mean / statistics.mean(errors['plain']) - 1:+.1%} on plain")
+
+
+if __name__ == "__main__":
+    main()

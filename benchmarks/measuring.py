@@ -1,0 +1,27 @@
+"""Runs a command and measures it from outside."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+
+class Measured(NamedTuple):
+    output: str
+    seconds: float
+    peak: int  # resident bytes
+
+
+def measure(*arguments: object) -> Measured:
+    """Run Python with these arguments. The caller must be small: a child's peak starts at its parent's size."""
+    with tempfile.TemporaryFile("w+") as output:
+        start = time.monotonic()
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.monotonic() - start, os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        output.seek(0)
+        return Measured(output.read(), seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))

@@ -1,0 +1,33 @@
+"""The memory plan's predicted peak against the whole process's measured one, on the CPU.
+
+python benchmarks/memory_plan.py CIFAR_DIR
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import measure
+
+CASES = [
+    "search demo --epochs 2",
+    "search {} --max-macs 17M --epochs 1",
+    "search {} --max-macs 17M --epochs 1 --memory 700MB",
+    "search demo --image-size 96 --max-macs 100M --epochs 1",
+    "search demo --image-size 96 --max-macs 100M --epochs 1 --memory 650MB",
+    "search demo --max-macs 200M --epochs 1",
+    "train demo --arch default --image-size 128 --max-macs 600M --epochs 1",
+    "train demo --arch default --image-size 128 --max-macs 600M --epochs 1 --memory 700MB",
+]
+
+for case in CASES:
+    with tempfile.TemporaryDirectory() as out:
+        arguments = [word.format(sys.argv[1]) for word in case.split()]
+        peak = measure("-m", "netcarve", *arguments, "--device", "cpu", "--out", out).peak
+        plan = json.loads(Path(out, "settings.json").read_text())["memory"]
+    figures = f"predicted {plan['peak'] / 1e6:5.0f} MB, measured {peak / 1e6:5.0f} MB ({plan['peak'] / peak - 1:+4.0%})"
+    print(
+        f"{figures}, micro-batch {plan['micro_batch']:3}{', recomputed' * plan['recompute']}: {case.format('CIFAR')}",
+        flush=True,
+    )

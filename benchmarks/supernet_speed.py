@@ -1,0 +1,120 @@
+"""Supernet training in pictures per second: netcarve against textbook PyTorch.
+
+    python benchmarks/supernet_speed.py DATA --macs 17e6 [--device cuda] [--workers 0 2]
+
+Both train the same supernet on the same paths at the same batch size. The textbook loop is NCHW, float32, SGD,
+and a DataLoader that shifts, mirrors and normalises each picture; it gets its best number of workers.
+"""
+
+import argparse
+import copy
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+from netcarve.data.augmentation import Augmentation
+from netcarve.data.batches import Feed
+from netcarve.data.dataset import Split, Wanted
+from netcarve.data.sources import read_source
+from netcarve.data.splits import make_splits
+from netcarve.engine import MemoryPlan, devices, host
+from netcarve.job import resources, sizing
+from netcarve.job.budget import Budget, Stopwatch
+from netcarve.methods.carve import shortlist
+from netcarve.methods.context import Context, Recipe
+from netcarve.methods.promise import Promise
+from netcarve.methods.training import Training
+from netcarve.models import elastic, scaling
+from netcarve.space.paths import labelled, select
+
+SHIFT = 2
+
+
+class Pictures(Dataset):
+    def __init__(self, split: Split, mean: list[float], std: list[float]) -> None:
+        self.images, self.labels = torch.from_numpy(split.pixels()).permute(0, 3, 1, 2).contiguous(), split.labels
+        self.mean, self.std = torch.tensor(mean).view(-1, 1, 1), torch.tensor(std).view(-1, 1, 1)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, (y, x) = self.images[index], torch.randint(2 * SHIFT + 1, (2,)).tolist()
+        image = F.pad(image, [SHIFT] * 4, "reflect")[:, y : y + image.shape[1], x : x + image.shape[2]]
+        image = image.flip(2) if torch.rand(()) < 0.5 else image
+        return (image / 255 - self.mean) / self.std, int(self.labels[index])
+
+
+def endless(loader: DataLoader) -> Iterator:
+    while True:
+        yield from loader
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data")
+    parser.add_argument("--macs", type=float, required=True)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 2])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+
+    data, runtime = make_splits(read_source(args.data, Wanted()), 0), resources.choose_runtime(args.device, False)
+    task, limits, device = (
+        scaling.Task(data.shape, len(data.classes)),
+        scaling.Limits(int(args.macs)),
+        torch.device(runtime.device),
+    )
+    batch = sizing.batch_size(len(data.train), 1e9, task, runtime)
+    paths = shortlist(scaling.reference(task, limits), Promise(task, limits, runtime, batch, 20), 0)
+    supernet = elastic.build(task.input_shape, task.classes, scaling.options_around(paths[0]))
+
+    def textbook(workers: int) -> Callable[[], None]:
+        model = copy.deepcopy(supernet).to(device)
+        found, optimizer = labelled(model), torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4)
+        pictures = Pictures(data.train, *data.statistics())
+        options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": device.type == "cuda"}
+        batches = endless(DataLoader(pictures, batch, shuffle=True, drop_last=True, **options))
+
+        def each_path_once() -> None:
+            for path, (x, y) in zip(paths, batches):
+                select(found, path)
+                optimizer.zero_grad()
+                F.cross_entropy(model(x.to(device)), y.to(device), label_smoothing=0.2).backward()
+                optimizer.step()
+
+        return each_path_once
+
+    feed, budget = Feed(data.train, device, *data.statistics(), True), Budget(Stopwatch(), 10_000, None, 0)
+    recipe = Recipe(batch, budget.steps, Augmentation(True, SHIFT))
+    training = Training(
+        copy.deepcopy(supernet), Context(feed, feed, runtime, recipe, MemoryPlan(batch, False, 0, 0), 0, budget)
+    )
+    found, cycle = labelled(training.model), itertools.cycle(paths)
+
+    def product() -> None:
+        with runtime.applied(), host.keeping_memory(True):
+            training.run((training.step + len(paths)) / budget.steps, lambda: None, lambda: select(found, next(cycle)))
+
+    entrants = {f"textbook, {workers} workers": textbook(workers) for workers in args.workers} | {"netcarve": product}
+    speeds: dict[str, list[float]] = {name: [] for name in entrants}
+    for _ in range(args.rounds + 1):
+        for name, entrant in entrants.items():
+            start = time.perf_counter()
+            entrant()
+            devices.wait_for(device)
+            speeds[name].append(len(paths) * batch / (time.perf_counter() - start))
+    medians = {name: statistics.median(each[1:]) for name, each in speeds.items()}
+    for name, speed in medians.items():
+        print(f"{name:22} {speed:9,.0f} pictures/s")
+    print(f"ratio {medians.pop('netcarve') / max(medians.values()):.2f} at batch {batch}, {runtime}")
+
+
+if __name__ == "__main__":
+    main()
