@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import netcarve.engine
 
-STEPS, ROUNDS = 2000, 15
+STEPS, ROUNDS = 1000, 15
 
 
 def bare(model, optimizer, data):
