@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import count_by_hooks, python, shapes, weights, write_npz
+from support import count_by_hooks, python, shapes, weights, write_folders, write_npz
 
 import netcarve
 from netcarve import InputError
+from netcarve.data import pictures
 from netcarve.engine import devices
 from netcarve.export import bundle
 from netcarve.job import budget
@@ -113,6 +114,12 @@ def test_an_impossible_limit_is_refused_with_a_range_whose_floor_works(limit, sh
     floor = str(refusal.value).split("range is ")[1].split()[0]
     run = netcarve.search(shapes_npz, **options | {limit: floor})
     assert count_by_hooks(run.model, (1, 12, 12))[limit == "max_macs"] <= parse_count(floor, "")
+
+
+def test_an_impossible_limit_is_refused_before_a_folder_is_decoded(quick, monkeypatch):
+    monkeypatch.setattr(pictures, "read", lambda *_: pytest.fail("a picture was decoded"))
+    with pytest.raises(InputError, match="1x12x12 inputs and 3 classes the reachable range"):
+        netcarve.search(write_folders("photos", *shapes(9)), **quick | {"max_macs": 10})
 
 
 def test_train_takes_a_found_architecture_to_other_data(finished, quick):

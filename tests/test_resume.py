@@ -115,6 +115,17 @@ def test_another_node_carries_on_and_says_what_differs(halfway):
     assert "not 999" in run.warnings[0] and "not unknown" in run.warnings[0] and run.accuracy["test"] > 0.9
 
 
+@posix
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_dead_jobs_lock_is_passed_on_a_file_system_without_locks(code, halfway, finished, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    (halfway / ".lock").write_text("1\nanother-node\n")
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    assert "has no locks" in resume().warnings[0] and weights("run") == weights(finished.path)
+
+
 def test_a_full_disk_leaves_the_folder_good(halfway, finished, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

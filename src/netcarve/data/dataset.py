@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +27,7 @@ class Wanted:
     size: tuple[int, int] | None = None
     channels: int | None = None
     max_bytes: int | None = None
+    vet: Callable[[Shape, int], None] | None = None  # may refuse a shape and a count of classes, before slow decoding
 
     def require_room(self, needed: int) -> None:
         if self.max_bytes is not None and needed > self.max_bytes:

@@ -101,6 +101,8 @@ def read_folders(root: Path, wanted: Wanted, threads: int) -> Source:
                 "or use IDX files, CIFAR's binary files or an .npz file."
             )
         shape = _shape(files.get("train") or max(files.values(), key=len), wanted)
+        if wanted.vet and found.get("train"):
+            wanted.vet(shape, len(found["train"]))
         wanted.require_room(sum(map(len, files.values())) * int(np.prod(shape)))
         parts: dict[str, Part] = {}
         problems: list[str] = []

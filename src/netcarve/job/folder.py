@@ -1,5 +1,6 @@
 """The run folder: who may use it, and what it holds."""
 
+import errno
 import itertools
 import json
 import logging
@@ -17,6 +18,7 @@ from netcarve.errors import InputError
 from netcarve.files import storing
 
 log = logging.getLogger(__name__)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre and NFS may be mounted
 
 
 class RunFolder:
@@ -84,14 +86,17 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops this lock when its holder dies, however and wherever that happens."""
-        lock = filelock.FileLock(self.path / ".lock")
+        # A marker file in its place would outlive a job that died on another node.
+        lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
         with storing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout as error:
                 raise InputError(f"Another process is using {self}. Wait for it, or choose another --out.") from error
-            except NotImplementedError:
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
                 log.warning("The file system of %s has no locks. Let only one process use the folder.", self)
         try:
             yield

@@ -5,7 +5,7 @@ import math
 
 from netcarve.data import augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset
+from netcarve.data.dataset import Dataset, Shape, Wanted
 from netcarve.engine import devices, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
@@ -24,6 +24,14 @@ from netcarve.units import format_count, format_seconds
 
 FEWEST_STEPS_TO_SEARCH = 10
 BF16_FROM_MACS = 100e6  # below this, on a CPU, the float32 kernels beat PyTorch's bfloat16
+
+
+def wanted_by(request: Request) -> Wanted:
+    def vet(shape: Shape, classes: int) -> None:
+        scaling.require_reachable(Task(shape, classes), Limits(request.max_macs, request.max_params))
+
+    size = (request.image_size[0], request.image_size[1]) if request.image_size else None
+    return Wanted(size, vet=None if isinstance(request.arch, dict) else vet)
 
 
 def make_settings(

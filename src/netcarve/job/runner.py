@@ -21,7 +21,7 @@ from netcarve.job.delivery import deliver
 from netcarve.job.folder import RunFolder
 from netcarve.job.interrupts import deferred_stop
 from netcarve.job.journal import Journal, Listener
-from netcarve.job.planning import make_settings
+from netcarve.job.planning import make_settings, wanted_by
 from netcarve.job.request import Request
 from netcarve.job.run import Run
 from netcarve.job.settings import DataFacts, Settings, versions
@@ -54,8 +54,7 @@ class Job:
             folder.require_free(overwrite)
             runtime = resources.choose_runtime(request.device, request.epochs is not None)
             stack.enter_context(runtime.applied())
-            size = request.image_size and (request.image_size[0], request.image_size[1])
-            data, facts = self._load(request, Wanted(size or None), runtime)
+            data, facts = self._load(request, wanted_by(request), runtime)
             feeds = resources.feeds(data, facts, runtime, request.memory)
             settings = make_settings(request, data, facts, feeds[0], runtime, self.stopwatch)
             # Only now, with nothing left to refuse, is anything written or removed.
@@ -70,7 +69,7 @@ class Job:
         folder.require_started()
         if folder.finished:
             return self._announce(folder)
-        with folder.locked(), self.journal.catching_warnings():
+        with self.journal.catching_warnings(), folder.locked():
             settings = Settings.load(folder.settings)
             memory = settings.request.memory if memory is None else parse_bytes(memory, "--memory")
             request = dataclasses.replace(
