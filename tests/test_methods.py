@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import math
 
 import numpy as np
@@ -76,6 +77,7 @@ def context():
 
 
 def test_scoring_equals_plain_recalibration_and_leaves_the_supernet_unchanged(context):
+    context = dataclasses.replace(context, memory=MemoryPlan(64, False, 0, 0))  # one batch, as in the plain form
     task = scaling.Task((1, 12, 12), 3)
     supernet = elastic.build(task.input_shape, 3, scaling.options_around(scaling.reference(task, scaling.Limits(3e5))))
     before, (x, y) = copy.deepcopy(supernet), context.train.plain(np.arange(33))

@@ -39,11 +39,13 @@ def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) ->
     norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
     momenta = [norm.momentum for norm in norms]
     engine = create_supervised_evaluator(model, amp_mode=context.runtime.amp_mode)
+    sizes: list[int] = []
 
     @engine.on(Events.ITERATION_STARTED)
     def average() -> None:
+        sizes.append(len(engine.state.batch[0]))
         for norm in norms:
-            norm.training, norm.momentum = True, 1 / engine.state.iteration
+            norm.training, norm.momentum = True, sizes[-1] / sum(sizes)
 
     try:
         with accelerated(model):
