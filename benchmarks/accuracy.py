@@ -48,7 +48,8 @@ def run(entrant: str, data: Path, macs: int, seconds: float, seed: int) -> dict:
             done = measure("-m", "netcarve", *verb, data, *flags)
             result = json.loads((out / "result.json").read_text())
             result["accuracy"] = result["accuracy"]["test"]
-    kept = {key: result.get(key) for key in ("accuracy", "macs", "epochs", "architecture")}
+            result["planned_mb"] = json.loads((out / "settings.json").read_text())["memory"]["peak"] // 10**6
+    kept = {key: result.get(key) for key in ("planned_mb", "accuracy", "macs", "epochs", "architecture")}
     return {"entrant": entrant, "seed": seed, "wall": round(done.seconds, 1), "peak_mb": done.peak // 10**6, **kept}
 
 

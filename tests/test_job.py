@@ -199,15 +199,16 @@ def test_a_notebook_gets_one_status_that_updates_in_place(shapes_npz, quick, mon
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_memory_bounds_the_whole_process():
-    write_npz(Path("d.npz"), *shapes(60, (120, 120), 3))
+@pytest.mark.parametrize("depth", [3, 8])  # at 8, three pictures without recomputation would break the limit
+def test_memory_bounds_the_whole_process(depth):
+    write_npz(Path("d.npz"), *shapes(36, (120, 120), 3))
     done = python("-c", """
-import psutil, torch._dynamo, netcarve.api
+import sys, psutil, torch._dynamo, netcarve.api
 limit = psutil.Process().memory_info().rss + 260_000_000
 arch = {"stem.reduction": 1, "stem.stride": 1, "stem.width": 64, "head": "direct"}
-arch |= {"stage1.block": "plain", "stage1.width": 64, "stage1.depth": 3, "stage1.kernel": 3}
+arch |= {"stage1.block": "plain", "stage1.width": 64, "stage1.depth": int(sys.argv[1]), "stage1.kernel": 3}
 netcarve.train("d.npz", arch, epochs=1, memory=limit, device="cpu")
 print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / limit)
-""")  # fmt: skip
+""", depth)  # fmt: skip
     assert done.returncode == 0, done.stderr
     assert "statistics are now per piece" in done.stdout and float(done.stdout.split()[-1]) <= 1

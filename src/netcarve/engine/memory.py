@@ -1,8 +1,9 @@
 """Plans a run's memory before it starts. On a CPU this is the only defence: the system kills without warning."""
 
+import math
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,14 +66,19 @@ def plan_memory(
     device = own_device(model)
     forward = Forward(model, amp_mode=amp_mode)
     loss = (lambda x, y_pred, y: loss_fn(y_pred, y)) if loss_fn else own_loss(model)
+    allowed = math.inf if memory is None else parse_bytes(memory, "memory")
     with mode(model, training=True), scratch_buffers(model), scratch_random(device), torch.enable_grad():
         smallest = min(batch_size, 2 if has_batch_norm(model) else 1)
-        ways = (False, True) if can_recompute(model) else (False,)
-        peaks = {way: _peak_by_size(forward, loss, example, way, device) for way in ways}
+        peaks, most = {}, math.inf
+        if can_recompute(model):
+            peaks[True] = _peak_by_size(forward, loss, example, True, device, most)
+            # Without recomputing, even a few samples might break the limit that is being planned for.
+            most = min(free_memory(device), allowed - used_memory(device)) / 2
+        with suppress(_TooLarge):
+            peaks[False] = _peak_by_size(forward, loss, example, False, device, most)
     host.release_memory()
     used = used_memory(device)
-    available = used + free_memory(device)
-    budget = available if memory is None else min(available, parse_bytes(memory, "memory"))
+    budget = int(min(used + free_memory(device), allowed))
     weights = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     whole_batch = sum(x.nbytes for x in nested.tensors_in(example)) * batch_size // nested.batch_size(example)
     fixed = used + reserve + 2 * weights + whole_batch + WORKSPACE
@@ -82,7 +88,8 @@ def plan_memory(
 
     sizes = sorted({max(smallest, -(-batch_size // n)) for n in range(1, batch_size + 1)}, reverse=True)
     # Recomputing comes before splitting, because it leaves the numbers as they are.
-    plans = [plan(batch_size, False), *(min((plan(size, way) for way in ways), key=_peak) for size in sizes)]
+    ways = sorted(peaks)
+    plans = [plan(batch_size, ways[0]), *(min((plan(size, way) for way in ways), key=_peak) for size in sizes)]
     for candidate in plans:
         if candidate.peak * MARGIN <= budget:
             return candidate
@@ -98,35 +105,47 @@ def _peak(plan: MemoryPlan) -> int:
 
 
 def _peak_by_size(
-    forward: Forward, loss: Callable[..., Tensor], example: Any, recompute: bool, device: torch.device
+    forward: Forward, loss: Callable[..., Tensor], example: Any, recompute: bool, device: torch.device, most: float
 ) -> Callable[[int], int]:
     """Follow a step's live bytes at two small sizes, and extend each moment of it in a straight line."""
-    two, three = (_timeline(forward, loss, example, size, recompute, device) for size in (2, 3))
+    two, three = (_timeline(forward, loss, example, size, recompute, device, most) for size in (2, 3))
     if len(two) != len(three):  # the model's steps depend on the size
         return lambda size: max(three) * max(size, 3) // 3
     return lambda size: max(a + (b - a) * (size - 2) for a, b in zip(two, three))
 
 
 def _timeline(
-    forward: Forward, loss: Callable[..., Tensor], example: Any, size: int, recompute: bool, device: torch.device
+    forward: Forward,
+    loss: Callable[..., Tensor],
+    example: Any,
+    size: int,
+    recompute: bool,
+    device: torch.device,
+    most: float,
 ) -> list[int]:
     given = nested.batch_size(example)
     rows = [index % given for index in range(size)]
     few = nested.map_tensors(lambda x: x[rows] if x.ndim and len(x) == given else x, example)
     x, y = forward.prepare(few, device)
     parameters = [p for p in forward.model.parameters() if p.requires_grad]
-    with _LiveBytes() as live, recomputing(forward.model, device) if recompute else nullcontext():
+    with _LiveBytes(most) as live, recomputing(forward.model, device) if recompute else nullcontext():
         with forward.precision(device):
             value = loss(x, forward(x), y)
+        live.most = math.inf  # an exception within backward can abort the process
         torch.autograd.grad(value, parameters, allow_unused=True)
     return live.timeline
+
+
+class _TooLarge(Exception):
+    """A probe has used all the memory that it may."""
 
 
 class _LiveBytes(TorchDispatchMode):
     """Records, after each operation, the bytes of the tensors that were made here and are still alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float) -> None:
         super().__init__()
+        self.most = most
         self.timeline: list[int] = []
         self.alive: dict[int, int] = {}
 
@@ -139,4 +158,6 @@ class _LiveBytes(TorchDispatchMode):
                     self.alive[key] = storage.nbytes()
                     weakref.finalize(storage, self.alive.pop, key, None)
         self.timeline.append(sum(list(self.alive.values())))
+        if self.timeline[-1] > self.most:
+            raise _TooLarge
         return result

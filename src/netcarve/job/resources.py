@@ -85,7 +85,8 @@ def plan(
     network = elastic.network(largest, task.input_shape, task.classes)
     network.to(train.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     reserve = _bytes_beside_activations(task, paths, runtime)
-    with kernels.accelerated(network):
+    # A heap that grew here would be refilled by training, and its pages never returned.
+    with kernels.accelerated(network), host.keeping_memory(False):
         example = train.plain(np.arange(2))
         loss = nn.CrossEntropyLoss()
         return plan_memory(network, example, batch, memory, loss, amp_mode=runtime.amp_mode, reserve=reserve)
