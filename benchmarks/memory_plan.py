@@ -15,10 +15,9 @@ CASES = [
     "search {} --max-macs 17M --epochs 1",
     "search {} --max-macs 17M --epochs 1 --memory 700MB",
     "search demo --image-size 96 --max-macs 100M --epochs 1",
-    "search demo --image-size 96 --max-macs 100M --epochs 1 --memory 650MB",
-    "search demo --max-macs 200M --epochs 1",
-    "train demo --arch default --image-size 128 --max-macs 600M --epochs 1",
-    "train demo --arch default --image-size 128 --max-macs 600M --epochs 1 --memory 700MB",
+    "search demo --max-macs 100M --epochs 1",
+    "train demo --arch default --image-size 128 --max-macs 300M --epochs 1",
+    "train demo --arch default --image-size 128 --max-macs 300M --epochs 1 --memory 700MB",
 ]
 
 for case in CASES:

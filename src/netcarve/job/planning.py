@@ -23,7 +23,7 @@ from netcarve.space import Architecture
 from netcarve.units import format_count, format_seconds
 
 FEWEST_STEPS_TO_SEARCH = 10
-BF16_FROM_MACS = 100e6  # below this, on a CPU, the float32 kernels beat PyTorch's bfloat16
+BF16_FROM_MACS = 100e6  # on a CPU, an estimate of where PyTorch's bfloat16 overtakes the float32 kernels
 
 
 def wanted_by(request: Request) -> Wanted:
