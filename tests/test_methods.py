@@ -18,6 +18,7 @@ from netcarve.job.resources import choose_runtime
 from netcarve.methods import find_best
 from netcarve.methods.context import Context, Recipe
 from netcarve.methods.muon import Muon, orthogonalise
+from netcarve.methods.promise import capacity
 from netcarve.methods.scoring import recalibrate, score
 from netcarve.models import elastic, scaling
 from netcarve.space import Conv2d, LayerChoice, ValueChoice, activate, extract, sample
@@ -98,3 +99,17 @@ def test_recalibration_forgets_the_old_statistics(context):
     model[0].running_mean.fill_(99)
     recalibrate(model, context)
     torch.testing.assert_close(model[0].running_mean[0], context.train.plain(np.arange(33))[0].mean())
+
+
+@pytest.mark.parametrize(
+    "starved",
+    [  # each fills the limit, and trained to a loss at least 5% above the centre's on held-out pictures
+        {"stage1.width": 8, "stage1.depth": 0, "stage2.depth": 3, "stage3.width": 64, "stage3.depth": 3},
+        {"stem.width": 8, "stage1.depth": 0, "stage2.width": 40, "stage2.depth": 1, "stage3.depth": 3},
+    ],
+)
+def test_a_network_that_starves_its_first_stage_has_less_capacity_than_the_centre(starved):
+    task = scaling.Task((1, 28, 28), 10)
+    centre = scaling.reference(task, scaling.Limits(6_000_000))
+    assert task.cost(centre | starved).macs == pytest.approx(task.cost(centre).macs, rel=0.02)
+    assert capacity(centre | starved, task.layout(centre | starved)) < capacity(centre, task.layout(centre)) - 0.05

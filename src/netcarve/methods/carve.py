@@ -27,7 +27,8 @@ from netcarve.space import Architecture, extract
 from netcarve.space.paths import labelled, select
 
 SUPERNET_SHARE, SEARCH_SHARE = 0.1, 0.03  # of the budget
-DRAWS, PATHS = 3000, 24
+DRAWS, PATHS = 1500, 24
+MUTATION = (0.5, 0.25)  # one round of draws far from the centre, and one near the best of those
 FEWEST, MOST = 6, 200  # candidates scored
 TRUST = 0.5  # how much of a lead in the supernet's loss lasts to the end
 
@@ -40,9 +41,13 @@ def scoring_cost(train: int, validation: int) -> float:
 def shortlist(centre: Architecture, promise: Promise, seed: int) -> list[Architecture]:
     """The paths to train: the centre, then the most promising of many candidates around it."""
     dice, options = random.Random(seed), options_around(centre)
-    drawn = dict.fromkeys(elastic.canonical(mutated(centre, options, 0.5, dice)) for _ in range(DRAWS))
-    promises = {architecture: promise(architecture) for architecture in drawn}
-    return list(dict.fromkeys([centre, *(a for a in ranked(promises)[:PATHS] if promises[a] > -math.inf)]))
+    promises: dict[Architecture, float] = {}
+    best: list[Architecture] = []
+    for rate in MUTATION:
+        drawn = (elastic.canonical(mutated(dice.choice(best or [centre]), options, rate, dice)) for _ in range(DRAWS))
+        promises |= {architecture: promise(architecture) for architecture in drawn}
+        best = [architecture for architecture in ranked(promises)[:PATHS] if promises[architecture] > -math.inf]
+    return list(dict.fromkeys([centre, *best]))
 
 
 class Carve(TrainOne):

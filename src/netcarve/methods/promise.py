@@ -6,14 +6,16 @@ These are formulas, not timings, so that a run with `--epochs` never depends on 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from netcarve.engine.runtime import Runtime
 from netcarve.kernels.convolution import winograd_pays
-from netcarve.models.elastic import Layer, total_cost
+from netcarve.models.elastic import Layer, stages, total_cost
 from netcarve.models.scaling import Limits, Task
 
 _LANES = {"avx512": 16, "avx2": 8, "portable": 4}
+_LAYERS_PER_STAGE = 2.5
 
 
 def step_seconds(layers: Sequence[Layer], batch_size: int, runtime: Runtime) -> float:
@@ -42,15 +44,30 @@ def _native_seconds(layer: Layer, lanes: int) -> float:
     return pixels * outputs * (per_mac * layer.inputs * layer.kernel**2 + per_output)
 
 
-def capacity(layers: Sequence[Layer]) -> float:
+def capacity(architecture: Mapping[str, Any], layers: Sequence[Layer]) -> float:
     """Minus the logarithm of the error to expect after equal steps, up to a constant.
 
-    More arithmetic helps, and helps most when spread evenly over more layers.
+    More arithmetic helps, and helps most when no layer and no resolution is starved of it.
     """
-    body = [layer.macs for layer in layers if layer.kind not in ("depthwise", "linear")]
+    macs, names = total_cost(layers).macs, stages(architecture)
+    by_layer = [layer.macs for layer in layers if layer.kind not in ("depthwise", "linear")]
+    sizes = [tuple(-(-side // 2**index) for side in (layers[1].height, layers[1].width)) for index in range(len(names))]
+    by_size = [macs / 50 + sum(x.macs for x in layers[1:-1] if (x.height, x.width) == size) for size in sizes]
     depth = sum(layer.kind in ("stem", "dense", "depthwise") for layer in layers)
-    even_macs = math.log(len(body)) + sum(map(math.log, body)) / len(body)
-    return 0.16 * even_macs + 0.08 * math.log(min(depth, 12))
+    blocks = [architecture[f"{name}.block"] for name in names for _ in range(architecture[f"{name}.depth"])]
+    return (
+        0.2 * math.log(macs)
+        + 0.25 * _evenness(by_layer)
+        + 0.15 * _evenness(by_size)
+        - 0.2 * abs(math.log(depth / (_LAYERS_PER_STAGE * len(names))))
+        - 0.03 * blocks.count("plain") / max(len(blocks), 1)
+        - 0.03 * (architecture["stem.stride"] == architecture["stem.reduction"])  # no pool in the stem
+    )
+
+
+def _evenness(amounts: Sequence[float]) -> float:
+    """Zero when all are equal, and lower the more they differ."""
+    return math.log(geometric_mean(amounts) / fmean(amounts))
 
 
 @dataclass(frozen=True)
@@ -70,4 +87,4 @@ class Promise:
         # Error falls as a power of the steps taken: steeply in a short run, hardly in a long one. Under
         # --epochs speed buys no steps, but nobody wants to wait twice as long for a trifle.
         power = 0.08 if self.epochs is None else 0.3 / (1 + self.epochs / 25)
-        return capacity(layers) - power * math.log(step_seconds(layers, self.batch_size, self.runtime))
+        return capacity(architecture, layers) - power * math.log(step_seconds(layers, self.batch_size, self.runtime))
