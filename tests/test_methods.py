@@ -104,7 +104,8 @@ def test_recalibration_forgets_the_old_statistics(context):
 @pytest.mark.parametrize(
     "starved",
     [  # each fills the limit, and trained to a loss at least 5% above the centre's on held-out pictures
-        {"stage1.width": 8, "stage1.depth": 0, "stage2.depth": 3, "stage3.width": 64, "stage3.depth": 3},
+        {"stage1.width": 8, "stage1.depth": 0, "stage2.block": "residual", "stage2.depth": 3}
+        | {"stage3.width": 64, "stage3.depth": 3},
         {"stem.width": 8, "stage1.depth": 0, "stage2.width": 40, "stage2.depth": 1, "stage3.depth": 3},
     ],
 )

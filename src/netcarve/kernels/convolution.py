@@ -99,9 +99,9 @@ class _Depthwise(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
         (batch, channels, height, width), kernel = x.shape, weight.shape[2]
         down, across = (_extent(size, kernel, stride, padding, dilation) for size in (height, width))
-        y, taps = empty(batch, channels, down, across), weight.permute(2, 3, 1, 0).contiguous()
+        y = empty(batch, channels, down, across)
         ctx.sizes = (batch, height, width, down, across, channels, kernel, stride, padding, dilation)
-        call("depthwise", x, taps, y, *ctx.sizes, 1)
+        call("depthwise", x, weight.contiguous(), y, None, None, False, *ctx.sizes)
         ctx.save_for_backward(x, weight)
         return y
 
@@ -109,14 +109,7 @@ class _Depthwise(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        batch, height, width, down, across, channels, kernel, stride, padding, dilation = ctx.sizes
-        dy, dx, dw = channels_last(dy), None, None
-        if ctx.needs_input_grad[1]:
-            parts = x.new_zeros(torch.get_num_threads(), kernel, kernel, 1, channels)
-            call("depthwise_weights", x, dy, parts, *ctx.sizes)
-            dw = parts.sum(0).permute(3, 2, 0, 1)
-        if ctx.needs_input_grad[0]:
-            dx, taps = empty(*x.shape), weight.flip(2, 3).permute(2, 3, 1, 0).contiguous()
-            sizes = (batch, down, across, height, width, channels, kernel)
-            call("depthwise", dy, taps, dx, *sizes, 1, (kernel - 1) * dilation - padding, dilation, stride)
+        dx = empty(*x.shape) if ctx.needs_input_grad[0] else None
+        dw = x.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
+        call("depthwise", x, weight.contiguous(), channels_last(dy), dx, dw, True, *ctx.sizes)
         return dx, dw, None, None, None

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from netcarve.kernels.convolution import conv2d
 from netcarve.kernels.library import suits
+from netcarve.kernels.mixture import chain_of, fuse
 from netcarve.kernels.norm import batch_norm
 from netcarve.kernels.pool import max_pool
+from netcarve.kernels.units import hooked, square
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
 
@@ -36,13 +38,15 @@ def accelerated(model: nn.Module) -> Iterator[None]:
 def _run(chain: nn.Sequential, x: Any) -> Any:
     if not (isinstance(x, Tensor) and suits(x)):
         return nn.Sequential.forward(chain, x)
+    if (units := chain_of(x, chain)) and (fused := fuse([units], None)) is not None:
+        return fused
     layers = list(_flatten(chain))[::-1]
     while layers:
         layer = layers.pop()
-        if _hooked(layer) or not (isinstance(x, Tensor) and x.ndim == 4):
+        if hooked(layer) or not (isinstance(x, Tensor) and x.ndim == 4):
             x = layer(x)
             continue
-        following = layers[-1] if layers and not _hooked(layers[-1]) else None
+        following = layers[-1] if layers and not hooked(layers[-1]) else None
         x, took_following = _apply(layer.live() if hasattr(layer, "live") else layer, following, x)
         if took_following:
             layers.pop()
@@ -51,21 +55,17 @@ def _run(chain: nn.Sequential, x: Any) -> Any:
 
 def _flatten(layers: Iterable[Any]) -> Iterator[Any]:
     for layer in layers:
-        inner = layer.live_layers() if hasattr(layer, "live_layers") and not _hooked(layer) else None
+        inner = layer.live_layers() if hasattr(layer, "live_layers") and not hooked(layer) else None
         if inner is not None:
             yield from _flatten(inner)
-        elif type(layer) is not nn.Identity or _hooked(layer):
+        elif type(layer) is not nn.Identity or hooked(layer):
             yield layer
-
-
-def _hooked(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
 def _apply(layer: Any, following: Any, x: Tensor) -> tuple[Tensor, bool]:
     """Run one layer, and say whether the following one ran with it."""
     if type(layer) is nn.Conv2d and layer.bias is None and layer.padding_mode == "zeros":
-        geometry = [_square(pair) for pair in (layer.stride, layer.padding, layer.dilation)]
+        geometry = [square(pair) for pair in (layer.stride, layer.padding, layer.dilation)]
         if min(geometry) >= 0:
             stride, padding, dilation = geometry
             window = _window(following)
@@ -74,7 +74,7 @@ def _apply(layer: Any, following: Any, x: Tensor) -> tuple[Tensor, bool]:
         return _normalise(layer, x, _ACTIVATIONS.get(type(following), "identity"))
     elif (window := _window(layer)) > 1:
         return max_pool(x, (window, window)), False
-    elif type(layer) is nn.AdaptiveMaxPool2d and _square(layer.output_size) == 1 and not layer.return_indices:
+    elif type(layer) is nn.AdaptiveMaxPool2d and square(layer.output_size) == 1 and not layer.return_indices:
         return max_pool(x, (x.shape[2], x.shape[3])), False
     return layer(x), False
 
@@ -86,17 +86,10 @@ def _normalise(norm: Any, x: Tensor, activation: str) -> tuple[Tensor, bool]:
     return batch_norm(x, *tensors, norm.training, norm.momentum, norm.eps, activation), activation != "identity"
 
 
-def _square(size: Any) -> int:
-    """The one number of a size that is the same both ways, else -1."""
-    if isinstance(size, tuple) and len(set(size)) == 1:
-        size = size[0]
-    return size if isinstance(size, int) else -1
-
-
 def _window(layer: Any) -> int:
     """The window of a max pool that the kernels can run, else 1."""
     if type(layer) is not nn.MaxPool2d or not layer.ceil_mode or layer.return_indices:
         return 1
-    size = _square(layer.kernel_size)
-    tiles = (_square(layer.stride), _square(layer.padding), _square(layer.dilation)) == (size, 0, 1)
+    size = square(layer.kernel_size)
+    tiles = (square(layer.stride), square(layer.padding), square(layer.dilation)) == (size, 0, 1)
     return max(size, 1) if tiles else 1

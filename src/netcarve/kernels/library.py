@@ -1,5 +1,6 @@
 """Finds, loads and calls the C library that suits this processor."""
 
+import array
 import ctypes
 import functools
 import os
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 PLAIN = "plain"
+Argument = Tensor | array.array | int | float | None
 _forced: str | None = None
 
 
@@ -68,13 +70,13 @@ def suits(x: Tensor, *others: Tensor | None) -> bool:
     return (
         x.ndim == 4
         and x.numel() > 0
-        and all(_ordinary(tensor) for tensor in (x, *others) if tensor is not None)
+        and all(ordinary(tensor) for tensor in (x, *others) if tensor is not None)
         and not torch.is_autocast_enabled("cpu")
         and instruction_set() != PLAIN
     )
 
 
-def _ordinary(tensor: Tensor) -> bool:
+def ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
@@ -87,18 +89,20 @@ def padded(count: int, unit: str = "lanes") -> int:
     return count + -count % constant(unit)
 
 
-def call(name: str, *arguments: Tensor | int | float | None) -> None:
+def call(name: str, *arguments: Argument) -> None:
     """Run a kernel. Every kernel takes the thread count last."""
     values = [_to_c(argument) for argument in (*arguments, torch.get_num_threads())]
     if getattr(_load(instruction_set()), name)(*values):
         raise MemoryError(f"The {name} kernel could not allocate its scratch memory.")
 
 
-def _to_c(value: Tensor | int | float | None) -> object:
+def _to_c(value: Argument) -> object:
     if isinstance(value, int):
         return ctypes.c_int64(value)
     if isinstance(value, float):
         return ctypes.c_double(value)
+    if isinstance(value, array.array):
+        return ctypes.c_void_p(value.buffer_info()[0])
     return ctypes.c_void_p(None if value is None else value.data_ptr())
 
 

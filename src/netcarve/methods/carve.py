@@ -45,7 +45,7 @@ def shortlist(centre: Architecture, promise: Promise, seed: int) -> list[Archite
     best: list[Architecture] = []
     for rate in MUTATION:
         drawn = (elastic.canonical(mutated(dice.choice(best or [centre]), options, rate, dice)) for _ in range(DRAWS))
-        promises |= {architecture: promise(architecture) for architecture in drawn}
+        promises |= {new: promise(new) for new in dict.fromkeys(drawn) if new not in promises}
         best = [architecture for architecture in ranked(promises)[:PATHS] if promises[architecture] > -math.inf]
     return list(dict.fromkeys([centre, *best]))
 

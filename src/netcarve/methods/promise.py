@@ -11,11 +11,12 @@ from typing import Any
 
 from netcarve.engine.runtime import Runtime
 from netcarve.kernels.convolution import winograd_pays
-from netcarve.models.elastic import Layer, stages, total_cost
+from netcarve.models.elastic import Layer, shrunk, stages, total_cost
 from netcarve.models.scaling import Limits, Task
 
 _LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 _LAYERS_PER_STAGE = 2.5
+_LEAST_SHARE = 50  # a resolution counts as having one part in this many of the MACs more, so that none has zero
 
 
 def step_seconds(layers: Sequence[Layer], batch_size: int, runtime: Runtime) -> float:
@@ -49,10 +50,10 @@ def capacity(architecture: Mapping[str, Any], layers: Sequence[Layer]) -> float:
 
     More arithmetic helps, and helps most when no layer and no resolution is starved of it.
     """
-    macs, names = total_cost(layers).macs, stages(architecture)
+    macs, names = sum(layer.macs for layer in layers), stages(architecture)
     by_layer = [layer.macs for layer in layers if layer.kind not in ("depthwise", "linear")]
-    sizes = [tuple(-(-side // 2**index) for side in (layers[1].height, layers[1].width)) for index in range(len(names))]
-    by_size = [macs / 50 + sum(x.macs for x in layers[1:-1] if (x.height, x.width) == size) for size in sizes]
+    sizes = [shrunk((layers[1].height, layers[1].width), 2**index) for index in range(len(names))]
+    by_size = [macs / _LEAST_SHARE + sum(x.macs for x in layers[1:-1] if (x.height, x.width) == size) for size in sizes]
     depth = sum(layer.kind in ("stem", "dense", "depthwise") for layer in layers)
     blocks = [architecture[f"{name}.block"] for name in names for _ in range(architecture[f"{name}.depth"])]
     return (

@@ -177,11 +177,12 @@ class Layer(NamedTuple):
         return self.weights * self.height * self.width
 
 
+def shrunk(size: Sequence[int], factor: int) -> tuple[int, int]:
+    return -(-size[0] // factor), -(-size[1] // factor)
+
+
 def layout(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> list[Layer]:
     """An architecture's layers by arithmetic alone, a thousand times quicker than building it."""
-
-    def shrunk(size: Sequence[int], factor: int) -> tuple[int, int]:
-        return -(-size[0] // factor), -(-size[1] // factor)
 
     def inverted(inputs: int, outputs: int, kernel: int, size: tuple[int, int], to: tuple[int, int]) -> list[Layer]:
         hidden = inputs * EXPANSION

@@ -3,14 +3,15 @@
 import copy
 import itertools
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.kernels.mixture import mixture
+from netcarve.kernels.units import hooked
 from netcarve.space.architecture import plain_value
 
 MAX_SUBSETS = 100_000
@@ -37,48 +38,79 @@ class Choice(nn.Module):
         """The plain module that does what the selected value does."""
         raise NotImplementedError
 
+    def live_children(self) -> Iterable[nn.Module]:
+        """Those that the selection runs."""
+        return self.children()
+
     def extra_repr(self) -> str:
         return f"label={self.label!r}, values={self.values}"
 
 
-class _Mixable(Choice):
+class Mixable(Choice):
     def mix(self, weights: Tensor) -> None:
         """Run every candidate and weigh the outputs, until the next `select` or `activate`."""
-        if weights.shape != (self._candidate_count(),):
-            raise InputError(
-                f"{self.label!r} needs {self._candidate_count()} mixture weights, not {tuple(weights.shape)}."
-            )
+        if weights.shape != (self.candidate_count,):
+            raise InputError(f"{self.label!r} needs {self.candidate_count} mixture weights, not {tuple(weights.shape)}.")
         vars(self)["selection"] = weights  # not through setattr, which would adopt a Parameter
 
     @property
     def mixed(self) -> bool:
         return isinstance(self.selection, Tensor)
 
-    def _candidate_count(self) -> int:
+    @property
+    def candidate_count(self) -> int:
         return len(self.values)
 
 
-class LayerChoice(_Mixable):
+class LayerChoice(Mixable):
     """One of several modules. Its values are a mapping's keys, or a list's indices."""
+
+    skip_dropout, channel_share = 0.0, 1.0
 
     def __init__(self, candidates: Mapping[Any, nn.Module] | Iterable[nn.Module], label: str | None = None):
         named = candidates if isinstance(candidates, Mapping | nn.ModuleDict) else dict(enumerate(candidates))
         super().__init__(named.keys(), label)
         self.candidates = nn.ModuleList(named.values())
 
+    def mix(self, weights: Tensor, skip_dropout: float = 0.0, channel_share: float = 1.0) -> None:
+        """In training, `skip_dropout` follows the candidates that are `nn.Identity`, and only a random
+        `channel_share` of the channels goes through the candidates, which must then keep the input's shape.
+        """
+        super().mix(weights)
+        vars(self).update(skip_dropout=skip_dropout, channel_share=channel_share)
+
+    def keep(self, values: Collection[Any]) -> None:
+        """Drop every other candidate."""
+        kept = {value: layer for value, layer in zip(self.values, self.candidates) if value in values}
+        self.values, self.candidates = tuple(kept), nn.ModuleList(kept.values())
+        self.select(self.values[0])
+
     def live_layers(self) -> list[nn.Module] | None:
         return None if self.mixed else [self.candidates[self.values.index(self.selection)]]
+
+    def live_children(self) -> Iterable[nn.Module]:
+        return self.live_layers() or self.candidates
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if chosen := self.live_layers():
             return chosen[0](*inputs, **options)
-        return sum(weight * layer(*inputs, **options) for weight, layer in zip(self.selection, self.candidates))
+        if options or len(inputs) != 1 or not isinstance(x := inputs[0], Tensor):
+            return sum(weight * layer(*inputs, **options) for weight, layer in zip(self.selection, self.candidates))
+        if self.channel_share == 1 or not self.training:
+            return self._mixture(x)
+        # PC-DARTS, equation 1. A space that is built with partial channels also saves their work.
+        order = torch.rand(x.shape[1], device=x.device).argsort().view(-1, *[1] * (x.ndim - 2))
+        drawn = order < math.ceil(self.channel_share * x.shape[1])
+        return torch.where(drawn, self._mixture(x * drawn), x)
+
+    def _mixture(self, x: Tensor) -> Tensor:
+        return mixture([(x, layer) for layer in self.candidates], self.selection, self.skip_dropout * self.training)
 
     def frozen(self, clone: Copier) -> nn.Module:
         return clone(self.candidates[self.values.index(self.selection)])
 
 
-class Repeat(_Mixable):
+class Repeat(Mixable):
     """The first `depth` of a row of blocks.
 
     `blocks` is a module to copy, a list, or a function from the index to a module. `depth` is a list
@@ -88,10 +120,10 @@ class Repeat(_Mixable):
     def __init__(
         self,
         blocks: nn.Module | Sequence[nn.Module] | Callable[[int], nn.Module],
-        depth: "int | Sequence[int] | ValueChoice",
+        depth: int | Sequence[int] | Choice,
         label: str | None = None,
     ) -> None:
-        if isinstance(depth, ValueChoice):
+        if isinstance(depth, Choice):
             label, depth = label or depth.label, list(depth.values)
         elif isinstance(depth, tuple) and len(depth) == 2:
             depth = range(depth[0], depth[1] + 1)
@@ -110,6 +142,9 @@ class Repeat(_Mixable):
     def live_layers(self) -> list[nn.Module] | None:
         return None if self.mixed else list(self.blocks)[: self.selection]
 
+    def live_children(self) -> Iterable[nn.Module]:
+        return self.blocks if self.mixed else list(self.blocks)[: self.selection]
+
     def forward(self, x: Any) -> Any:
         if (chosen := self.live_layers()) is not None:
             for block in chosen:
@@ -122,14 +157,21 @@ class Repeat(_Mixable):
         return nn.Sequential(*map(clone, list(self.blocks)[: self.selection]))
 
 
-class InputChoice(_Mixable):
+class InputChoice(Mixable):
     """`n_chosen` of a list of tensors (any number from one, for None), summed, averaged or joined.
 
-    Its values are tuples of indices. Its mixture has one weight for each input.
+    Its values are tuples of indices. Its mixture has one weight for each input. With `layers`, each input
+    first goes through its own, which runs only if that input is chosen: this is a node of a cell.
     """
 
     def __init__(
-        self, n_candidates: int, n_chosen: int | None = 1, reduction: str = "sum", label: str | None = None
+        self,
+        n_candidates: int,
+        n_chosen: int | None = 1,
+        reduction: str = "sum",
+        label: str | None = None,
+        *,
+        layers: Iterable[nn.Module] | None = None,
     ) -> None:
         if reduction not in ("sum", "mean", "concat"):
             raise InputError(f"reduction must be 'sum', 'mean' or 'concat', not {reduction!r}.")
@@ -140,20 +182,39 @@ class InputChoice(_Mixable):
                 f"in at most {MAX_SUBSETS:,} ways."
             )
         super().__init__((s for n in sizes for s in itertools.combinations(range(n_candidates), n)), label)
-        self.n_candidates, self.reduction = n_candidates, reduction
+        self.n_candidates, self.n_chosen, self.reduction = n_candidates, n_chosen, reduction
+        self.layers = nn.ModuleList(layers)
+        if layers is not None and len(self.layers) != n_candidates:
+            raise InputError(f"{label!r} has {n_candidates} inputs, so it needs that many layers, not {len(self.layers)}.")
 
-    def _candidate_count(self) -> int:
+    @property
+    def candidate_count(self) -> int:
         return self.n_candidates
+
+    def live_children(self) -> Iterable[nn.Module]:
+        return self.layers if self.mixed or not self.layers else [self.layers[index] for index in self.selection]
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         if len(inputs) != self.n_candidates:
             raise InputError(f"{self.label!r} expects a list of {self.n_candidates} inputs, not {len(inputs)}.")
-        if self.mixed:
-            return _combine([weight * x for weight, x in zip(self.selection, inputs)], self.reduction)
-        return _combine([inputs[index] for index in self.selection], self.reduction)
+        if self.mixed and self.layers and self.reduction == "sum":
+            return self._node(inputs)
+        chosen = inputs if self.mixed else [inputs[index] for index in self.selection]
+        outputs = [layer(x) for layer, x in zip(self.live_children(), chosen)] or list(chosen)
+        return _combine([weight * y for weight, y in zip(self.selection, outputs)] if self.mixed else outputs, self.reduction)
+
+    def _node(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Edges that are mixtures themselves make one sum with it, which the kernels run in one go."""
+        edges: list[Any] = list(self.layers)
+        whole = all(type(e) is LayerChoice and e.mixed and e.channel_share == 1 and not hooked(e) for e in edges)
+        if not whole or len({(e.skip_dropout * e.training, e.candidate_count) for e in edges}) > 1:
+            return mixture(list(zip(inputs, edges)), self.selection)
+        terms = [(x, layer) for x, edge in zip(inputs, edges) for layer in edge.candidates]
+        weights = torch.stack([edge.selection for edge in edges]) * self.selection[:, None]
+        return mixture(terms, weights.flatten(), edges[0].skip_dropout * edges[0].training)
 
     def frozen(self, clone: Copier) -> nn.Module:
-        return FixedInputs(self.selection, self.reduction)
+        return FixedInputs(self.selection, self.reduction, map(clone, self.live_children()))
 
 
 def _combine(tensors: list[Tensor], reduction: str) -> Tensor:
@@ -164,76 +225,10 @@ def _combine(tensors: list[Tensor], reduction: str) -> Tensor:
 
 
 class FixedInputs(nn.Module):
-    def __init__(self, indices: tuple[int, ...], reduction: str) -> None:
+    def __init__(self, indices: tuple[int, ...], reduction: str, layers: Iterable[nn.Module] = ()) -> None:
         super().__init__()
-        self.indices, self.reduction = indices, reduction
+        self.indices, self.reduction, self.layers = indices, reduction, nn.ModuleList(layers)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return _combine([inputs[index] for index in self.indices], self.reduction)
-
-
-class Variable(nn.Module):
-    """A value that depends on choices. `*`, `+` and `//` make further ones."""
-
-    @property
-    def value(self) -> Any:
-        raise NotImplementedError
-
-    def outcomes(self) -> Sequence[Any]:
-        raise NotImplementedError
-
-    def frozen(self, clone: Copier) -> nn.Module:
-        return FixedValue(self.value)
-
-    def __mul__(self, other: "int | Variable") -> "Variable":
-        return _Formula(operator.mul, self, other)
-
-    def __add__(self, other: "int | Variable") -> "Variable":
-        return _Formula(operator.add, self, other)
-
-    def __floordiv__(self, other: "int | Variable") -> "Variable":
-        return _Formula(operator.floordiv, self, other)
-
-    __rmul__, __radd__ = __mul__, __add__
-
-
-class ValueChoice(Variable, Choice):
-    """One of several values, such as a layer's width or kernel size. Read it as `.value`."""
-
-    def __init__(self, values: Iterable[Any], label: str | None = None) -> None:
-        Choice.__init__(self, values, label)
-
-    @property
-    def value(self) -> Any:
-        return self.selection
-
-    def outcomes(self) -> Sequence[Any]:
-        return self.values
-
-
-class FixedValue(nn.Module):
-    def __init__(self, value: Any) -> None:
-        super().__init__()
-        self.value = value
-
-
-class _Formula(Variable):
-    def __init__(self, function: Callable[[Any, Any], Any], left: Variable, right: int | Variable) -> None:
-        super().__init__()
-        self.function, self.left, self.right = function, left, right
-
-    @property
-    def value(self) -> Any:
-        return self.function(self.left.value, current(self.right))
-
-    def outcomes(self) -> Sequence[Any]:
-        rights = self.right.outcomes() if isinstance(self.right, Variable) else [self.right]
-        return sorted({self.function(left, right) for left in self.left.outcomes() for right in rights})
-
-
-def current(size: Any) -> Any:
-    return size.value if isinstance(size, Variable) else size
-
-
-def largest(size: Any) -> Any:
-    return max(size.outcomes()) if isinstance(size, Variable) else size
+        chosen = [inputs[index] for index in self.indices]
+        return _combine([layer(x) for layer, x in zip(self.layers, chosen)] or chosen, self.reduction)

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
-from netcarve.space.choice import Copier, Variable, current, largest
+from netcarve.space.choice import Copier
+from netcarve.space.values import Variable, current, largest
 
 Size = int | Variable
 Region = tuple[slice, ...]

@@ -11,8 +11,9 @@ from torch import nn
 
 from netcarve.errors import InputError
 from netcarve.space.architecture import Architecture, plain_value
-from netcarve.space.choice import Choice, InputChoice, LayerChoice, Repeat, Variable
+from netcarve.space.choice import Choice, InputChoice, LayerChoice
 from netcarve.space.layers import Elastic
+from netcarve.space.values import Variable
 
 Options = Mapping[str, Sequence[Any]]
 
@@ -49,6 +50,14 @@ def sample(model: nn.Module, generator: torch.Generator | random.Random | int | 
     return Architecture({label: draw(values) for label, values in choices(model).items()})
 
 
+def narrow(model: nn.Module, kept: Options) -> None:
+    """Remove from the layer choices with these labels every candidate that is not listed."""
+    for label, choice in labelled(model):
+        choice.label = label  # a path would change as candidates go
+        if isinstance(choice, LayerChoice) and label in kept:
+            choice.keep(kept[label])
+
+
 def activate(model: nn.Module, architecture: Mapping[str, Any]) -> None:
     """Make `model` run one path. Nothing changes unless the whole architecture is valid."""
     select(labelled(model), architecture)
@@ -58,8 +67,9 @@ def select(found: list[tuple[str, Choice]], architecture: Mapping[str, Any]) -> 
     """`activate` over a list of choices that the caller keeps, to save the walk at every step."""
     values = {label: plain_value(value, label) for label, value in architecture.items()}
     for label, choice in found:
-        if isinstance(choice, InputChoice) and isinstance(values.get(label), int):
-            values[label] = (values[label],)
+        if isinstance(choice, InputChoice) and label in values:
+            indices = values[label] if isinstance(values[label], tuple) else (values[label],)
+            values[label] = tuple(sorted(indices)) if all(isinstance(i, int) for i in indices) else indices
     check(_options(found), values)
     for label, choice in found:
         choice.select(values[label])
@@ -79,8 +89,7 @@ def check(options: Options, architecture: Mapping[str, Any]) -> None:
 def live_modules(module: nn.Module) -> Iterator[nn.Module]:
     """The modules on the active path, each after those inside it."""
     if not isinstance(module, Elastic | Variable):
-        inner = module.live_layers() if isinstance(module, LayerChoice | Repeat) else None
-        for child in module.children() if inner is None else inner:
+        for child in module.live_children() if isinstance(module, Choice) else module.children():
             yield from live_modules(child)
     yield module
 

@@ -15,7 +15,7 @@ INLINE vec sigmoid(vec z) {
 }
 
 INLINE vec activate(vec z, i64 kind) {
-    return kind == SILU ? z * sigmoid(z) : kind == RELU ? blend(z < 0, ZERO, z) : z;
+    return kind == SILU ? z * sigmoid(z) : kind == RELU ? rectify(z) : z;
 }
 
 INLINE vec through(vec gradient, vec z, i64 kind) {

@@ -39,7 +39,26 @@ INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 INLINE vec splat(float value) { return value - ZERO; }
 INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec rectify(vec z) { return blend(z < 0, ZERO, z); } /* a NaN gets through */
 INLINE float *floats(i64 count) { return aligned_alloc(64, round_up(4 * count + 64, 64)); }
+
+INLINE vec larger(vec a, vec b) {
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return blend(a > b, a, b);
+#endif
+}
+
+/* Keeps the compiler from loading a value again at each use. */
+INLINE vec in_register(vec value) {
+#if LANES > 4
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+}
 
 #if LANES == 8
 INLINE __m256i first_lanes(i64 left) { return (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)left); }

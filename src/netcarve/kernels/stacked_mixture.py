@@ -1,0 +1,112 @@
+"""A weighted sum of chains of units in plain PyTorch, with few launches: for a GPU.
+
+Chains of one form run as one, on their inputs joined along the channels.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from netcarve.kernels.native_mixture import Chain
+from netcarve.kernels.units import AVERAGE_POOL, IDENTITY, MAX_POOL, Unit
+
+
+def stacked_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: float) -> Tensor:
+    """Every chain must give the same shape."""
+    groups: dict[Any, list[Chain]] = {}
+    for chain in chains:
+        groups.setdefault((chain.x.shape, *map(_form, chain.units)), []).append(chain)
+    stack, totals = _Stack(chains, weights), {}
+    for group in groups.values():
+        y = stack.run(group, dropout)
+        totals[len(group)] = totals[len(group)] + y if len(group) in totals else y
+    stack.update_statistics()
+    parts = [y.unflatten(1, (count, -1)).sum(1, dtype=y.dtype) if count > 1 else y for count, y in totals.items()]
+    return sum(parts[1:], parts[0])
+
+
+def _form(unit: Unit) -> tuple:
+    norm = unit.norm
+    return *unit[:5], unit.filter is None, norm is not None and (norm.affine, norm.training, norm.momentum, norm.eps)
+
+
+def _joined(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return torch.cat(list(tensors), axis) if len(tensors) > 1 else tensors[0]
+
+
+class _Stack:
+    def __init__(self, chains: Sequence[Chain], weights: Tensor | None) -> None:
+        self.channels = chains[0].shape[1]
+        self.weights = None if weights is None else weights[:, None].expand(-1, self.channels).unbind()
+        self.inputs: dict[tuple, Tensor] = {}
+        self.norms: list[Any] = []
+        self.statistics: list[Tensor] = []
+        # Batch norm with a momentum of one leaves the batch's own statistics here.
+        learning = [unit.norm for chain in chains for unit in chain.units if unit.norm and unit.norm.training]
+        self.blank = learning[0].running_mean.new_zeros(2 * len(learning) * self.channels) if learning else None
+
+    def _input(self, group: Sequence[Chain], rectified: bool) -> Tensor:
+        key = (rectified, *(id(chain.x) for chain in group))
+        if key not in self.inputs:
+            self.inputs[key] = self._input(group, False).relu() if rectified else _joined([c.x for c in group], 1)
+        return self.inputs[key]
+
+    def run(self, group: Sequence[Chain], dropout: float) -> Tensor:
+        weights = None if self.weights is None else _joined([self.weights[chain.term] for chain in group])
+        levels = list(zip(*(chain.units for chain in group)))
+        x = self._input(group, levels[0][0].mixer is not None)
+        for depth, units in enumerate(levels):
+            x = _convolve(x.relu() if depth else x, units, dropout)
+            if units[0].norm is not None:
+                x = self._normalise(x, [unit.norm for unit in units], weights if units is levels[-1] else None)
+            elif weights is not None:
+                x = x * weights[:, None, None].to(x.dtype)
+        return x
+
+    def _normalise(self, x: Tensor, norms: list[Any], weights: Tensor | None) -> Tensor:
+        """The mixture's weights are folded into the batch norm's."""
+        first, scale, shift = norms[0], weights, None
+        if first.affine:
+            scale, shift = (_joined([getattr(norm, name) for norm in norms]) for name in ("weight", "bias"))
+            if weights is not None:
+                scale, shift = scale * weights, shift * weights
+        if not first.training or self.blank is None:
+            running = (_joined([getattr(norm, name) for norm in norms]) for name in ("running_mean", "running_var"))
+            return F.batch_norm(x, *running, scale, shift, False, 0.0, first.eps)
+        start = 2 * len(self.norms) * self.channels
+        mean, variance = self.blank[start : start + 2 * x.shape[1]].chunk(2)
+        self.norms += norms
+        for pair in zip(mean.split(self.channels), variance.split(self.channels)):
+            self.statistics += pair
+        return F.batch_norm(x, mean, variance, scale, shift, True, 1.0, first.eps)
+
+    @torch.no_grad()
+    def update_statistics(self) -> None:
+        for momentum in {norm.momentum for norm in self.norms}:
+            chosen = [index for index, norm in enumerate(self.norms) if norm.momentum == momentum]
+            running = [x for i in chosen for x in (self.norms[i].running_mean, self.norms[i].running_var)]
+            torch._foreach_lerp_(running, [x for i in chosen for x in self.statistics[2 * i : 2 * i + 2]], momentum)
+        if self.norms:
+            torch._foreach_add_([norm.num_batches_tracked for norm in self.norms], 1)
+
+
+def _convolve(x: Tensor, units: Sequence[Unit], dropout: float) -> Tensor:
+    unit, count = units[0], len(units)
+    if unit.kind == IDENTITY:
+        return F.dropout(x, dropout) if dropout else x
+    if unit.kind == MAX_POOL:
+        return F.max_pool2d(x, 3, unit.stride, 1)
+    if unit.kind == AVERAGE_POOL:
+        return F.avg_pool2d(x, 3, unit.stride, 1, count_include_pad=False)
+    if isinstance(unit.mixer, tuple):
+        inputs = (x, F.pad(x, (0, 1, 0, 1))[:, :, 1:, 1:])
+        mixers = map(_joined, zip(*(other.mixer for other in units)))
+        halves = [F.conv2d(part, mixer, stride=2, groups=count) for part, mixer in zip(inputs, mixers)]
+        return torch.cat([half.unflatten(1, (count, -1)) for half in halves], 2).flatten(1, 2)
+    if unit.filter is not None:
+        filters = _joined([other.filter for other in units])
+        x = F.conv2d(x, filters, None, unit.stride, unit.padding, unit.dilation, x.shape[1])
+    return F.conv2d(x, _joined([other.mixer for other in units]), groups=count)
