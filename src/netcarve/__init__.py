@@ -28,7 +28,7 @@ def __getattr__(name: str) -> Any:
     """Import on first use: PyTorch takes seconds to load, and `netcarve --help` must not wait for it."""
     if name in __all__:
         return getattr(importlib.import_module("netcarve.api"), name)
-    if name in ("engine", "methods", "schedules", "space"):
+    if name in ("engine", "methods", "models", "schedules", "space"):
         return importlib.import_module(f"netcarve.{name}")
     raise AttributeError(f"module 'netcarve' has no attribute {name!r}")
 

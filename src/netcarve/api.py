@@ -16,6 +16,9 @@ Place = str | os.PathLike[str]
 def search(
     data: Place,
     *,
+    method: str | None = None,
+    space: str | None = None,
+    options: Mapping[str, Any] | None = None,
     out: Place | None = None,
     time: str | float | None = None,
     epochs: int | None = None,
@@ -33,7 +36,8 @@ def search(
 ) -> Run:
     """Find, train and export the best network for `data` within the limits.
 
-    The arguments are the flags of `netcarve search`. Amounts may be text ("10m", "15M", "4GB") or numbers
+    The arguments are the flags of `netcarve search`, and `options` is its --set.
+    Amounts may be text ("10m", "15M", "4GB") or numbers
     (seconds, counts, bytes). Bad input raises `netcarve.InputError`.
     """
     return _start(**locals(), arch=None)
@@ -41,8 +45,9 @@ def search(
 
 def train(
     data: Place,
-    arch: Place | Mapping[str, Any],
+    arch: Place | Mapping[str, Any] | tuple,
     *,
+    options: Mapping[str, Any] | None = None,
     out: Place | None = None,
     time: str | float | None = None,
     epochs: int | None = None,
@@ -60,8 +65,8 @@ def train(
 ) -> Run:
     """Train one network from scratch and export it.
 
-    `arch` is an `Architecture`, its file, a run folder, or "default" for a sound network scaled to the
-    limits. The other arguments are those of `search`.
+    `arch` is an `Architecture`, its file, a run folder, a genotype, a published name such as "PDARTS", or
+    "default" for a sound network scaled to the limits. The other arguments are those of `search`.
     """
     return _start(**locals())
 

@@ -3,19 +3,17 @@
 import csv
 import json
 import sys
-import time as clock
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
 from netcarve.cli import options as o
-from netcarve.display.text import csv_cell, printable
+from netcarve.cli import pdarts
+from netcarve.cli.running import show, started_job
+from netcarve.display.text import csv_cell
 from netcarve.errors import InputError
 from netcarve.version import VERSION
 
-_STARTED = clock.monotonic()  # --time covers the imports too
 app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
@@ -24,29 +22,13 @@ app = typer.Typer(
 )
 
 
-def _show(lines: Iterable[str], file: Any = None) -> None:
-    for line in lines:
-        print(printable(line), file=file)
+def _start(
+    out: str | None, resume: str | None, overwrite: bool, audit: bool, options: list[str] | None, **asked: Any
+) -> None:
+    with started_job(audit) as job:
+        from netcarve.job.request import make_request, parse_options
 
-
-@contextmanager
-def _job(audit: bool) -> Iterator[Any]:
-    try:
-        from netcarve.display.progress import showing_progress
-        from netcarve.job.runner import Job
-
-        with showing_progress() as listener:
-            yield Job(listener, audit, _STARTED)
-    except KeyboardInterrupt as interruption:
-        _show([str(interruption) or "Interrupted before any work was done. Repeat the command."], sys.stderr)
-        raise typer.Exit(130) from None
-
-
-def _start(out: str | None, resume: str | None, overwrite: bool, audit: bool, **asked: Any) -> None:
-    with _job(audit) as job:
-        from netcarve.job.request import make_request
-
-        job.start(make_request(**asked), out, resume, overwrite)
+        job.start(make_request(**asked, options=parse_options(options or ())), out, resume, overwrite)
 
 
 @app.callback(invoke_without_command=True)
@@ -64,6 +46,13 @@ def netcarve(
 @app.command()
 def search(
     data: o.Data,
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="carve (the default), darts, pcdarts or pdarts.")
+    ] = None,
+    space: Annotated[
+        str | None, typer.Option(metavar="NAME", help="elastic or darts. By default, the method's own.")
+    ] = None,
+    options: o.Set = None,
     out: o.Out = None,
     time: o.Time = None,
     epochs: o.Epochs = None,
@@ -85,7 +74,11 @@ def search(
 @app.command()
 def train(
     data: o.Data,
-    arch: Annotated[str, typer.Option(metavar="FILE|NAME", help="An architecture.json, a run folder, or 'default'.")],
+    arch: Annotated[
+        str,
+        typer.Option(metavar="FILE|NAME", help="A file, a run folder, a genotype, PDARTS, DARTS_V2... or 'default'."),
+    ],
+    options: o.Set = None,
     out: o.Out = None,
     time: o.Time = None,
     epochs: o.Epochs = None,
@@ -113,7 +106,7 @@ def resume(
     audit: o.Audit = False,
 ) -> None:
     """Carry on an interrupted run."""
-    with _job(audit) as job:
+    with started_job(audit) as job:
         from netcarve.job.folder import RunFolder
 
         job.resume(RunFolder(run), device, memory, data)
@@ -134,7 +127,7 @@ def evaluate(
     from netcarve.job.run import Run
 
     found = usage.evaluate(Run(run), data, split, device)
-    _show((f"Warning: {warning}" for warning in found["warnings"]), sys.stderr)
+    show((f"Warning: {warning}" for warning in found["warnings"]), sys.stderr)
     line = f"Accuracy {found['accuracy']:.2%} on {found['samples']:,} pictures (split: {found['split']})."
     print(json.dumps(found) if as_json else line)
 
@@ -161,7 +154,7 @@ def predict(
         cells = [(csv_cell(row["file"]), csv_cell(row["class"]), row["probability"]) for row in rows]
         csv.writer(sys.stdout, lineterminator="\n").writerows([("file", "class", "probability"), *cells])
     else:
-        _show(f"{row['file']}: {row['class']} ({row['probability']:.0%})" for row in rows)
+        show(f"{row['file']}: {row['class']} ({row['probability']:.0%})" for row in rows)
     if errors:
         more = f"; and {len(errors) - 10} more" if len(errors) > 10 else ""
         raise InputError(f"{'; '.join(errors[:10])}{more}. Check the path, or convert to JPEG or PNG.")
@@ -169,7 +162,7 @@ def predict(
 
 @app.command()
 def inspect(
-    target: Annotated[str, typer.Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder or an architecture.json.")],
+    target: Annotated[str, typer.Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder, or what --arch takes.")],
     as_json: o.Json = False,
 ) -> None:
     """Show what netcarve sees in data, a run or an architecture."""
@@ -177,7 +170,7 @@ def inspect(
     from netcarve.job import inspection
 
     facts = inspection.inspect(target)
-    _show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.inspected(facts, target))
+    show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.inspected(facts, target))
 
 
 @app.command()
@@ -187,4 +180,7 @@ def doctor(as_json: o.Json = False) -> None:
     from netcarve.job import inspection
 
     facts = inspection.examine_machine()
-    _show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.machine(facts))
+    show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.machine(facts))
+
+
+app.add_typer(pdarts.app, name="pdarts")

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Data = Annotated[
-    str, Argument(metavar="DATA", help="A folder of class folders, IDX or CIFAR binary files, an .npz file, or 'demo'.")
+    str, Argument(metavar="DATA", help="A folder of class folders, IDX or CIFAR files, an .npz file, or 'demo'.")
 ]
 RunPath = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")]
@@ -21,4 +21,5 @@ Memory = Annotated[str | None, Option(metavar="4GB", help="The most memory to us
 Resume = Annotated[str | None, Option(metavar="auto", help="Carry on the run in --out if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is in --out.")]
 Audit = Annotated[bool, Option("--audit", help="List a few steps' operations, device copies and waits.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An option of the method or the space.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -10,6 +10,7 @@ import numpy as np
 
 from netcarve.data import pictures
 from netcarve.data.dataset import SPLIT_NAMES, Part, Source, Wanted, listing, natural_order
+from netcarve.data.pickles import text
 from netcarve.errors import InputError
 
 _ROLES = {
@@ -50,7 +51,7 @@ def read_npz(path: Path, wanted: Wanted) -> Source:
     if not found or any(len(pair) < 2 for pair in found.values()):
         held = listing([info.filename.removesuffix(".npy") for info in members.values()]) or "nothing"
         raise InputError(f"{path} needs pictures and labels for each split, but holds {held}. {_NPZ_HELP}")
-    names = next(([_text(name) for name in arrays[key].ravel()] for key in _NAME_KEYS if key in arrays), None)
+    names = next(([text(name) for name in arrays[key].ravel()] for key in _NAME_KEYS if key in arrays), None)
     pairs = {split: (found[split][0], found[split][1]) for split in sorted(found)}
     return Source(".npz file", to_parts(pairs, names, wanted, path))
 
@@ -108,10 +109,6 @@ def _bytes(images: np.ndarray, origin: Path) -> np.ndarray:
     return result
 
 
-def _text(value: object) -> str:
-    return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)
-
-
 def _labels(labels: np.ndarray, names: Sequence[str] | None, origin: Path) -> tuple[np.ndarray, list[str]]:
     numeric = labels.dtype.kind in "buif"
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -131,7 +128,7 @@ def _labels(labels: np.ndarray, names: Sequence[str] | None, origin: Path) -> tu
             )
         return labels.astype(np.int64), list(names)
     values, codes = np.unique(labels.astype(np.int64) if numeric else labels, return_inverse=True)
-    texts = [_text(value) for value in values]
-    ordered = natural_order(set(texts))
+    names = [text(value) for value in values]
+    ordered = natural_order(set(names))
     position = {name: index for index, name in enumerate(ordered)}
-    return np.array([position[text] for text in texts])[codes], ordered
+    return np.array([position[name] for name in names])[codes], ordered

@@ -19,10 +19,13 @@ class Augmentation:
     mirror: bool = False
     shift: int = 0  # pixels each way
     erase: float = 0.0  # the share of pictures that lose a patch
+    cutout: int = 0  # the side of a square that every picture loses
+    classic: bool = False  # as in the DARTS papers: shifts bring in black, not a reflection
 
     def __str__(self) -> str:
         parts = ["mirror"] * self.mirror + [f"shift {self.shift} px"] * bool(self.shift)
-        return ", ".join(parts + [f"erase {self.erase:.0%}"] * bool(self.erase)) or "none"
+        parts += [f"erase {self.erase:.0%}"] * bool(self.erase) + [f"cutout {self.cutout} px"] * bool(self.cutout)
+        return ", ".join(parts) or "none"
 
 
 def parse_kinds(text: str) -> tuple[str, ...] | None:

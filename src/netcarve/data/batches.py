@@ -1,5 +1,6 @@
 """Batches, made whole from pictures that stay resident as bytes."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,16 @@ class Feed:
 
     def __len__(self) -> int:
         return len(self.split)
+
+    def take(self, positions: np.ndarray) -> "Feed":
+        """A feed of some of these pictures, which are not copied."""
+        part = copy.copy(self)
+        part.split = self.split.take(positions)
+        return part
+
+    def some(self, count: int) -> "Feed":
+        """At most `count` pictures, the same every time."""
+        return self.take(np.random.default_rng(0).permutation(len(self))[:count])
 
     def _upload(self, values: Tensor) -> Tensor:
         if self.device.type == "cuda" and values.is_cpu:
@@ -74,32 +85,55 @@ class Feed:
             mirrored = (starts_mirrored[positions] + epochs) % 2 * augmentation.mirror
             yield self._augmented(positions, mirrored, augmentation, np.random.default_rng([seed, 4, step]))
 
+    def batches_per_epoch(self, size: int) -> int:
+        """A last batch of one picture, which batch norm may refuse, joins the one before."""
+        return max(1, -(-(len(self) - 1) // size))
+
+    def of_epoch(self, size: int, augmentation: Augmentation, seed: Sequence[int], epoch: int, index: int) -> Batch:
+        """A batch of an epoch that ends with a short one. Past its end, the pictures are shuffled again."""
+        lap, index = divmod(index, count := self.batches_per_epoch(size))
+        order = np.random.default_rng([*seed, 6, epoch, lap]).permutation(len(self))
+        positions = order[index * size : (index + 1) * size if index + 1 < count else None]
+        random = np.random.default_rng([*seed, 7, epoch, lap, index])
+        return self._augmented(
+            positions, random.integers(2, size=len(positions)) * augmentation.mirror, augmentation, random
+        )
+
     def _augmented(
         self, positions: np.ndarray, mirrored: np.ndarray, augmentation: Augmentation, random: np.random.Generator
     ) -> Batch:
         count, (_, height, width, channels) = len(positions), self._store.shape
         erased = random.random((count, 1)) < augmentation.erase
 
-        def sources(side: int) -> np.ndarray:
+        def shifted(side: int) -> np.ndarray:
             reach = min(augmentation.shift, side - 1)
-            shifted = np.abs(np.arange(side) + random.integers(-reach, reach + 1, (count, 1)))
-            return np.minimum(shifted, 2 * (side - 1) - shifted)  # reflected at both edges
+            return np.arange(side) + random.integers(-reach, reach + 1, (count, 1))
+
+        def reflected(places: np.ndarray) -> np.ndarray:
+            return np.minimum(np.abs(places), 2 * (places.shape[1] - 1) - np.abs(places))
 
         def in_patch(side: int) -> np.ndarray:
+            if half := augmentation.cutout // 2:
+                return np.abs(np.arange(side) + 0.5 - random.integers(side, size=(count, 1))) < half
             return erased & (np.abs(np.arange(side) + 0.5 - random.random((count, 1)) * side) < ERASED_SIDE * side / 2)
 
-        lines, columns = self.split.rows[positions, None] * height + sources(height), sources(width)
-        columns = np.where(mirrored[:, None], columns[:, ::-1], columns)
-        columns = (columns[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
+        down, across = shifted(height), shifted(width)
+        across = np.where(mirrored[:, None], across[:, ::-1], across)
+        lines = self.split.rows[positions, None] * height + reflected(down)
+        columns = (reflected(across)[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
         parts = [self.split.labels[positions, None], lines, columns]
-        if augmentation.erase:
+        if augmentation.classic:
+            parts += [down == reflected(down), (across == reflected(across)).repeat(channels, 1)]
+        if augmentation.erase or augmentation.cutout:
             parts += [in_patch(height), in_patch(width).repeat(channels, 1)]
         plan = self._upload(torch.from_numpy(np.concatenate(parts, 1, dtype=np.int64)))
-        labels, sent_lines, sent_columns, *patch = plan.split([part.shape[1] for part in parts], 1)
+        labels, sent_lines, sent_columns, *edges = plan.split([part.shape[1] for part in parts], 1)
+        masks = [rows.float()[:, :, None] * along.float()[:, None] for rows, along in zip(edges[::2], edges[1::2])]
 
         wanted = torch.from_numpy(lines) if self._store.is_cpu else sent_lines
         pixels = self._upload(self._store.view(-1, width * channels).index_select(0, wanted.flatten()))
-        x = self._normalise(pixels.view(count, height, -1).gather(2, sent_columns[:, None].expand(-1, height, -1)))
-        if patch:
-            x.mul_((patch[0].float()[:, :, None] * patch[1].float()[:, None]).neg_().add_(1))
+        pixels = pixels.view(count, height, -1).gather(2, sent_columns[:, None].expand(-1, height, -1))
+        x = self._normalise(masks.pop(0).mul_(pixels) if augmentation.classic else pixels)
+        if masks:
+            x.mul_(masks[0].neg_().add_(1))
         return self._pictures(x), labels.flatten().contiguous()

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from netcarve.data import binary, folders
+from netcarve.data import cifar, folders, idx
 from netcarve.data.arrays import read_npz
 from netcarve.data.dataset import Source, Wanted, listing
 from netcarve.errors import InputError
@@ -28,27 +28,25 @@ def read_source(data: str | os.PathLike[str], wanted: Wanted, threads: int = 1) 
     path = KNOWN.get(place, Path(place))
     if path.is_dir():
         return _read_files(path, wanted) or folders.read_folders(path, wanted, threads)
-    if binary.is_idx(path):
-        return binary.read_idx([path], wanted)
-    if binary.is_cifar(path):
-        return binary.read_cifar([path], wanted)
+    if idx.is_idx(path):
+        return idx.read_idx([path], wanted)
+    if cifar.is_cifar(path):
+        return cifar.read_cifar([path], wanted)
     if path.suffix.lower() == ".npz":
         return read_npz(path, wanted)
     raise InputError(
         f"{path} is not a kind of data that netcarve reads. Give a folder of class folders (unpack an "
-        "archive first), a folder of IDX or CIFAR binary files, or an .npz file."
+        "archive first), a folder of IDX or CIFAR files, or an .npz file."
     )
 
 
 def _read_files(folder: Path, wanted: Wanted, depth: int = 2) -> Source | None:
     """Read a data set kept in a few files, perhaps a folder or two down, as archives unpack."""
     inside = folders.entries(folder)
-    if files := [path for path in inside if binary.is_idx(path)]:
-        return binary.read_idx(files, wanted)
-    if files := [path for path in inside if binary.is_cifar(path)]:
-        return binary.read_cifar(files, wanted)
-    if any(path.name == "data_batch_1" for path in inside):
-        raise InputError(f"{folder} holds CIFAR's Python version, which is pickled. Use its binary version.")
+    if files := [path for path in inside if idx.is_idx(path)]:
+        return idx.read_idx(files, wanted)
+    if files := [path for path in inside if cifar.is_cifar(path)]:
+        return cifar.read_cifar(files, wanted)
     below = [path for path in inside if path.is_dir()]
     archives = [path for path in inside if path.suffix.lower() == ".npz"]
     if len(archives) == 1 and not below:

@@ -32,6 +32,7 @@ class Progress:
         self.accuracy: float | None = None
         self.left: float | None = None
         self._shown_at = -math.inf
+        self.worded = False  # by the run itself, whose lines then say how far it is
 
     def __call__(self, event: dict[str, Any]) -> None:
         kind, lines = event["event"], []
@@ -43,6 +44,15 @@ class Progress:
             lines, self._shown_at = [f"Resumed at step {event['step']:,}."], -math.inf
         elif kind == "winner":
             lines = [f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."]
+        elif kind == "stage":
+            lines, self.accuracy = summaries.stage(event), None
+        elif kind == "picked":
+            lines, self.accuracy = (
+                [f"Picked a network of {format_count(event['macs'])} MACs, to train from scratch."],
+                None,
+            )
+        elif kind == "lines":
+            lines, self.worded = event["lines"], True
         elif kind == "audit":
             lines = [f"Audit of {event['steps']} training steps:", *event["report"].splitlines()]
         elif kind == "result":
@@ -59,7 +69,7 @@ class Progress:
         for line in lines:
             self.screen.write(line)
         due = kind == "progress" and event["seconds"] - self._shown_at >= self.screen.refresh_seconds
-        if due or kind in ("phase", "accuracy"):
+        if (due or kind in ("phase", "accuracy")) and not (self.worded and type(self.screen) is Lines):
             self._shown_at = event["seconds"]
             self.screen.status(self._status(), self.fraction)
 

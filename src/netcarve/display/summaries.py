@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.display.text import labelled, table
-from netcarve.models import elastic
+from netcarve.models.catalogue import SPACES
 from netcarve.units import format_bytes, format_count, format_seconds
 
 Facts = dict[str, Any]
@@ -35,6 +35,7 @@ def settings(facts: Facts) -> list[str]:
         device += f", {runtime['kernels'] if native else 'PyTorch'} kernels"
     rows = [
         ("data", _pictures(facts["data"], facts["data"]["classes"])),
+        *[("method", f"{facts['method']} in the {facts['space']} space")] * (facts["method"] not in ("carve", "train")),
         ("limit", facts["limits"]),
         (
             "budget",
@@ -47,19 +48,37 @@ def settings(facts: Facts) -> list[str]:
     return [*facts["notes"], f"Run folder: {facts['folder']}", *labelled(rows)]
 
 
+def stage(facts: Facts) -> list[str]:
+    parts = [f"{value} {name}" for name, value in facts["options"].items() if name != "partial"]
+    parts += [f"{facts['candidates']} candidates to a choice", f"{format_count(facts['weights'])} weights"]
+    title = f"Stage {facts['stage']} of {facts['stages']}" if facts["stages"] > 1 else "Supernet"
+    return [f"{title}: {', '.join(parts)}."]
+
+
+def _layers(facts: Facts) -> list[tuple[str, str]]:
+    return SPACES[facts["space"]].describe(facts["architecture"])
+
+
 def result(facts: Facts, folder: Path) -> list[str]:
+    if not facts["trained"]:
+        return [
+            f"Found in {format_seconds(facts['seconds'])}:",
+            *labelled([*_layers(facts), ("cost", _cost(facts)), ("genotype", str(folder / "genotype.txt"))]),
+            *_warnings(facts["warnings"]),
+            f"Next: netcarve pdarts train --arch {shlex.quote(str(folder))} --tmp_data_dir DATA --auxiliary --cutout",
+        ]
     accuracy = ", ".join(
         f"{value:.1%} {split} ({facts['samples'][split]:,} pictures)"
         for split, value in facts["accuracy"].items()
         if value is not None
     )
     rows = [
-        *elastic.describe(facts["architecture"]),
+        *_layers(facts),
         ("cost", f"{_cost(facts)}, {facts['latency_ms']:.2g} ms a picture in PyTorch on one CPU thread"),
         ("accuracy", accuracy),
         ("model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"),
     ]
-    verb = "Found and trained" if facts["method"] == "carve" else "Trained"
+    verb = "Trained" if facts["method"] == "train" else "Found and trained"
     return [
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
         *labelled(rows),
@@ -73,10 +92,11 @@ def inspected(facts: Facts, target: str) -> list[str]:
         unfinished = [f"An unfinished run. Carry on with: netcarve resume {shlex.quote(target)}"]
         return result(facts, Path(target)) if facts["finished"] else unfinished
     if facts["kind"] == "architecture":
-        rows = elastic.describe(facts["architecture"])
+        rows = _layers(facts)
         if "macs" in facts:
-            rows.append(("cost", f"{_cost(facts)} for {'x'.join(map(str, facts['input_shape']))} inputs"))
-        return labelled(rows)
+            task = f"{'x'.join(map(str, facts['input_shape']))} inputs and {facts['classes']} classes"
+            rows.append(("cost", f"{facts['macs']:,} MACs, {facts['params']:,} parameters for {task}"))
+        return labelled(rows) + [facts[key] for key in ("genotype",) if key in facts]
     counts = [[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])]
     aside = " and ".join(facts["set_aside"])
     return [

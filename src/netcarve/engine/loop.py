@@ -5,7 +5,7 @@ import inspect
 import itertools
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -162,6 +162,20 @@ class Engine:
             if not isinstance(self.state.dataloader, Iterator):
                 self._batches = None  # lets a loader's workers go
         return self.state
+
+    @contextmanager
+    def stepping(self) -> Iterator[Callable[[Any], Any]]:
+        """For an engine that takes turns with another: gives a function that runs one iteration on a batch."""
+
+        def step(batch: Any) -> Any:
+            self.state.batch, self.state.iteration = batch, self.state.iteration + 1
+            self.fire_event(Events.ITERATION_STARTED)
+            self.state.output = self.process_function(self, batch)
+            self.fire_event(Events.ITERATION_COMPLETED)
+            return self.state.output
+
+        with getattr(self.process_function, "running", nullcontext)(self):
+            yield step
 
     def _prepare(self, data: Any, max_epochs: int | None, max_iters: int | None, length: int | None) -> None:
         if max_epochs is not None and max_iters is not None:

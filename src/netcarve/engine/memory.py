@@ -67,37 +67,42 @@ def plan_memory(
     forward = Forward(model, amp_mode=amp_mode)
     loss = (lambda x, y_pred, y: loss_fn(y_pred, y)) if loss_fn else own_loss(model)
     allowed = math.inf if memory is None else parse_bytes(memory, "memory")
-    with mode(model, training=True), scratch_buffers(model), scratch_random(device), torch.enable_grad():
-        smallest = min(batch_size, 2 if has_batch_norm(model) else 1)
-        peaks, most = {}, math.inf
-        if can_recompute(model):
-            peaks[True] = _peak_by_size(forward, loss, example, True, device, most)
-            # Without recomputing, even a few samples might break the limit that is being planned for.
-            most = min(free_memory(device), allowed - used_memory(device)) / 2
-        with suppress(_TooLarge):
-            peaks[False] = _peak_by_size(forward, loss, example, False, device, most)
-    host.release_memory()
-    used = used_memory(device)
-    budget = int(min(used + free_memory(device), allowed))
     weights = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     whole_batch = sum(x.nbytes for x in nested.tensors_in(example)) * batch_size // nested.batch_size(example)
-    fixed = used + reserve + 2 * weights + whole_batch + WORKSPACE
+    peaks: dict[bool, Callable[[int], int]] = {}
 
-    def plan(micro_batch: int, recompute: bool) -> MemoryPlan:
-        return MemoryPlan(micro_batch, recompute, fixed + peaks[recompute](micro_batch), budget)
+    def measured() -> Callable[[int, bool], MemoryPlan]:
+        host.release_memory()
+        used = used_memory(device)
+        fixed, budget = used + reserve + 2 * weights + whole_batch + WORKSPACE, min(used + free_memory(device), allowed)
+        return lambda size, recompute: MemoryPlan(size, recompute, fixed + peaks[recompute](size), int(budget))
 
+    with mode(model, training=True), scratch_buffers(model), scratch_random(device), torch.enable_grad():
+        smallest, recomputes = min(batch_size, 2 if has_batch_norm(model) else 1), can_recompute(model)
+        # Without recomputing, even a few samples might break the limit that is being planned for.
+        most = min(free_memory(device), allowed - used_memory(device)) / 2 if recomputes else math.inf
+        with suppress(_TooLarge):
+            peaks[False] = _peak_by_size(forward, loss, example, False, device, most)
+        if peaks and _fits(whole := measured()(batch_size, False)):
+            return whole
+        if recomputes:
+            host.release_memory()
+            peaks[True] = _peak_by_size(forward, loss, example, True, device, math.inf)
+    plan = measured()
     sizes = sorted({max(smallest, -(-batch_size // n)) for n in range(1, batch_size + 1)}, reverse=True)
     # Recomputing comes before splitting, because it leaves the numbers as they are.
-    ways = sorted(peaks)
-    plans = [plan(batch_size, ways[0]), *(min((plan(size, way) for way in ways), key=_peak) for size in sizes)]
-    for candidate in plans:
-        if candidate.peak * MARGIN <= budget:
-            return candidate
+    plans = [min((plan(size, way) for way in sorted(peaks)), key=_peak) for size in sizes]
+    if fitting := next(filter(_fits, plans), None):
+        return fitting
     raise InputError(
         f"This run needs about {format_bytes(plans[-1].peak * MARGIN * 1.02)} on {device}, even with "
-        f"{smallest} sample{'s' * (smallest > 1)} at a time, but may use only {format_bytes(budget)}. "
+        f"{smallest} sample{'s' * (smallest > 1)} at a time, but may use only {format_bytes(plans[-1].budget)}. "
         "Allow more memory, or use a smaller input size or network."
     )
+
+
+def _fits(plan: MemoryPlan) -> bool:
+    return plan.peak * MARGIN <= plan.budget
 
 
 def _peak(plan: MemoryPlan) -> int:
@@ -147,17 +152,21 @@ class _LiveBytes(TorchDispatchMode):
         super().__init__()
         self.most = most
         self.timeline: list[int] = []
-        self.alive: dict[int, int] = {}
+        self.alive = 0
+
+    def _free(self, size: int) -> None:
+        self.alive -= size
 
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if not any(output.alias_info for output in function._schema.returns):
             given = {id(x.untyped_storage()) for x in nested.tensors_in(args) if not x.is_sparse}
             for tensor in nested.tensors_in(result):
-                if not tensor.is_sparse and (key := id(storage := tensor.untyped_storage())) not in given:
-                    self.alive[key] = storage.nbytes()
-                    weakref.finalize(storage, self.alive.pop, key, None)
-        self.timeline.append(sum(list(self.alive.values())))
+                if not tensor.is_sparse and id(storage := tensor.untyped_storage()) not in given:
+                    given.add(id(storage))
+                    self.alive += storage.nbytes()
+                    weakref.finalize(storage, self._free, storage.nbytes())
+        self.timeline.append(self.alive)
         if self.timeline[-1] > self.most:
             raise _TooLarge
         return result

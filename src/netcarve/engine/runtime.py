@@ -43,6 +43,7 @@ class Runtime:
                 stack.enter_context(torch.cuda.device(device))
                 change(torch.backends.cudnn, "benchmark", False)  # a supernet has too many shapes to tune
                 change(torch.backends.cudnn, "deterministic", self.deterministic)
+                change(torch.backends.cudnn, "allow_tf32", self.precision != "fp32")
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             for kind in {"cpu", device.type} & {"cpu", "cuda"}:

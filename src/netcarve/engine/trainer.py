@@ -42,12 +42,16 @@ def create_supervised_trainer(
     schedule_unit: str = "step",
     micro_batch: int | None = None,
     recompute: bool = False,
+    max_grad_norm: float | None = None,
+    differentiate: Callable[[Callable[[Any], Tensor], Any], Tensor] | None = None,
 ) -> Engine:
     """An engine that trains `model` on `(inputs, targets)` batches. Its output is the detached loss.
 
     Without `loss_fn`, the model's own `loss(inputs, outputs, targets)` is used. `schedule` is a function
     from the step (or the epoch, by `schedule_unit`) to the learning rate, or a torch scheduler.
     `micro_batch` and `recompute` start as lean as running out of memory would otherwise make it.
+    `differentiate(backward, batch)` replaces a step's one pass: it leaves gradients and returns the loss, and
+    each `backward(batch)` that it calls adds a batch's gradients and returns its loss.
 
     `deterministic` and `scaler` hold their places in Ignite's order and change nothing: a resumed run
     always replays its data, and mixed precision is bfloat16, which needs no loss scaling.
@@ -60,6 +64,7 @@ def create_supervised_trainer(
     placement = Placement(model, device, (loss_fn,), optimizer)
     placement.move()
     step = _Step(forward, loss_fn, placement, rates, recovery, output_transform, gradient_accumulation_steps)
+    step.max_grad_norm, step.differentiate = max_grad_norm, differentiate
     engine = Engine(step)
     engine.add_event_handler(Events.EPOCH_COMPLETED, rates.after_epoch)
     engine.add_event_handler(Events.ITERATION_COMPLETED(every=CHECK_EVERY), step.guard.poll)
@@ -111,6 +116,9 @@ class _Rates:
 
 
 class _Step:
+    max_grad_norm: float | None
+    differentiate: Callable[..., Tensor] | None
+
     def __init__(
         self,
         forward: Forward,
@@ -160,10 +168,14 @@ class _Step:
                 buffers.restore()
             set_random_state(drawn, device)
 
+        def work() -> tuple[Tensor, Any]:
+            if self.differentiate is None:
+                return self._gradients(batch, device)
+            loss = self.differentiate(lambda other: self._gradients(other, device)[0], batch)
+            return loss, loss
+
         try:
-            loss, output = self.recovery.run(
-                lambda: self._gradients(batch, device), undo, lambda: nested.batch_size(batch), device
-            )
+            loss, output = self.recovery.run(work, undo, lambda: nested.batch_size(batch), device)
         finally:
             for parameter, gradient in held:
                 parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
@@ -214,6 +226,8 @@ class _Step:
 
     def _update(self, device: torch.device) -> None:
         try:
+            if self.max_grad_norm is not None:
+                nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm, foreach=device.type == "cpu" or None)
             self.guard.step(self.optimizer)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -28,7 +28,8 @@ class _Normalised(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.network((x - self.mean) / self.std)
+        outputs = self.network((x - self.mean) / self.std)
+        return outputs[0] if isinstance(outputs, tuple | list) else outputs
 
 
 def export(

@@ -10,59 +10,71 @@ from netcarve.data.dataset import Dataset
 from netcarve.engine import host
 from netcarve.errors import NetcarveError
 from netcarve.export.bundle import export, load_model
-from netcarve.files import write_json
+from netcarve.files import write_bytes, write_json
 from netcarve.job import run
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
 from netcarve.job.settings import Settings
 from netcarve.job.usage import as_input, measure_accuracy
 from netcarve.latency.measure import torch_latency_ms
-from netcarve.methods.fixed import TrainOne
+from netcarve.methods.context import Work
+from netcarve.models.catalogue import SPACES
 from netcarve.space import cost
 
 _EXAMPLES = 2
 
 
 def deliver(
-    folder: RunFolder, settings: Settings, data: Dataset, method: TrainOne, network: nn.Module, journal: Journal
+    folder: RunFolder, settings: Settings, data: Dataset, work: Work, network: nn.Module | None, journal: Journal
 ) -> None:
-    facts, device = settings.data, torch.device(settings.runtime.device)
+    facts, kind, findings = settings.data, SPACES[settings.space], work.findings()
     journal.emit("phase", phase="export")
     host.release_memory()
-    counted = cost(network, facts.input_shape)
+    work.architecture.save(
+        folder.architecture, space=settings.space, input_shape=facts.input_shape, classes=len(facts.classes)
+    )
+    if "genotype" in (spelling := kind.spelling(work.architecture)):
+        write_bytes(folder.genotype, f"{spelling['genotype']}\n".encode())
+    if network is None:
+        counted = kind(facts.task, settings.limits).cost(work.architecture)
+        measured = {**counted._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
+    else:
+        measured = _ship(folder, settings, data, network, journal)
+    result: dict[str, Any] = {
+        "format": run.FORMAT,
+        "method": settings.method,
+        "space": settings.space,
+        "trained": network is not None,
+        "architecture": dict(work.architecture),
+        **spelling,
+        **measured,
+        "seconds": round(journal.stopwatch.spent, 1),
+        "epochs": round(work.step * settings.recipe.batch_size / len(data.train), 2),
+        "classes": facts.classes,
+        "samples": facts.samples,
+        "front": [],
+        **findings,
+        "warnings": journal.warnings,
+    }
+    journal.emit("finished", accuracy=result["accuracy"], **spelling)
+    write_json(folder.result, result)  # last of all: this file is what makes a run finished
+
+
+def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
+    facts, device = settings.data, torch.device(settings.runtime.device)
+    export(folder.model, network, facts.mean, facts.std, facts.classes, as_input(data.train.some(_EXAMPLES).pixels()))
+    model = load_model(folder.model)
+    counted = cost(model, facts.input_shape)
     if settings.limits.use(counted) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
-    examples = as_input(data.train.some(_EXAMPLES).pixels())
-    export(folder.model, network, facts.mean, facts.std, facts.classes, examples)
-    method.architecture.save(
-        folder.architecture, space="elastic", input_shape=facts.input_shape, classes=len(facts.classes)
-    )
-
-    model = load_model(folder.model)
     latency = torch_latency_ms(model, facts.input_shape)
     accuracy = {
         name: measure_accuracy(model, split, device, settings.memory.micro_batch) if len(split) else None
         for name, split in (("validation", data.validation), ("test", data.test))
     }
-    _warn_if_near_chance(accuracy["validation"] or 0.0, data, journal)
-    result: dict[str, Any] = {
-        "format": run.FORMAT,
-        "method": settings.method,
-        "architecture": dict(method.architecture),
-        "params": counted.params,
-        "macs": counted.macs,
-        "latency_ms": latency,
-        "latency_runtime": "torch",
-        "seconds": round(journal.stopwatch.spent, 1),
-        "epochs": round(method.training.step * settings.recipe.batch_size / len(data.train), 2),
-        "classes": facts.classes,
-        "accuracy": accuracy,
-        "samples": facts.samples,
-        "front": method.front(),
-        "warnings": journal.warnings,
-    }
-    journal.emit("finished", accuracy=accuracy)
-    write_json(folder.result, result)  # last of all: this file is what makes a run finished
+    if accuracy["validation"] is not None:
+        _warn_if_near_chance(accuracy["validation"], data, journal)
+    return {**counted._asdict(), "latency_ms": latency, "latency_runtime": "torch", "accuracy": accuracy}
 
 
 def _warn_if_near_chance(accuracy: float, data: Dataset, journal: Journal) -> None:

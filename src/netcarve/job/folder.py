@@ -27,6 +27,7 @@ class RunFolder:
         self.result, self.model = path / "result.json", path / "model"
         self.architecture, self.events = path / "architecture.json", path / "events.jsonl"
         self.checkpoints, self.settings = path / "checkpoints", path / "settings.json"
+        self.genotype, self.log = path / "genotype.txt", path / "log.txt"
 
     @staticmethod
     def for_data(data: str, fresh: bool) -> "RunFolder":
@@ -45,7 +46,8 @@ class RunFolder:
     @property
     def _contents(self) -> list[Path]:
         """The result comes first, so that a half-cleared folder never looks finished."""
-        return [self.result, self.checkpoints, self.model, self.architecture, self.events, self.settings]
+        written = [self.architecture, self.genotype, self.log, self.events]
+        return [self.result, self.checkpoints, self.model, *written, self.settings]
 
     @property
     def started(self) -> bool:

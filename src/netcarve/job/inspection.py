@@ -15,10 +15,10 @@ from netcarve.engine import devices
 from netcarve.files import read_json, reading
 from netcarve.job import resources
 from netcarve.job.folder import RunFolder
-from netcarve.job.request import read_architecture
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings, versions
-from netcarve.models.scaling import Task
+from netcarve.models.catalogue import named, read_architecture, space_of
+from netcarve.models.scaling import Limits, Task
 from netcarve.space import architecture
 
 
@@ -28,19 +28,27 @@ def inspect(target: str) -> dict[str, Any]:
         if folder.finished:
             return {"kind": "run", "finished": True, **Run(target).result}
         return {"kind": "run", "finished": False, "request": vars(Settings.load(folder.settings).request)}
-    if os.path.isfile(target) and target.lower().endswith(".json"):
-        return _architecture(Path(target))
+    is_text = Path(target).suffix.lower() in (".json", ".txt", ".py", ".log") or ".py:" in target
+    if (is_text and not os.path.isdir(target)) or (
+        not os.path.exists(target) and (named(target) or "Genotype" in target)
+    ):
+        return _architecture(target)
     return _data(target)
 
 
-def _architecture(path: Path) -> dict[str, Any]:
-    network, stored = read_architecture(path), read_json(path, architecture.FORMAT)
-    facts = {"kind": "architecture", "architecture": dict(network)}
-    if "input_shape" not in stored:
+def _architecture(source: str) -> dict[str, Any]:
+    """Its cost is for the data that it was found on. For published cells, that is CIFAR-10."""
+    found, is_json = read_architecture(source), source.lower().endswith(".json")
+    about: Any = read_json(Path(source), architecture.FORMAT) if is_json else {}
+    kind = space_of(found)
+    facts = {"kind": "architecture", "space": kind.name, "architecture": dict(found := kind.checked(found))}
+    if not (about := about if "input_shape" in about else kind.published_for):
         return facts
-    with reading(path):
-        cost = Task(stored["input_shape"], stored["classes"]).cost(network)
-    return facts | {"input_shape": stored["input_shape"], **cost._asdict()}
+    with reading(Path(source)):
+        space = kind(Task(about["input_shape"], about["classes"]), Limits())
+        cost = space.cost(found := space.adopt(found))
+    facts |= {"architecture": dict(found), **kind.spelling(found), **cost._asdict()}
+    return facts | {key: about[key] for key in ("input_shape", "classes")}
 
 
 def _data(target: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from netcarve.job.budget import Stopwatch
 
 FORMAT = 1
 Listener = Callable[[dict[str, Any]], None]
+Transcript = Callable[[dict[str, Any]], list[str]]
 
 
 class Journal:
@@ -21,10 +22,12 @@ class Journal:
         self.stopwatch, self.listener = stopwatch, listener
         self.warnings: list[str] = []
         self._path: Path | None = None
-        self._unwritten: list[str] = []
+        self._unwritten: list[dict[str, Any]] = []
+        self._transcript: Transcript | None = None
 
-    def open(self, path: Path) -> None:
-        self._path = path
+    def open(self, path: Path, transcript: Transcript | None = None) -> None:
+        """`transcript` words the events, in place of the listener."""
+        self._path, self._transcript = path, transcript
         with storing(path), path.open("ab+") as file:  # drop a last line that a crash cut short
             file.seek(0)
             file.truncate(file.read().rfind(b"\n") + 1)
@@ -32,12 +35,14 @@ class Journal:
     def emit(self, event: str, **fields: Any) -> None:
         fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
         record = {"format": FORMAT, "event": event, "seconds": round(self.stopwatch.spent, 2), **fields}
-        self._unwritten.append(json.dumps(record) + "\n")
+        self._unwritten.append(record)
         if self._path:
-            lines, self._unwritten = self._unwritten, []
+            records, self._unwritten = self._unwritten, []
             with storing(self._path), self._path.open("a", encoding="ascii") as file:
-                file.writelines(lines)
-        if self.listener:
+                file.writelines(json.dumps(written) + "\n" for written in records)
+        if self._transcript:
+            self.show("lines", lines=self._transcript(record))
+        elif self.listener:
             self.listener(record)
 
     def show(self, event: str, **fields: Any) -> None:

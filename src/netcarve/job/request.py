@@ -1,19 +1,20 @@
 """What the user asked for, checked before any work is done."""
 
+import json
 import operator
-import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from netcarve.data.augmentation import parse_kinds
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
-from netcarve.models import elastic
+from netcarve.methods.catalogue import DEFAULT, METHODS
+from netcarve.models.catalogue import SPACES, read_architecture, space_of
+from netcarve.models.space import ElasticSpace
 from netcarve.space import Architecture
 from netcarve.units import parse_bytes, parse_count, parse_seconds, parse_size
-
-NAMED_ARCHITECTURES = ("default",)
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,24 @@ class Request:
     seed: int
     device: str
     memory: int | None
+    method: str
+    space: str
+    options: dict[str, Any]
+    paper: bool = False  # follow the P-DARTS paper's protocol, not netcarve's
 
 
-def make_request(data: Any, arch: Any = None, **given: Any) -> Request:
+def make_request(
+    data: Any, arch: Any = None, method: Any = None, space: Any = None, options: Any = None, **given: Any
+) -> Request:
     def parsed(name: str, parse: Any) -> Any:
-        return None if given[name] is None else parse(given[name], "--" + name.replace("_", "-"))
+        return None if given.get(name) is None else parse(given[name], "--" + name.replace("_", "-"))
 
-    if given["time"] is not None and given["epochs"] is not None:
+    if given.get("time") is not None and given.get("epochs") is not None:
         raise InputError("Give --time or --epochs, not both: each sets the length of the run.")
-    size, kinds = parsed("image_size", parse_size), parse_kinds(given["augment"])
+    size, kinds = parsed("image_size", parse_size), parse_kinds(given.get("augment", "auto"))
+    method = _method(method) if arch is None else "train"
+    arch = arch if arch is None or arch == "default" else read_architecture(arch)
+    space = _space(space, method, arch)
     return Request(
         time=parsed("time", parse_seconds),
         epochs=parsed("epochs", lambda value, what: _whole(value, what, 1)),
@@ -51,7 +61,11 @@ def make_request(data: Any, arch: Any = None, **given: Any) -> Request:
         device=str(given["device"] or "auto"),
         memory=parsed("memory", parse_bytes),
         data=locate(data),
-        arch=arch if arch is None or arch in NAMED_ARCHITECTURES else dict(read_architecture(arch)),
+        arch=_plain(SPACES[space].checked(arch)) if isinstance(arch, Mapping) else arch,
+        method=method,
+        space=space,
+        options=_plain(options or {}),
+        paper=given.get("paper", False),
     )
 
 
@@ -65,15 +79,42 @@ def _whole(value: Any, what: str, least: int) -> int:
     return operator.index(value)
 
 
-def read_architecture(source: Any) -> Architecture:
-    """From a mapping, an architecture file or a run folder."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if not os.path.exists(path):
-            raise InputError(
-                f"There is no architecture {os.fspath(source)!r}. Give an architecture.json, a run folder, "
-                f"or a name: {', '.join(NAMED_ARCHITECTURES)}."
-            )
-        source = Architecture.load(path / "architecture.json" if path.is_dir() else path)
-    elastic.validate(architecture := Architecture(source))
-    return architecture
+def parse_options(assignments: Iterable[str]) -> dict[str, Any]:
+    """From the texts of --set, such as "order=2" or "add_layers=0,3,6"."""
+
+    def value(text: str) -> Any:
+        with suppress(ValueError):
+            return json.loads(text.lower())
+        with suppress(ValueError):
+            return float(text)
+        return text
+
+    options = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (name and equals and text):
+            raise InputError(f"--set takes NAME=VALUE, such as order=2, not {assignment!r}.")
+        values = [value(part.strip()) for part in text.split(",") if part.strip()]
+        options[name.replace("-", "_")] = values if "," in text else values[0]
+    return options
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As it comes back from settings.json, so that a repeated request equals the stored one."""
+    return json.loads(json.dumps(dict(Architecture(values))))
+
+
+def _method(name: Any) -> str:
+    if name is not None and str(name).lower().replace("-", "") not in (DEFAULT, *METHODS):
+        raise InputError(f"There is no method {name!r}. There are: {', '.join([DEFAULT, *METHODS])}.")
+    return (name or DEFAULT).lower().replace("-", "")
+
+
+def _space(name: Any, method: str, arch: Any) -> str:
+    if name is None and isinstance(arch, Mapping):
+        return space_of(arch).name
+    if name is None:
+        return METHODS[method].default_space if method in METHODS else ElasticSpace.name
+    if name not in SPACES:
+        raise InputError(f"There is no space {name!r}. There are: {', '.join(SPACES)}.")
+    return name

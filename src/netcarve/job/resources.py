@@ -4,8 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,20 +13,17 @@ from torch import nn
 from netcarve import kernels
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Source, Split, Wanted
+from netcarve.data.dataset import Source, Split, Wanted
 from netcarve.data.sources import read_source
 from netcarve.engine import MemoryPlan, devices, host, plan_memory
+from netcarve.engine.forward import Forward
 from netcarve.engine.memory import used_memory
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.settings import DataFacts
 from netcarve.methods.context import Context, Recipe
-from netcarve.methods.training import Training
-from netcarve.models import elastic
-from netcarve.models.scaling import Task, options_around
-from netcarve.space.layers import Elastic
-from netcarve.space.paths import activate, live_modules
+from netcarve.methods.training import Training, class_scores, loss_for
 from netcarve.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -66,50 +62,26 @@ def load(data: str, wanted: Wanted, runtime: Runtime, memory: int | None) -> Sou
     return read_source(data, dataclasses.replace(wanted, max_bytes=room - _LEAST_TO_TRAIN // 2), runtime.threads)
 
 
-def feeds(data: Dataset, facts: DataFacts, runtime: Runtime, memory: int | None) -> tuple[Feed, Feed]:
+def feeds(splits: Sequence[Split], facts: DataFacts, runtime: Runtime, memory: int | None) -> list[Feed]:
     device = torch.device(runtime.device)
     room = min(devices.free_memory(device), memory or math.inf)
-    resident = (len(data.train) + len(data.validation)) * math.prod(data.shape) <= _RESIDENT_SHARE * room
-
-    def feed(split: Split) -> Feed:
-        return Feed(split, device, facts.mean, facts.std, resident)
-
-    return feed(data.train), feed(data.validation)
+    resident = sum(map(len, splits)) * math.prod(facts.input_shape) <= _RESIDENT_SHARE * room
+    return [Feed(split, device, facts.mean, facts.std, resident) for split in splits]
 
 
 def plan(
-    task: Task, paths: Sequence[Mapping[str, Any]], train: Feed, batch: int, runtime: Runtime, memory: int | None
+    network: nn.Module, train: Feed, batch: int, runtime: Runtime, memory: int | None, reserve: int = 0
 ) -> MemoryPlan:
-    """Plan for the largest phase of a run that trains `paths`: the heaviest of them, in their supernet."""
-    largest = max(paths, key=lambda path: elastic.activations(task.layout(path)))
-    network = elastic.network(largest, task.input_shape, task.classes)
+    """`reserve` is what the run needs besides one step of this network."""
     network.to(train.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    reserve = _bytes_beside_activations(task, paths, runtime)
+    if runtime.device == "cpu":  # a transformed filter is four times the filter, and each thread sums its own
+        reserve += 4 * runtime.threads * max((p.nbytes for p in network.parameters() if p.ndim == 4), default=0)
     # A heap that grew here would be refilled by training, and its pages never returned.
     with kernels.accelerated(network), host.keeping_memory(False):
-        example = train.plain(np.arange(2))
-        loss = nn.CrossEntropyLoss()
-        return plan_memory(network, example, batch, memory, loss, amp_mode=runtime.amp_mode, reserve=reserve)
-
-
-def _bytes_beside_activations(task: Task, paths: Sequence[Mapping[str, Any]], runtime: Runtime) -> int:
-    """What `plan_memory` cannot see in one plain network: the supernet, and the kernels' scratch."""
-    reserve = _LIBRARIES
-    if len(paths) > 1:
-        with torch.device("meta"):
-            supernet = elastic.build(task.input_shape, task.classes, options_around(paths[0]))
-        used: dict[nn.Parameter, int] = {}
-        for path in paths:  # only these get gradients and momenta
-            activate(supernet, path)
-            used |= {p: p.nbytes for module in live_modules(supernet) for p in _own_parameters(module)}
-        reserve += sum(p.nbytes for p in supernet.parameters()) + 2 * sum(used.values())
-    if runtime.device == "cpu":  # a transformed filter is four times the filter, and each thread sums its own
-        reserve += 4 * 4 * runtime.threads * max(layer.weights for path in paths for layer in task.layout(path))
-    return reserve
-
-
-def _own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
-    return module.parameters(recurse=isinstance(module, Elastic))
+        example, loss = train.plain(np.arange(2) % len(train)), loss_for(network)
+        return plan_memory(
+            network, example, batch, memory, loss, amp_mode=runtime.amp_mode, reserve=reserve + _LIBRARIES
+        )
 
 
 def spare_memory(memory: MemoryPlan, runtime: Runtime) -> bool:
@@ -119,19 +91,13 @@ def spare_memory(memory: MemoryPlan, runtime: Runtime) -> bool:
 
 
 def measure_speed(
-    task: Task,
-    architecture: Mapping[str, Any],
-    train: Feed,
-    batch: int,
-    runtime: Runtime,
-    memory: MemoryPlan,
-    most: float,
+    network: nn.Module, train: Feed, batch: int, runtime: Runtime, memory: MemoryPlan, most: float
 ) -> float:
     """Pictures per second of training, from a few steps of a throwaway network, in about `most` seconds."""
     steps, ends = 12, []
     budget = Budget(Stopwatch(), steps, None, 0)
     context = Context(train, train, runtime, Recipe(batch, steps, Augmentation()), memory, 0, budget)
-    training = Training(elastic.network(architecture, task.input_shape, task.classes), context)
+    training = Training(network, context)
 
     def after_step() -> None:
         devices.wait_for(train.device)
@@ -141,3 +107,20 @@ def measure_speed(
 
     training.run(1, after_step)
     return batch / float(np.median(np.diff(ends)))
+
+
+def seconds_per_pass(network: nn.Module, train: Feed, size: int, runtime: Runtime, backward: bool) -> float:
+    """Of a training pass over a batch or, without `backward`, of a plain network's evaluation of it."""
+    (x, _), times = train.plain(np.arange(size) % len(train)), []
+    network.to(train.device, memory_format=torch.channels_last).train(backward)  # type: ignore[call-overload]
+    precision = Forward(network, amp_mode=runtime.amp_mode if backward else None).precision(train.device)
+    with kernels.accelerated(network) if backward else torch.no_grad():
+        for _ in range(2):
+            start = time.perf_counter()
+            with precision:
+                total = class_scores(network(x)).sum()
+            if backward:
+                total.backward()
+            devices.wait_for(train.device)
+            times.append(time.perf_counter() - start)
+    return min(times)

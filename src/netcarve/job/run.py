@@ -39,7 +39,15 @@ class Run:
     @functools.cached_property
     def model(self) -> nn.Module:
         """The trained network, on the CPU and in eval mode: N x C x H x W floats in 0..1 to class scores."""
+        self.require_model()
         return load_model(self._model_folder)
+
+    def require_model(self) -> None:
+        if not self.result.get("trained", True):
+            raise InputError(
+                f"The run in {self.path} stopped at its genotype, so it has no model. Train one with "
+                f"`netcarve train DATA --arch {RunFolder(self.path).quoted}`."
+            )
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, accuracy={self.accuracy}, macs={self.macs}, params={self.params})"

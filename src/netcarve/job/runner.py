@@ -11,8 +11,7 @@ from netcarve import kernels
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset, Wanted, fingerprint
 from netcarve.data.sources import locate
-from netcarve.data.splits import make_splits
-from netcarve.engine import devices, host
+from netcarve.engine import MemoryPlan, devices, host
 from netcarve.engine.runtime import Runtime, seed_torch
 from netcarve.errors import InputError, OutOfMemory, StorageError
 from netcarve.job import resources
@@ -21,16 +20,13 @@ from netcarve.job.delivery import deliver
 from netcarve.job.folder import RunFolder
 from netcarve.job.interrupts import deferred_stop
 from netcarve.job.journal import Journal, Listener
-from netcarve.job.planning import make_settings, wanted_by
+from netcarve.job.paper_log import PaperLog
+from netcarve.job.plans import Planner, planner_for
 from netcarve.job.request import Request
 from netcarve.job.run import Run
 from netcarve.job.settings import DataFacts, Settings, versions
 from netcarve.job.supervisor import RunSupervisor
-from netcarve.methods.carve import Carve
 from netcarve.methods.context import Context
-from netcarve.methods.fixed import TrainOne
-from netcarve.methods.promise import Promise
-from netcarve.space import Architecture
 from netcarve.units import parse_bytes
 
 
@@ -43,6 +39,7 @@ class Job:
     def start(self, request: Request, out: str | os.PathLike[str] | None, resume: str | None, overwrite: bool) -> Run:
         if resume not in (None, "auto") or (resume and overwrite):
             raise InputError("--resume takes only the value auto, and does not go with --overwrite.")
+        planner = planner_for(request)
         folder = RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
         if resume and folder.started:
             _require_same(Settings.load(folder.settings).request, request, folder)
@@ -52,18 +49,18 @@ class Job:
             if early := folder.started:
                 stack.enter_context(folder.locked())
             folder.require_free(overwrite)
-            runtime = resources.choose_runtime(request.device, request.epochs is not None)
+            runtime = planner.runtime()
             stack.enter_context(runtime.applied())
-            data, facts = self._load(request, wanted_by(request), runtime)
-            feeds = resources.feeds(data, facts, runtime, request.memory)
-            settings = make_settings(request, data, facts, feeds[0], runtime, self.stopwatch)
+            data, facts = self._load(planner, planner.wanted(), runtime)
+            feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
+            settings = planner.settings(data, facts, feeds[0], runtime, self.stopwatch)
             # Only now, with nothing left to refuse, is anything written or removed.
             if not early:
                 stack.enter_context(folder.locked())
             folder.require_free(overwrite)
             folder.clear()
             settings.save(folder.settings)
-            return self._carry_out(folder, settings, data, feeds)
+            return self._carry_out(folder, planner, settings, data, feeds)
 
     def resume(self, folder: RunFolder, device: str | None = None, memory: Any = None, data_path: Any = None) -> Run:
         folder.require_started()
@@ -75,27 +72,30 @@ class Job:
             request = dataclasses.replace(
                 settings.request, data=locate(data_path or settings.request.data), memory=memory
             )
-            runtime = self._runtime_for(settings, device)
+            runtime, planner = self._runtime_for(settings, device), planner_for(request)
             with runtime.applied():
                 channels, height, width = settings.data.input_shape
-                data, facts = self._load(request, Wanted((height, width), channels), runtime)
+                data, facts = self._load(planner, Wanted((height, width), channels), runtime)
                 if facts.fingerprint != settings.data.fingerprint:
                     raise InputError(
                         f"The data in {request.data} has changed since the run in {folder} began. Put it back "
                         "as it was, give its new place with --data, or start a new run."
                     )
-                feeds = resources.feeds(data, settings.data, runtime, memory)
-                batch, stored = settings.recipe.batch_size, settings.memory
-                plan = resources.plan(facts.task, settings.architectures, feeds[0], batch, runtime, memory)
-                if plan.micro_batch >= stored.micro_batch and memory == settings.request.memory:
-                    # The pieces decide the batch-norm statistics, so they stay unless they must change.
-                    recompute = stored.recompute or plan.recompute
-                    plan = dataclasses.replace(stored, recompute=recompute, budget=plan.budget)
-                elif plan.micro_batch != stored.micro_batch:
-                    self._warn_inexact(f"a micro-batch of {plan.micro_batch}, not {stored.micro_batch}")
-                settings = dataclasses.replace(settings, request=request, runtime=runtime, memory=plan)
+                feeds = resources.feeds((data.train, data.validation), settings.data, runtime, memory)
+                same_limit = memory == settings.request.memory
+                settings = dataclasses.replace(settings, request=request, runtime=runtime)
+                pairs = zip(settings.plans, planner.plans(settings, feeds[0]))
+                settings = settings.planned([self._replanned(stored, plan, same_limit) for stored, plan in pairs])
                 settings.save(folder.settings)
-                return self._carry_out(folder, settings, data, feeds)
+                return self._carry_out(folder, planner, settings, data, feeds)
+
+    def _replanned(self, stored: MemoryPlan, plan: MemoryPlan, same_limit: bool) -> MemoryPlan:
+        if plan.micro_batch >= stored.micro_batch and same_limit:
+            # The pieces decide the batch-norm statistics, so they stay unless they must change.
+            return dataclasses.replace(stored, recompute=stored.recompute or plan.recompute, budget=plan.budget)
+        if plan.micro_batch != stored.micro_batch:
+            self._warn_inexact(f"a micro-batch of {plan.micro_batch}, not {stored.micro_batch}")
+        return plan
 
     def _runtime_for(self, settings: Settings, device: str | None) -> Runtime:
         """The stored runtime, as far as this machine has it."""
@@ -122,34 +122,45 @@ class Job:
     def _warn_inexact(self, change: str) -> None:
         self.journal.warn(f"Resumed with {change}, so the weights may differ from those of an unbroken run.")
 
-    def _load(self, request: Request, wanted: Wanted, runtime: Runtime) -> tuple[Dataset, DataFacts]:
+    def _load(self, planner: Planner, wanted: Wanted, runtime: Runtime) -> tuple[Dataset, DataFacts]:
+        request = planner.request
         self.journal.emit("phase", phase="load")
         with host.keeping_memory(False):
             source = resources.load(request.data, wanted, runtime, request.memory)
-            data = make_splits(source, request.seed)
+            data = planner.split_for(source, request)
             shape, classes = list(data.shape), list(data.classes)
-            return data, DataFacts(source.layout, fingerprint(source), shape, classes, data.samples, *data.statistics())
+            return data, DataFacts(
+                source.layout, fingerprint(source), shape, classes, data.samples, *planner.statistics(data)
+            )
 
-    def _carry_out(self, folder: RunFolder, settings: Settings, data: Dataset, feeds: tuple[Feed, Feed]) -> Run:
+    def _carry_out(
+        self, folder: RunFolder, planner: Planner, settings: Settings, data: Dataset, feeds: list[Feed]
+    ) -> Run:
         journal, runtime, recipe = self.journal, settings.runtime, settings.recipe
         budget = Budget(self.stopwatch, recipe.steps, settings.seconds, settings.reserve)
         way_back = f"Carry on with `netcarve resume {folder.quoted}`."
         try:
-            with deferred_stop() as stop, host.keeping_memory(resources.spare_memory(settings.memory, runtime)):
-                journal.open(folder.events)
+            with (
+                deferred_stop() as stop,
+                host.keeping_memory(all(resources.spare_memory(plan, runtime) for plan in settings.plans)),
+            ):
+                journal.open(folder.events, PaperLog(folder, settings) if settings.request.paper else None)
                 journal.emit("settings", folder=str(folder), **_summary(settings))
                 for warning in settings.warnings:
                     journal.warn(warning)
                 supervisor = RunSupervisor(folder, journal, budget, stop, self.audit)
-                context = Context(*feeds, runtime, recipe, settings.memory, settings.request.seed, budget, supervisor)
-                seed_torch(settings.request.seed, feeds[0].device)
-                supervisor.take_charge(method := _method(settings, context))
+                (train, validation), seed = feeds, settings.request.seed
+                context = Context(
+                    train, validation, runtime, recipe, settings.memory, seed, budget, supervisor, settings.stage_memory
+                )
+                seed_torch(seed, train.device)
+                supervisor.take_charge(work := planner.work(settings, context, data))
                 try:
-                    network = method.run()
+                    network = work.run()
                 except OutOfMemory:
                     supervisor.save()
                     raise
-                deliver(folder, settings, data, method, network, journal)
+                deliver(folder, settings, data, work, network, journal)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"Interrupted. {way_back}") from None
         except (OutOfMemory, StorageError) as error:
@@ -159,14 +170,6 @@ class Job:
     def _announce(self, folder: RunFolder) -> Run:
         self.journal.show("result", run=(run := Run(folder.path)))
         return run
-
-
-def _method(settings: Settings, context: Context) -> TrainOne:
-    task, paths = settings.data.task, [Architecture(values) for values in settings.architectures]
-    if settings.method == "train":
-        return TrainOne(context, task, paths[0])
-    promise = Promise(task, settings.limits, settings.runtime, settings.recipe.batch_size, settings.promise_epochs)
-    return Carve(context, promise, paths)
 
 
 def _summary(settings: Settings) -> dict[str, Any]:
@@ -184,7 +187,9 @@ def _summary(settings: Settings) -> dict[str, Any]:
         "epochs": settings.request.epochs,
         "batch_size": recipe.batch_size,
         "augmentation": str(recipe.augmentation),
-        "memory": str(settings.memory),
+        "memory": str(settings.heaviest),
+        "method": settings.method,
+        "space": settings.space,
         "notes": settings.notes,
     }
 

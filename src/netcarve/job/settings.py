@@ -1,7 +1,8 @@
 """settings.json: the request and every automatic choice. A resumed run takes them from here."""
 
 import platform
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,17 +48,31 @@ class Settings:
     request: Request
     data: DataFacts
     method: str  # "carve" searches from the shortlist `architectures`; "train" trains the first of them
+    space: str
     limits: Limits
-    promise_epochs: float | None  # the epochs that the shortlist was chosen for
     seconds: float | None  # of the whole command; None if `recipe.steps` is the budget
     reserve: float  # seconds kept back for evaluation and export
     recipe: Recipe
     runtime: Runtime
-    memory: MemoryPlan
+    memory: MemoryPlan  # of the last phase
     notes: list[str]
     warnings: list[str]
     architectures: list[dict[str, Any]]
+    options: dict[str, Any] = field(default_factory=dict)  # the method's
+    space_options: dict[str, Any] = field(default_factory=dict)
+    stage_memory: list[MemoryPlan] = field(default_factory=list)  # of a search that comes before the last phase
     versions: dict[str, str] = field(default_factory=versions)
+
+    @property
+    def plans(self) -> list[MemoryPlan]:
+        return [*self.stage_memory, self.memory]
+
+    @property
+    def heaviest(self) -> MemoryPlan:
+        return max(self.plans, key=lambda plan: (-plan.micro_batch, plan.recompute, plan.peak))
+
+    def planned(self, plans: Sequence[MemoryPlan]) -> "Settings":
+        return replace(self, stage_memory=list(plans[:-1]), memory=plans[-1])
 
     def save(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, **asdict(self)})
@@ -68,5 +83,6 @@ class Settings:
         with reading(path):
             del stored["format"]
             stored["recipe"]["augmentation"] = Augmentation(**stored["recipe"]["augmentation"])
+            stored["stage_memory"] = [MemoryPlan(**plan) for plan in stored["stage_memory"]]
             parts: Any = {part.name: part.type for part in fields(Settings) if is_dataclass(part.type)}
             return Settings(**stored | {name: kind(**stored[name]) for name, kind in parts.items()})

@@ -6,17 +6,18 @@ from netcarve.engine.runtime import Runtime
 from netcarve.methods.promise import step_seconds
 from netcarve.models.scaling import Limits, Task, reference
 from netcarve.space import Architecture
+from netcarve.units import format_count
 
 _DEFAULT_EPOCHS = 40
 
 
-def _rounded(amount: float) -> int:
+def rounded(amount: float) -> int:
     return int(float(f"{amount:.2g}"))
 
 
 def default_macs(task: Task) -> int:
     """About 20,000 to a pixel, within what trains well on a laptop."""
-    return _rounded(min(max(20_000 * task.side**2, 2e6), 100e6))
+    return rounded(min(max(20_000 * task.side**2, 2e6), 100e6))
 
 
 def batch_size(pictures: int, samples: float, task: Task, runtime: Runtime) -> int:
@@ -38,15 +39,24 @@ def default_seconds(task: Task, network: Architecture, pictures: int, runtime: R
     return 60 * min(max(round(seconds / 60), 1), 10)
 
 
+def enough_pictures(pictures: int) -> float:
+    """To train a network well: about 5 epochs of 50,000 pictures, or 60 of 300."""
+    return 1000 * math.sqrt(pictures)
+
+
+def aiming_lower(limits: Limits) -> str:
+    return f"Aiming at {format_count(limits.macs or 0)} MACs: a larger network would not finish learning in this time."
+
+
 def affordable(task: Task, limits: Limits, pictures: int, seconds: float, runtime: Runtime) -> Limits:
     """The limits, lowered until a network of that size can be trained well in the time.
 
     A smaller network that has learnt beats a larger one that has not.
     """
-    enough = 1000 * math.sqrt(pictures)  # about 5 epochs of 50,000 pictures, or 60 of 300
+    enough = enough_pictures(pictures)
     floor = max(default_macs(task) / 8, *(task.cost(net).macs for net in task.smallest()))
     while pictures_per_second(task, network := reference(task, limits), pictures, runtime) * seconds < enough:
-        lower = _rounded(0.8 * task.cost(network).macs)
+        lower = rounded(0.8 * task.cost(network).macs)
         if lower < floor:
             break
         limits = Limits(lower, limits.params)

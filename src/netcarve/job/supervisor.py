@@ -9,21 +9,20 @@ from netcarve.engine.checkpoints import save_state
 from netcarve.job.budget import Budget
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
-from netcarve.methods.context import Supervisor
-from netcarve.methods.fixed import TrainOne
+from netcarve.methods.context import Supervisor, Work
 
 CHECKPOINT_SECONDS = 20
 _AUDITED = (3, 5)  # the first and last step; earlier ones create the optimizer's state
 
 
 class RunSupervisor(Supervisor):
-    method: TrainOne
+    method: Work
 
     def __init__(self, folder: RunFolder, journal: Journal, budget: Budget, stop: threading.Event, audit: bool) -> None:
         self.folder, self.journal, self.budget, self.stop, self.audit = folder, journal, budget, stop, audit
         self.checkpoints = Checkpoints(folder.checkpoints, CHECKPOINT_SECONDS)
 
-    def take_charge(self, method: TrainOne) -> None:
+    def take_charge(self, method: Work) -> None:
         """Bring a fresh method to the newest checkpoint, if there is one."""
         self.method = method
         self.budget.begin = self.budget.stopwatch.spent
@@ -31,13 +30,13 @@ class RunSupervisor(Supervisor):
             method.load_state_dict(saved["method"])
             self.budget.load_state_dict(saved["budget"])
             self.journal.warnings = list(dict.fromkeys(saved["warnings"] + self.journal.warnings))
-            self.emit("resumed", phase=method.phase, step=method.training.step)
+            self.emit("resumed", phase=method.phase, step=method.step)
 
     def emit(self, event: str, **fields: Any) -> None:
         self.journal.emit(event, **fields)
 
     def pause(self) -> None:
-        step = self.method.training.step
+        step = self.method.step
         self.journal.show("progress", fraction=self.budget.fraction(step), left=self.budget.seconds_left(step))
         if self.stop.is_set() or self.checkpoints.due():
             self.save()

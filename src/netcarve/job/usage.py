@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from netcarve.data import folders, pictures
 from netcarve.data.dataset import SPLITS, Shape, Source, Split, Wanted, fingerprint, listing
-from netcarve.data.splits import make_splits, relabel
+from netcarve.data.splits import relabel
 from netcarve.engine import Accuracy, create_supervised_evaluator
 from netcarve.errors import InputError
 from netcarve.export import bundle
 from netcarve.files import read_json, reading
 from netcarve.job import resources
 from netcarve.job.folder import RunFolder
+from netcarve.job.plans import planner_class
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
 
@@ -40,6 +41,7 @@ def measure_accuracy(model: nn.Module, split: Split, device: torch.device, most:
 
 
 def _input_shape(run: Run) -> Shape:
+    run.require_model()
     with reading(path := RunFolder(run.path).model / "model.json"):
         channels, height, width = read_json(path, bundle.FORMAT)["input_shape"]
     return channels, height, width
@@ -76,7 +78,7 @@ def _splits(run: Run, source: Source, warnings: list[str]) -> dict[str, Split]:
     if folder.started:
         settings = Settings.load(folder.settings)
         if settings.data.fingerprint == fingerprint(source):
-            data = make_splits(source, settings.request.seed)
+            data = planner_class(settings.request).split_for(source, settings.request)
             warnings[:] = data.warnings
             return {name: getattr(data, name) for name in SPLITS}
     return {

@@ -62,8 +62,12 @@ def native_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: flo
                 sizes = (height, width, inputs, outputs, first)
                 wiring = (source, term if unit is units[-1] else -1, place(unit.filter), place(mixer), *learnt, norm)
                 dropped = (seed + term * 0x5BD1E995, dropout * (unit.kind == IDENTITY))
-                records.append(_RECORD.pack(*geometry, *sizes, *wiring, kept, dropped[0], *state, *settings, dropped[1]))
-                kept += _whole_lines(2 * outputs) + _whole_lines(batch * down * across * outputs * (unit.kind == SEPARABLE))
+                records.append(
+                    _RECORD.pack(*geometry, *sizes, *wiring, kept, dropped[0], *state, *settings, dropped[1])
+                )
+                kept += _whole_lines(2 * outputs) + _whole_lines(
+                    batch * down * across * outputs * (unit.kind == SEPARABLE)
+                )
                 first += outputs
             source, inputs, height, width = 0, channels, down, across
     if not all(ordinary(x) and x.is_contiguous() for x in itertools.chain(tensors[sources:], buffers)):
@@ -79,7 +83,7 @@ def _whole_lines(floats: int) -> int:
 
 class _Plan(NamedTuple):
     records: array.array
-    count: int
+    units: int
     sources: int  # the first tensors are the inputs, and the rest are weights
     kept: int
     shape: Shape
@@ -93,7 +97,7 @@ class _Mixture(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, weights: Tensor | None, *tensors: Tensor) -> Tensor:
         y, spare, kept = empty(*plan.shape), empty(*plan.shape), tensors[0].new_empty(plan.kept)
-        call("mixture", plan.records, _table(tensors), weights, kept, spare, y, None, None, plan.count, *plan.shape)
+        call("mixture", plan.records, _table(tensors), weights, kept, spare, y, None, None, plan.units, *plan.shape)
         ctx.plan = plan
         ctx.save_for_backward(weights, kept, *tensors)
         return y
@@ -105,5 +109,5 @@ class _Mixture(torch.autograd.Function):
         wanted = zip((weights, *tensors), ctx.needs_input_grad[1:])
         dweights, *gradients = (torch.zeros_like(x) if needed else None for x, needed in wanted)
         given = (plan.records, _table(tensors), weights, kept, empty(*plan.shape), channels_last(dy))
-        call("mixture", *given, _table(gradients), dweights, plan.count, *plan.shape)
+        call("mixture", *given, _table(gradients), dweights, plan.units, *plan.shape)
         return None, dweights, *gradients

@@ -19,7 +19,8 @@ def stacked_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: fl
     groups: dict[Any, list[Chain]] = {}
     for chain in chains:
         groups.setdefault((chain.x.shape, *map(_form, chain.units)), []).append(chain)
-    stack, totals = _Stack(chains, weights), {}
+    stack = _Stack(chains, weights)
+    totals: dict[int, Tensor] = {}
     for group in groups.values():
         y = stack.run(group, dropout)
         totals[len(group)] = totals[len(group)] + y if len(group) in totals else y
@@ -74,8 +75,10 @@ class _Stack:
             if weights is not None:
                 scale, shift = scale * weights, shift * weights
         if not first.training or self.blank is None:
-            running = (_joined([getattr(norm, name) for norm in norms]) for name in ("running_mean", "running_var"))
-            return F.batch_norm(x, *running, scale, shift, False, 0.0, first.eps)
+            mean, variance = (
+                _joined([getattr(norm, name) for norm in norms]) for name in ("running_mean", "running_var")
+            )
+            return F.batch_norm(x, mean, variance, scale, shift, False, 0.0, first.eps)
         start = 2 * len(self.norms) * self.channels
         mean, variance = self.blank[start : start + 2 * x.shape[1]].chunk(2)
         self.norms += norms

@@ -23,6 +23,7 @@ from netcarve.methods.scoring import CALIBRATION, SCORED, Score, score
 from netcarve.methods.training import Training
 from netcarve.models import elastic
 from netcarve.models.scaling import options_around
+from netcarve.models.space import ElasticSpace
 from netcarve.space import Architecture, extract
 from netcarve.space.paths import labelled, select
 
@@ -54,7 +55,8 @@ class Carve(TrainOne):
     def __init__(self, context: Context, promise: Promise, paths: Sequence[Architecture]) -> None:
         """`paths` is a shortlist, whose first is the centre of the space."""
         self.promise, self.paths, self.options = promise, paths, options_around(paths[0])
-        super().__init__(context, promise.task, paths[0])
+        self.task = promise.task
+        super().__init__(context, ElasticSpace(self.task, promise.limits), paths[0])
         self.phase = "supernet"
         self.scores: dict[Architecture, Score] = {}
 
@@ -127,7 +129,7 @@ class Carve(TrainOne):
             "supernet_accuracy": self.scores[architecture].accuracy,
         }
 
-    def front(self) -> list[dict[str, Any]]:
+    def findings(self) -> dict[str, Any]:
         """The scored candidates that no cheaper one beat in the supernet, and the winner."""
         entries = sorted(map(self._entry, self.scores), key=lambda e: (e["macs"], -e["supernet_accuracy"]))
         front, best = [], -1.0
@@ -136,7 +138,7 @@ class Carve(TrainOne):
             if picked or entry["supernet_accuracy"] > best:
                 front.append(entry | {"picked": picked})
             best = max(best, entry["supernet_accuracy"])
-        return front
+        return {"front": front}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"scores": [(dict(a), *result) for a, result in self.scores.items()]}

@@ -1,13 +1,18 @@
 """What a method works with."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from torch import nn
 
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
 from netcarve.engine import Engine, MemoryPlan
 from netcarve.engine.runtime import Runtime
+from netcarve.space import Architecture
 
 WARMUP = 0.02
 
@@ -31,6 +36,47 @@ class Clock(Protocol):
 
     def fraction(self, step: int) -> float:
         """The share of the training budget that is spent after `step` steps."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """The clock of one part of a budget."""
+
+    whole: Clock
+    start: float
+    end: float
+    steps: int
+
+    @property
+    def timed(self) -> bool:
+        return self.whole.timed
+
+    def fraction(self, step: int) -> float:
+        return (
+            max(0, self.whole.fraction(0) - self.start) / (self.end - self.start) if self.timed else step / self.steps
+        )
+
+
+class Work(Protocol):
+    """All that a run trains. `run()` may be called on a fresh one, or after `load_state_dict`."""
+
+    architecture: Architecture
+
+    @property
+    def phase(self) -> str: ...
+
+    @property
+    def step(self) -> int: ...
+
+    def run(self) -> nn.Module | None:
+        """The trained network of `architecture`, unless the run stops at finding that."""
+
+    def findings(self) -> dict[str, Any]:
+        """Further fields of the result."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None: ...
 
 
 class Supervisor:
@@ -62,3 +108,14 @@ class Context:
     seed: int
     clock: Clock
     supervisor: Supervisor = field(default_factory=Supervisor)
+    stage_memory: Sequence[MemoryPlan] = ()  # of a search's stages; `memory` is of the last phase
+
+    def part(self, start: float, end: float, stage: int | None = None) -> "Context":
+        """For the work between two fractions of the budget, which counts its steps from zero."""
+        steps = max(1, round(end * self.recipe.steps) - round(start * self.recipe.steps))
+        return dataclasses.replace(
+            self,
+            recipe=dataclasses.replace(self.recipe, steps=steps),
+            clock=Span(self.clock, start, end, steps),
+            memory=self.memory if stage is None else self.stage_memory[stage],
+        )

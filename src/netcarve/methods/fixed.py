@@ -7,8 +7,7 @@ from torch import nn
 from netcarve.methods.context import Context
 from netcarve.methods.scoring import recalibrate, score
 from netcarve.methods.training import Training
-from netcarve.models import elastic
-from netcarve.models.scaling import Task
+from netcarve.models.space import Space
 from netcarve.space import Architecture
 
 REPORTS = 10  # of validation accuracy, over a run
@@ -16,10 +15,8 @@ FINAL_CALIBRATION = 1024
 
 
 class TrainOne:
-    """A method: `run()` may be called on a fresh one, or after `load_state_dict`."""
-
-    def __init__(self, context: Context, task: Task, architecture: Architecture) -> None:
-        self.context, self.task, self.architecture = context, task, architecture
+    def __init__(self, context: Context, space: Space, architecture: Architecture) -> None:
+        self.context, self.space, self.architecture = context, space, architecture
         self.phase = "train"
         self.training = Training(self._first_model(), context)
         self._reported = -1
@@ -28,7 +25,11 @@ class TrainOne:
         return self._network()
 
     def _network(self) -> nn.Module:
-        return elastic.network(self.architecture, self.task.input_shape, self.task.classes)
+        return self.space.network(self.architecture)
+
+    @property
+    def step(self) -> int:
+        return self.training.step
 
     def run(self) -> nn.Module:
         """The trained network of `self.architecture`."""
@@ -48,8 +49,8 @@ class TrainOne:
             self._reported = tenth
         context.supervisor.pause()
 
-    def front(self) -> list[dict[str, Any]]:
-        return []
+    def findings(self) -> dict[str, Any]:
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"phase": self.phase, "architecture": dict(self.architecture), "training": self.training.state_dict()}

@@ -12,6 +12,7 @@ from netcarve.engine import Accuracy, Events, Loss, create_supervised_evaluator
 from netcarve.engine.snapshots import scratch_buffers
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
+from netcarve.methods.training import class_scores
 from netcarve.space.paths import selected
 
 CALIBRATION, SCORED = 256, 1000  # pictures for each candidate
@@ -23,8 +24,8 @@ class Score(NamedTuple):
     loss: float
 
 
-def _loss(scores: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(scores * _SHARPEN, labels)
+def _loss(outputs: Any, labels: Tensor) -> Tensor:
+    return F.cross_entropy(class_scores(outputs).float() * _SHARPEN, labels)
 
 
 def _batches(feed: Feed, count: int, size: int) -> Iterator[Batch]:

@@ -1,17 +1,32 @@
 """Trains a network, or the paths of a supernet, by the recipe."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from netcarve.data.batches import Batch
 from netcarve.engine import Events, create_supervised_trainer
 from netcarve.engine.snapshots import random_state, set_random_state
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
 from netcarve.methods.muon import Muon
+
+
+def class_scores(outputs: Any) -> Tensor:
+    return outputs[0] if isinstance(outputs, tuple | list) else outputs
+
+
+class _CrossEntropy(nn.CrossEntropyLoss):
+    def forward(self, outputs: Any, labels: Tensor) -> Tensor:
+        return super().forward(class_scores(outputs), labels)
+
+
+def loss_for(model: nn.Module, label_smoothing: float = 0.0) -> nn.Module | None:
+    """None for a model that owns its loss."""
+    return None if callable(getattr(model, "loss", None)) else _CrossEntropy(label_smoothing=label_smoothing)
 
 
 class Training:
@@ -20,39 +35,52 @@ class Training:
     def __init__(self, model: nn.Module, context: Context, step: int = 0) -> None:
         self.context, self.step, self.device = context, step, context.train.device
         self.model = model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.optimizer = Muon(model)
-        recipe, plan = context.recipe, context.memory
-        self.trainer = create_supervised_trainer(
-            model,
-            self.optimizer,
-            nn.CrossEntropyLoss(label_smoothing=recipe.label_smoothing),
-            self.device,
-            amp_mode=context.runtime.amp_mode,
-            schedule=lambda _: recipe.rate(context.clock.fraction(self.step)),
-            micro_batch=plan.micro_batch if plan.micro_batch < recipe.batch_size else None,
-            recompute=plan.recompute,
-        )
+        self.optimizer = self._optimizer()
+        self.trainer = create_supervised_trainer(model, self.optimizer, **self._trainer_options(), **self._fitting())
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        return Muon(self.model)
+
+    def _trainer_options(self) -> dict[str, Any]:
+        recipe, clock = self.context.recipe, self.context.clock
+        loss = loss_for(self.model, recipe.label_smoothing)
+        return {"loss_fn": loss, "schedule": lambda _: recipe.rate(clock.fraction(self.step))}
+
+    def _fitting(self) -> dict[str, Any]:
+        plan = self.context.memory
+        return {
+            "device": self.device,
+            "amp_mode": self.context.runtime.amp_mode,
+            "micro_batch": plan.micro_batch if plan.micro_batch < self.context.recipe.batch_size else None,
+            "recompute": plan.recompute,
+        }
+
+    def _batches(self) -> Iterator[Batch]:
+        context, recipe = self.context, self.context.recipe
+        return context.train.training(recipe.batch_size, recipe.augmentation, context.seed, self.step)
+
+    def _over(self, until: float) -> bool:
+        return self.context.clock.fraction(self.step) >= until
 
     def run(self, until: float, after_step: Callable[[], None], before_step: Callable[[], None] | None = None) -> None:
         """Train until that fraction of the budget is spent."""
-        context, recipe, trainer = self.context, self.context.recipe, self.trainer
+        context, trainer = self.context, self.trainer
 
         def advance() -> None:
             self.step += 1
             after_step()
-            if context.clock.fraction(self.step) >= until:
+            if self._over(until):
                 trainer.terminate()
 
-        if self.step and context.clock.fraction(self.step) >= until:
+        if self.step and self._over(until):
             return
-        batches = context.train.training(recipe.batch_size, recipe.augmentation, context.seed, self.step)
         context.supervisor.watch(trainer)
         with (
             accelerated(self.model),
             trainer.add_event_handler(Events.ITERATION_STARTED, before_step or (lambda: None)),
             trainer.add_event_handler(Events.ITERATION_COMPLETED, advance),
         ):
-            trainer.run(batches, max_iters=sys.maxsize)
+            trainer.run(self._batches(), max_iters=sys.maxsize)
         self.model.zero_grad()
 
     def _parts(self) -> dict[str, Any]:

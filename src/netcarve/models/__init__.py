@@ -1,1 +1,7 @@
 """Search spaces and fixed networks."""
+
+from netcarve.models.catalogue import genotype
+from netcarve.models.darts.genotype import Genotype
+from netcarve.models.darts.networks import darts_network, darts_supernet
+
+__all__ = ["Genotype", "darts_network", "darts_supernet", "genotype"]

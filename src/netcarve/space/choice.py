@@ -50,7 +50,9 @@ class Mixable(Choice):
     def mix(self, weights: Tensor) -> None:
         """Run every candidate and weigh the outputs, until the next `select` or `activate`."""
         if weights.shape != (self.candidate_count,):
-            raise InputError(f"{self.label!r} needs {self.candidate_count} mixture weights, not {tuple(weights.shape)}.")
+            raise InputError(
+                f"{self.label!r} needs {self.candidate_count} mixture weights, not {tuple(weights.shape)}."
+            )
         vars(self)["selection"] = weights  # not through setattr, which would adopt a Parameter
 
     @property
@@ -185,7 +187,9 @@ class InputChoice(Mixable):
         self.n_candidates, self.n_chosen, self.reduction = n_candidates, n_chosen, reduction
         self.layers = nn.ModuleList(layers)
         if layers is not None and len(self.layers) != n_candidates:
-            raise InputError(f"{label!r} has {n_candidates} inputs, so it needs that many layers, not {len(self.layers)}.")
+            raise InputError(
+                f"{label!r} has {n_candidates} inputs, so it needs that many layers, not {len(self.layers)}."
+            )
 
     @property
     def candidate_count(self) -> int:
@@ -201,7 +205,9 @@ class InputChoice(Mixable):
             return self._node(inputs)
         chosen = inputs if self.mixed else [inputs[index] for index in self.selection]
         outputs = [layer(x) for layer, x in zip(self.live_children(), chosen)] or list(chosen)
-        return _combine([weight * y for weight, y in zip(self.selection, outputs)] if self.mixed else outputs, self.reduction)
+        return _combine(
+            [weight * y for weight, y in zip(self.selection, outputs)] if self.mixed else outputs, self.reduction
+        )
 
     def _node(self, inputs: Sequence[Tensor]) -> Tensor:
         """Edges that are mixtures themselves make one sum with it, which the kernels run in one go."""

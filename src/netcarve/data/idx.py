@@ -1,4 +1,4 @@
-"""The classic binary sets: IDX files (MNIST and its kin) and CIFAR's binary files."""
+"""IDX files, as MNIST and its kin come in."""
 
 import gzip
 import math
@@ -15,16 +15,10 @@ from netcarve.errors import InputError
 
 _IDX_IMAGES = re.compile(r"(.*?)images([-._]?idx)\d(.*)", re.IGNORECASE)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_CIFAR_PIXELS = 3 * 32 * 32
-_CIFAR_FILE = re.compile(r"(data_batch_\d+|train)\.bin|(test_batch|test)\.bin")
 
 
 def is_idx(path: Path) -> bool:
     return bool(_IDX_IMAGES.fullmatch(path.name)) and path.is_file()
-
-
-def is_cifar(path: Path) -> bool:
-    return bool(_CIFAR_FILE.fullmatch(path.name))
 
 
 def read_idx(files: list[Path], wanted: Wanted) -> Source:
@@ -70,34 +64,3 @@ def _idx(path: Path, wanted: Wanted) -> np.ndarray:
         raise
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {error}. Fetch it again.") from error
-
-
-def read_cifar(files: list[Path], wanted: Wanted) -> Source:
-    """CIFAR-10 has one label byte before each picture; CIFAR-100 has a coarse and a fine one."""
-    folder, hundred = files[0].parent, files[0].name in ("train.bin", "test.bin")
-    record = _CIFAR_PIXELS + 1 + hundred
-    try:
-        wanted.require_room(sum(path.stat().st_size for path in files))
-        groups = {s: [p for p in files if p.name.startswith("test") == (s == "test")] for s in ("train", "test")}
-        pairs = {split: _cifar_records(group, record) for split, group in groups.items() if group}
-        meta = folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")
-        lines = meta.read_text("utf-8-sig", "replace").splitlines() if meta.exists() else []
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    names = [line.strip() for line in lines if line.strip()] or None
-    return Source("CIFAR binary files", to_parts(pairs, names, wanted, folder))
-
-
-def _cifar_records(files: list[Path], record: int) -> tuple[np.ndarray, np.ndarray]:
-    for path in files:
-        if not (size := path.stat().st_size) or size % record:
-            raise InputError(f"{path} has {size:,} bytes, not whole CIFAR records of {record}. Fetch it again.")
-    count = sum(path.stat().st_size for path in files) // record
-    images, labels, done = np.empty((count, 32, 32, 3), np.uint8), np.empty(count, np.int64), 0
-    for path in files:
-        with path.open("rb") as file:
-            while len(records := np.frombuffer(file.read(1000 * record), np.uint8).reshape(-1, record)):
-                rows = slice(done, done := done + len(records))
-                images[rows] = records[:, -_CIFAR_PIXELS:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-                labels[rows] = records[:, -_CIFAR_PIXELS - 1]
-    return images, labels

@@ -1,0 +1,31 @@
+"""What the commands that train have in common."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from netcarve.display.text import printable
+
+_STARTED = time.monotonic()  # --time covers the imports too
+
+
+def show(lines: Iterable[str], file: Any = None) -> None:
+    for line in lines:
+        print(printable(line), file=file)
+
+
+@contextmanager
+def started_job(audit: bool) -> Iterator[Any]:
+    try:
+        from netcarve.display.progress import showing_progress
+        from netcarve.job.runner import Job
+
+        with showing_progress() as listener:
+            yield Job(listener, audit, _STARTED)
+    except KeyboardInterrupt as interruption:
+        show([str(interruption) or "Interrupted before any work was done. Repeat the command."], sys.stderr)
+        raise typer.Exit(130) from None

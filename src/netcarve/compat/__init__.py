@@ -1,0 +1,1 @@
+"""The interfaces of other projects, as thin layers on the core."""

@@ -1,0 +1,213 @@
+"""Plans a run of any method in any space: a search, and then its winner trained from scratch."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from torch import nn
+
+from netcarve.data.augmentation import Augmentation
+from netcarve.data.batches import Feed
+from netcarve.data.dataset import Dataset
+from netcarve.engine import MemoryPlan, host
+from netcarve.engine.runtime import Runtime
+from netcarve.errors import InputError
+from netcarve.job import resources, sizing
+from netcarve.job.budget import Stopwatch
+from netcarve.job.plans.base import Planner, require_time
+from netcarve.job.request import Request
+from netcarve.job.settings import DataFacts, Settings
+from netcarve.methods.base import SearchThenTrain
+from netcarve.methods.catalogue import METHODS, sorted_out
+from netcarve.methods.context import Context, Recipe, Work
+from netcarve.methods.fixed import FINAL_CALIBRATION, TrainOne
+from netcarve.models.catalogue import SPACES
+from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Space
+from netcarve.space import Architecture
+from netcarve.units import format_count, format_seconds
+
+UNPLANNED = MemoryPlan(1, False, 0, 0)
+_DEFAULT_SECONDS = 600
+_FEWEST_STEPS, _ENOUGH_STEPS = 3, 100  # of a search's stage
+_PER_MODULE = 4000  # bytes that a step needs for each module beside its tensors: records, and tensors' headers
+_EXPORT_PER_MODULE = 0.003  # seconds
+
+
+class GeneralPlanner(Planner):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        if request.method not in (*METHODS, "train"):
+            raise InputError(
+                f"The method {request.method} searches only the elastic space. For the {request.space} space, "
+                f"give --method: {', '.join(METHODS)}."
+            )
+        self.method, self.space_class = METHODS.get(request.method), SPACES[request.space]
+        defaults = self._defaults()
+        given, self.space_options = sorted_out(request.options, defaults, self.space_class.defaults)
+        self.options = defaults | given
+        if self.method and not (0 < self.options["share"] < 1 or request.paper):
+            raise InputError(f"share is the search's part of the budget, between 0 and 1, not {self.options['share']}.")
+
+    def _defaults(self) -> dict:
+        return dict(self.method.defaults) if self.method else {}
+
+    def space(self, settings: Settings) -> Space:
+        return self.space_class(settings.data.task, settings.limits, settings.space_options)
+
+    def _draft(self, data: Dataset, facts: DataFacts, runtime: Runtime, limits: Limits, recipe: Recipe) -> Settings:
+        request = self.request
+        return Settings(
+            *(request, facts, request.method, request.space, limits, None, 0.0, recipe, runtime, UNPLANNED),
+            notes=[],
+            warnings=list(data.warnings),
+            architectures=[],
+            options=self.options,
+            space_options=self.space_options,
+        )
+
+    def settings(
+        self, data: Dataset, facts: DataFacts, train: Feed, runtime: Runtime, stopwatch: Stopwatch
+    ) -> Settings:
+        request, pictures = self.request, len(data.train)
+        asked = Limits(request.max_macs, request.max_params)
+        settings = self._draft(data, facts, runtime, asked, Recipe(2, 1, Augmentation()))
+        given = isinstance(request.arch, dict)
+        if not (asked.macs or asked.params or given) and self.space_class.scales:
+            settings = dataclasses.replace(settings, limits=Limits(sizing.default_macs(facts.task)))
+            settings.notes.append(f"No limit given: using --max-macs {format_count(settings.limits.macs or 0)}.")
+        seconds = request.time or (0.0 if request.epochs else _DEFAULT_SECONDS)
+        if not (request.time or request.epochs):
+            settings.notes.append(f"No budget given: using --time {format_seconds(seconds)}.")
+        share = self.options.get("share", 0.0)
+
+        samples = float((request.epochs or 0) * pictures)
+        if seconds:
+            settings, speed = self._affordable(settings, train, (1 - share) * (seconds - stopwatch.spent))
+            samples = speed * (seconds - stopwatch.spent)
+        most = 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256
+        batch = min(sizing.batch_size(pictures, samples, facts.task, runtime), most)
+        settings = dataclasses.replace(settings, recipe=Recipe(batch, 1, Augmentation()))
+        if not self.method:
+            settings.architectures.append(dict(self._network(settings)))
+        searching = 0.0
+        if seconds and self.method:
+            settings, searching = self._search_within(settings, train, share * (seconds - stopwatch.spent))
+        settings = settings.planned(self.plans(settings, train))
+
+        reserve = 0.0
+        if seconds:
+            reserve, speed = self._measure(settings, data, train, seconds)
+            require_time(
+                seconds, stopwatch.spent + reserve, max(searching / (share or 1), 5 * batch / speed / (1 - share))
+            )
+            samples = speed * (seconds - stopwatch.spent - reserve)
+        recipe = Recipe(
+            batch, max(1, math.ceil(samples / batch)), self.augmentation(data, (1 - share) * samples / pictures)
+        )
+        return dataclasses.replace(settings, recipe=recipe, seconds=seconds or None, reserve=reserve)
+
+    def vet(self, task: Task) -> None:
+        space = self.space_class(task, Limits(self.request.max_macs, self.request.max_params), self.space_options)
+        space.adopt(self.request.arch) if isinstance(self.request.arch, dict) else space.typical()
+
+    def _network(self, settings: Settings) -> Architecture:
+        """The one that the run will train, or one like it."""
+        space, arch = self.space(settings), self.request.arch
+        return space.adopt(arch) if isinstance(arch, dict) else space.typical()
+
+    def _affordable(self, settings: Settings, train: Feed, seconds: float) -> tuple[Settings, float]:
+        """Limits whose network can learn in the time, and a rough count of the pictures that it trains a second."""
+        task, size, first = settings.data.task, _probe_size(settings), settings.limits
+        while True:
+            space, architecture = self.space(settings), self._network(settings)
+            speed = size / resources.seconds_per_pass(space.network(architecture), train, size, settings.runtime, True)
+            lacking = speed * seconds / sizing.enough_pictures(len(train))
+            macs, floor = space.cost(architecture).macs, sizing.default_macs(task) / 4
+            if lacking >= 0.5 or macs <= floor or isinstance(self.request.arch, dict) or not space.scales:
+                break
+            lower = dataclasses.replace(
+                settings, limits=Limits(sizing.rounded(max(macs * lacking, floor)), first.params)
+            )
+            try:
+                self._network(lower)
+            except InputError:
+                break
+            if lower.limits == settings.limits:
+                break
+            settings = lower
+        if settings.limits != first:
+            settings.notes.append(sizing.aiming_lower(settings.limits))
+        return settings, speed
+
+    def _search_within(self, settings: Settings, train: Feed, seconds: float) -> tuple[Settings, float]:
+        """Narrows the supernet if the search would take too few steps. Also gives the least time that it needs."""
+        assert self.method
+        size, options = _probe_size(settings), settings.options
+
+        def least(settings: Settings) -> float:
+            times = [
+                resources.seconds_per_pass(net, train, size, settings.runtime, True)
+                for net in self._supernets(settings)
+            ]
+            return len(times) * max(times) * settings.recipe.batch_size / size
+
+        step = least(settings) * self.method.passes(options)
+        if step * _ENOUGH_STEPS > seconds and (lighter := self.space(settings).lighter()):
+            settings = dataclasses.replace(settings, space_options=settings.space_options | lighter)
+            changes = ", ".join(f"{key}={value}" for key, value in lighter.items())
+            settings.notes.append(
+                f"Searching with {changes}: the published supernet would take too few steps in this time."
+            )
+            step /= 2
+        if step * _ENOUGH_STEPS > 4 * seconds:
+            settings.warnings.append(
+                f"The search has time for only about {max(1, round(seconds / step))} steps to a stage, so its pick "
+                "is little better than chance. Give more --time, or use the default method."
+            )
+        return settings, _FEWEST_STEPS * step
+
+    def _measure(self, settings: Settings, data: Dataset, train: Feed, seconds: float) -> tuple[float, float]:
+        """The seconds to keep for evaluation and export, and the pictures that the last phase trains a second."""
+        network, runtime, plan = (
+            self.space(settings).network(self._network(settings)),
+            settings.runtime,
+            settings.memory,
+        )
+        with host.keeping_memory(resources.spare_memory(plan, runtime)):
+            speed = resources.measure_speed(
+                network, train, settings.recipe.batch_size, runtime, plan, min(0.5, seconds / 100)
+            )
+            each = resources.seconds_per_pass(network, train, plan.micro_batch, runtime, False) / plan.micro_batch
+        evaluated = min(FINAL_CALIBRATION, len(train)) + len(data.validation) + len(data.test)
+        return 1.2 + _EXPORT_PER_MODULE * len(list(network.modules())) + each * evaluated, speed
+
+    def _supernets(self, settings: Settings) -> Iterator[nn.Module]:
+        return self.method.heaviest(self.space(settings), settings.options) if self.method else iter(())
+
+    def _last(self, settings: Settings) -> Iterator[nn.Module]:
+        space = self.space(settings)
+        yield space.network(settings.architectures[0] if settings.architectures else space.heaviest())
+
+    def plans(self, settings: Settings, train: Feed) -> list[MemoryPlan]:
+        plans, copies = [], 3 if settings.options.get("order") == 2 else 1  # for a checkpoint, and a virtual step
+        for networks in (self._supernets(settings), self._last(settings)):
+            for network in networks:
+                reserve = copies * sum(p.nbytes for p in network.parameters()) + _PER_MODULE * len(
+                    list(network.modules())
+                )
+                batch, memory = settings.recipe.batch_size, settings.request.memory
+                plans.append(resources.plan(network, train, batch, settings.runtime, memory, reserve))
+        return plans
+
+    def work(self, settings: Settings, context: Context, data: Dataset) -> Work:
+        if self.method:
+            return SearchThenTrain(context, self.space(settings), self.method, settings.options)
+        return TrainOne(context, self.space(settings), Architecture(settings.architectures[0]))
+
+
+def _probe_size(settings: Settings) -> int:
+    """Few pictures, since no memory plan has been made yet."""
+    if settings.runtime.device != "cpu":
+        return 32
+    return max(2, min(16, round(16 * 32**2 / settings.data.task.side**2) // (2 if settings.request.memory else 1)))

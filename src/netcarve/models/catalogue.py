@@ -1,0 +1,73 @@
+"""The built-in spaces and networks by name, and the reading of an architecture in any of its forms."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from netcarve.errors import InputError
+from netcarve.models.darts.genotype import Genotype
+from netcarve.models.darts.published import PUBLISHED
+from netcarve.models.darts.space import DartsSpace
+from netcarve.models.space import ElasticSpace, Space, Values
+from netcarve.space import Architecture
+
+SPACES: dict[str, type[Space]] = {space.name: space for space in (ElasticSpace, DartsSpace)}
+NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()}
+_LARGEST_FILE = 100_000_000
+
+
+def space_of(architecture: Values) -> type[Space]:
+    """The built-in space that an architecture's labels belong to."""
+    return DartsSpace if set(Genotype._fields) & set(architecture) else ElasticSpace
+
+
+def named(name: str) -> Values | None:
+    return next((values for known, values in NAMED.items() if known.lower() == name.lower()), None)
+
+
+def genotype(source: str) -> Genotype:
+    """From a published name such as "PDARTS", a genotype's text, or a file or run folder that holds one."""
+    return Genotype.of(read_architecture(source))
+
+
+def read_architecture(source: Any) -> Architecture:
+    """From a mapping, a genotype or its text, a name, a file or a run folder. It is not checked against a space."""
+    if hasattr(source, "_asdict"):
+        return Architecture(Genotype.of(source._asdict())._asdict())
+    if isinstance(source, Mapping):
+        return Architecture(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"An architecture is a mapping, a file, a name or a genotype, not a {type(source).__name__}.")
+    if isinstance(source, str) and (values := named(source)):
+        return Architecture(values)
+    text, name = os.fspath(source), None
+    if not os.path.exists(path := Path(os.path.expanduser(text))):
+        if "Genotype" in text and "(" in text:
+            return Architecture(Genotype.parse(text)._asdict())
+        place, _, name = str(path).rpartition(":")
+        if not os.path.isfile(path := Path(place)):
+            raise InputError(
+                f"There is no architecture {text!r}. Give an architecture.json, a run folder, a genotype or its "
+                f"file, or a name: {', '.join(['default', *NAMED])}."
+            )
+    if path.is_dir():
+        logged = (path / "log.txt").exists() and not (path / "settings.json").exists()
+        path /= "log.txt" if logged else "architecture.json"
+    return Architecture.load(path) if path.suffix.lower() == ".json" else _from_text(path, name)
+
+
+def _from_text(path: Path, name: str | None) -> Architecture:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise InputError(f"{path} is too large to be an architecture or a log. Copy the genotype out of it.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    if text.lstrip().startswith("{"):
+        return Architecture.from_json(text)
+    try:
+        return Architecture(Genotype.parse(text, name)._asdict())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error

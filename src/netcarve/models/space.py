@@ -1,0 +1,109 @@
+"""What a run needs of a search space, beyond the supernet itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from netcarve.errors import InputError
+from netcarve.models import elastic, scaling
+from netcarve.models.scaling import Limits, Task
+from netcarve.space import Architecture, Cost
+
+Values = Mapping[str, Any]
+
+
+class Space:
+    """A space for one task and limit.
+
+    A *pick* gives a value to each of the supernet's choices. An *architecture* is what a run stores: it defines
+    a network to train from scratch, which need not be of the supernet's size.
+    """
+
+    name: str
+    defaults: Values = {}  # the options that it takes
+    scales = True  # whether it sizes its networks to the limits
+    published_for: Values = {}  # the input_shape and classes of its published networks
+
+    def __init__(self, task: Task, limits: Limits, options: Values | None = None) -> None:
+        self.task, self.limits, self.options = task, limits, dict(options or {})
+
+    def supernet(self, **changes: Any) -> nn.Module:
+        """`changes` are options."""
+        raise NotImplementedError
+
+    def network(self, architecture: Values) -> nn.Module:
+        """Freshly initialised, with none of the settings that only a search needs."""
+        raise NotImplementedError
+
+    def cost(self, architecture: Values) -> Cost:
+        raise NotImplementedError
+
+    def typical(self) -> Architecture:
+        """One within the limits, by which to judge a run's speed. It refuses limits that none can meet."""
+        raise NotImplementedError
+
+    def heaviest(self) -> Architecture:
+        """One that needs as much memory as any that a search may end with."""
+        raise NotImplementedError
+
+    def lighter(self) -> dict[str, Any]:
+        """Options for a supernet that trains about twice as fast, if there are such."""
+        return {}
+
+    def settle(self, pick: Values) -> Architecture:
+        return Architecture(pick)
+
+    def feasible(self, pick: Values) -> bool:
+        return self.limits.use(self.cost(self.settle(pick))) <= 1
+
+    def adopt(self, architecture: Values) -> Architecture:
+        """A given architecture, as this run would train it."""
+        if self.limits.use(cost := self.cost(architecture)) > 1:
+            raise InputError(
+                f"The architecture has {cost.macs:,} MACs and {cost.params:,} parameters on this data, over "
+                f"the limit of {self.limits}. Raise the limit, or leave it out."
+            )
+        return Architecture(architecture)
+
+    @staticmethod
+    def checked(architecture: Values) -> Architecture:
+        """As far as that can be done without the data."""
+        return Architecture(architecture)
+
+    @staticmethod
+    def spelling(architecture: Values) -> dict[str, str]:
+        """How the space's papers write an architecture."""
+        return {}
+
+    @staticmethod
+    def describe(architecture: Values) -> list[tuple[str, str]]:
+        """A line for each part of the network."""
+        return [(label, str(value)) for label, value in architecture.items()]
+
+
+class ElasticSpace(Space):
+    name = "elastic"
+
+    def supernet(self, **changes: Any) -> nn.Module:
+        return elastic.build(self.task.input_shape, self.task.classes, scaling.options_around(self.typical()))
+
+    def network(self, architecture: Values) -> nn.Module:
+        return elastic.network(architecture, self.task.input_shape, self.task.classes)
+
+    def cost(self, architecture: Values) -> Cost:
+        return self.task.cost(architecture)
+
+    def typical(self) -> Architecture:
+        scaling.require_reachable(self.task, self.limits)
+        return scaling.reference(self.task, self.limits)
+
+    def settle(self, pick: Values) -> Architecture:
+        return elastic.canonical(pick)
+
+    @staticmethod
+    def checked(architecture: Values) -> Architecture:
+        elastic.validate(checked := Architecture(architecture))
+        return checked
+
+    describe = staticmethod(elastic.describe)
