@@ -84,10 +84,12 @@ def plan(
         )
 
 
-def spare_memory(memory: MemoryPlan, runtime: Runtime) -> bool:
+def spare_memory(memory: MemoryPlan, runtime: Runtime, space: str = "") -> bool:
     """Whether the budget has room for a heap that fragments, which is the faster kind."""
     working = max(0, memory.peak - used_memory(torch.device("cpu")))
-    return runtime.device != "cpu" or memory.peak + 2 * working <= memory.budget
+    # Fused cells ask for blocks of a few sizes, in the same order at every step, which leaves few holes.
+    holes = 0.35 if space == "darts" and runtime.kernels != "plain" and runtime.precision == "fp32" else 2
+    return runtime.device != "cpu" or memory.peak + holes * working <= memory.budget
 
 
 def measure_speed(

@@ -142,7 +142,7 @@ class Job:
         try:
             with (
                 deferred_stop() as stop,
-                host.keeping_memory(all(resources.spare_memory(plan, runtime) for plan in settings.plans)),
+                host.keeping_memory(all(resources.spare_memory(plan, runtime, settings.space) for plan in settings.plans)),
             ):
                 journal.open(folder.events, PaperLog(folder, settings) if settings.request.paper else None)
                 journal.emit("settings", folder=str(folder), **_summary(settings))

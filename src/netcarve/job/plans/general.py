@@ -174,7 +174,7 @@ class GeneralPlanner(Planner):
             settings.runtime,
             settings.memory,
         )
-        with host.keeping_memory(resources.spare_memory(plan, runtime)):
+        with host.keeping_memory(resources.spare_memory(plan, runtime, settings.space)):
             speed = resources.measure_speed(
                 network, train, settings.recipe.batch_size, runtime, plan, min(0.5, seconds / 100)
             )
