@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/netcarve search demo --time 1m --max-macs 6M
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -38,4 +38,7 @@ target, draws = size(found), (genotype_of(sample(space, seed)) for seed in itert
 alike = (cells for cells in draws if all(abs(a / b - 1) <= LIKE for a, b in zip(size(cells), target)))
 for name, cells in zip(["found", *(f"random-{n}" for n in range(1, RANDOM + 1))], itertools.chain([found], alike)):
     run = netcarve.train(data, cells, options=SIZE, epochs=EPOCHS, out=out / name, resume="auto", progress=False)
-    print(f"{name:9} {run.params:7,} parameters {run.macs:11,} MACs, test error {1 - run.accuracy['test']:.2%}", flush=True)
+    print(
+        f"{name:9} {run.params:7,} parameters {run.macs:11,} MACs, test error {1 - run.accuracy['test']:.2%}",
+        flush=True,
+    )

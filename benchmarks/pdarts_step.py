@@ -5,6 +5,7 @@ python benchmarks/pdarts_step.py --json    netcarve's stage 1 alone, in the form
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import time
@@ -95,7 +96,7 @@ def figures(args):
         marks.append((time.perf_counter(), peak_bytes(device)))
 
     (textbook_steps if args.textbook else netcarve_steps)(args, mark)
-    seconds = statistics.median(after[0] - before[0] for before, after in zip(marks[1:], marks[2:]))
+    seconds = statistics.median(after[0] - before[0] for before, after in itertools.pairwise(marks[1:]))
     return {"seconds": round(seconds, 3), "memory_mb": (marks[-1][1] - marks[0][1]) // 2**20}
 
 
@@ -139,7 +140,8 @@ def compare(args):
         theirs, mine = map(median, zip(*rounds))
         print(
             f"{name:10} textbook {theirs['seconds']:6.3f} s {theirs['memory_mb']:5.0f} MB, netcarve "
-            f"{mine['seconds']:6.3f} s {mine['memory_mb']:5.0f} MB: {theirs['seconds'] / mine['seconds']:.1f}x the speed, "
+            f"{mine['seconds']:6.3f} s {mine['memory_mb']:5.0f} MB: "
+            f"{theirs['seconds'] / mine['seconds']:.1f}x the speed, "
             f"{mine['memory_mb'] / theirs['memory_mb']:.2f}x the memory, "
             f"{3 * facts[name] * args.batch / mine['seconds'] / facts['peak']:.0%} of the matrix product's rate",
             flush=True,

@@ -1,9 +1,16 @@
+import shutil
+import signal
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import shapes, write_npz
 
 import netcarve
+from netcarve import kernels
+from netcarve.job.supervisor import RunSupervisor
+from netcarve.kernels.library import runnable
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -32,3 +39,48 @@ def quick():
 def finished(shapes_npz, quick, tmp_path_factory):
     """A finished search. Tests must not change its folder."""
     return netcarve.search(shapes_npz, out=tmp_path_factory.mktemp("runs") / "shapes", **quick)
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """interrupt(n) presses Ctrl-C at every nth point where a run may pause. It lists the phases hit."""
+    pause, phases, count = RunSupervisor.pause, [], iter(range(1, 10**6))
+
+    def every(period):
+        def pressing(self):
+            if next(count) % period == 0:
+                phases.append(self.method.phase)
+                signal.raise_signal(signal.SIGINT)
+            pause(self)
+
+        monkeypatch.setattr(RunSupervisor, "pause", pressing)
+        return phases
+
+    return every
+
+
+@pytest.fixture(params=runnable())
+def native(request):
+    before = torch.get_num_threads()
+    with kernels.using(request.param):
+        if kernels.instruction_set() == "plain":
+            assert not (sys.platform == "linux" and shutil.which("gcc")), kernels.describe()
+            pytest.skip(kernels.describe())
+        yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def broken_up(interrupt):
+    """broken_up(n, function, ...) repeats a call that is interrupted at every nth pause until it ends."""
+
+    def run(period, function, *arguments, **options):
+        phases = interrupt(period)
+        for _ in range(100):
+            try:
+                return function(*arguments, **options), phases
+            except KeyboardInterrupt:
+                continue
+        pytest.fail("it never ended")
+
+    return run

@@ -1,6 +1,8 @@
 """Data and helpers that the tests share."""
 
+import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,39 @@ from PIL import Image
 from torch import nn
 
 ROOT = Path(__file__).parent.parent
+
+
+def oracles(name):
+    """Figures that were measured on the papers' own code."""
+    return json.loads((ROOT / "tests" / "oracles" / f"{name}.json").read_text())
+
+
+def write_cifar_python(root, count=24, protocol=2, hundred=False):
+    """Noise whose red brightness gives the class away."""
+    (folder := Path(root, "cifar-100-python" if hundred else "cifar-10-batches-py")).mkdir(parents=True)
+    random, classes = np.random.default_rng(0), 100 if hundred else 10
+    for name in ("train", "test") if hundred else ("data_batch_1", "test_batch"):
+        data, labels = random.integers(0, 50, (count, 3072), np.uint8), random.integers(classes, size=count)
+        data[:, :1024] += (labels[:, None] * 200 // classes).astype(np.uint8)
+        table = {b"data": data, b"fine_labels" if hundred else b"labels": labels.tolist()}
+        (folder / name).write_bytes(pickle.dumps(table, protocol))
+    return folder
+
+
+def context_for(images, labels, batch, steps, device="cpu"):
+    from netcarve.data.augmentation import Augmentation
+    from netcarve.data.batches import Feed
+    from netcarve.data.dataset import Split
+    from netcarve.engine import MemoryPlan
+    from netcarve.engine.runtime import Runtime
+    from netcarve.job.budget import Budget, Stopwatch
+    from netcarve.methods.context import Context, Recipe
+
+    channels, plan = images.shape[3], MemoryPlan(batch, False, 0, 10**9)
+    split = Split(images, np.arange(len(images)), labels)
+    feed = Feed(split, torch.device(device), [0.2] * channels, [0.3] * channels, True)
+    runtime, clock = Runtime(str(device), "fp32", 1, "plain", True), Budget(Stopwatch(), steps, None, 0)
+    return Context(feed, feed, runtime, Recipe(batch, steps, Augmentation()), plan, 0, clock, stage_memory=[plan] * 3)
 
 
 def shapes(count, size=(12, 12), channels=1, classes=3, seed=0):

@@ -1,8 +1,6 @@
 """Every native kernel against plain PyTorch in float64, in value and gradient, on each instruction set."""
 
 import copy
-import shutil
-import sys
 
 import pytest
 import torch
@@ -15,17 +13,6 @@ from netcarve import kernels
 from netcarve.kernels.library import runnable
 
 sides, batches, threads = st.integers(1, 13), st.integers(1, 5), st.integers(1, 3)
-
-
-@pytest.fixture(params=runnable())
-def native(request):
-    before = torch.get_num_threads()
-    with kernels.using(request.param):
-        if kernels.instruction_set() == "plain":
-            assert not (sys.platform == "linux" and shutil.which("gcc")), kernels.describe()
-            pytest.skip(kernels.describe())
-        yield
-    torch.set_num_threads(before)
 
 
 def agree(fast, plain, tensors, kernel):

@@ -5,18 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import same_state, shapes
+from support import context_for, same_state, shapes
 from torch import nn
 
 from netcarve import InputError
-from netcarve.data.augmentation import Augmentation
-from netcarve.data.batches import Feed
-from netcarve.data.dataset import Split
 from netcarve.engine import MemoryPlan
-from netcarve.job.budget import Budget, Stopwatch
-from netcarve.job.resources import choose_runtime
 from netcarve.methods import find_best
-from netcarve.methods.context import Context, Recipe
 from netcarve.methods.muon import Muon, orthogonalise
 from netcarve.methods.promise import capacity
 from netcarve.methods.scoring import recalibrate, score
@@ -55,6 +49,7 @@ def test_orthogonalise_is_the_quintic_on_the_singular_values(shape):
 
 def test_muon_moves_only_the_live_part_and_keeps_its_norm():
     model = LayerChoice([Conv2d(3, ValueChoice([4, 8], "width"), 3, bias=False), nn.Conv2d(3, 4, 3)], "op")
+    model.norm = nn.BatchNorm2d(4, affine=False)
     optimizer, (weight, *others) = Muon(model), model.parameters()
     for group in optimizer.param_groups:
         group["lr"] = 0.1
@@ -71,10 +66,7 @@ def test_muon_moves_only_the_live_part_and_keeps_its_norm():
 
 @pytest.fixture
 def context():
-    images, labels = shapes(33)
-    feed = Feed(Split(images, np.arange(33), labels), torch.device("cpu"), [0.2], [0.3], True)
-    recipe, plan = Recipe(32, 10, Augmentation()), MemoryPlan(32, False, 0, 0)
-    return Context(feed, feed, choose_runtime("cpu", True), recipe, plan, 0, Budget(Stopwatch(), 10, None, 0))
+    return context_for(*shapes(33), 32, 10)
 
 
 def test_scoring_equals_plain_recalibration_and_leaves_the_supernet_unchanged(context):

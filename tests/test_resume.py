@@ -21,24 +21,6 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals 
 
 
 @pytest.fixture
-def interrupt(monkeypatch):
-    """interrupt(n) presses Ctrl-C at every nth point where a run may pause. It lists the phases hit."""
-    pause, phases, count = RunSupervisor.pause, [], iter(range(1, 10**6))
-
-    def every(period):
-        def pressing(self):
-            if next(count) % period == 0:
-                phases.append(self.method.phase)
-                signal.raise_signal(signal.SIGINT)
-            pause(self)
-
-        monkeypatch.setattr(RunSupervisor, "pause", pressing)
-        return phases
-
-    return every
-
-
-@pytest.fixture
 def halfway(shapes_npz, quick, interrupt):
     shutil.copy(shapes_npz, "d.npz")
     interrupt(45)

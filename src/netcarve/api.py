@@ -6,7 +6,7 @@ from typing import Any
 
 from netcarve.display.progress import showing_progress
 from netcarve.job.folder import RunFolder
-from netcarve.job.request import make_request
+from netcarve.job.request import live_objects, make_request
 from netcarve.job.run import Run
 from netcarve.job.runner import Job
 
@@ -16,8 +16,9 @@ Place = str | os.PathLike[str]
 def search(
     data: Place,
     *,
-    method: str | None = None,
-    space: str | None = None,
+    method: str | type | None = None,
+    space: Any = None,
+    searcher: str | type | None = None,
     options: Mapping[str, Any] | None = None,
     out: Place | None = None,
     time: str | float | None = None,
@@ -36,7 +37,8 @@ def search(
 ) -> Run:
     """Find, train and export the best network for `data` within the limits.
 
-    The arguments are the flags of `netcarve search`, and `options` is its --set.
+    The arguments are the flags of `netcarve search`, and `options` is its --set. `space` may also be a module with
+    choices in it or a factory of one, and `method` and `searcher` may be classes.
     Amounts may be text ("10m", "15M", "4GB") or numbers
     (seconds, counts, bytes). Bad input raises `netcarve.InputError`.
     """
@@ -47,6 +49,7 @@ def train(
     data: Place,
     arch: Place | Mapping[str, Any] | tuple,
     *,
+    space: Any = None,
     options: Mapping[str, Any] | None = None,
     out: Place | None = None,
     time: str | float | None = None,
@@ -80,14 +83,26 @@ def resume(
     run: Place,
     *,
     data: Place | None = None,
+    space: Any = None,
+    method: type | None = None,
+    searcher: type | None = None,
     device: Any = None,
     memory: str | int | None = None,
     audit: bool = False,
     progress: bool = True,
 ) -> Run:
-    """Carry on an interrupted run. `data` is its data's new place, if that has moved."""
+    """Carry on an interrupted run. `data` is its data's new place, if that has moved.
+
+    A space, method or searcher that the run was given as a Python object must be given again.
+    """
     with showing_progress(progress) as listener:
-        return Job(listener, audit).resume(RunFolder(run), device and str(device), memory, data)
+        return Job(listener, audit).resume(
+            RunFolder(run),
+            device and str(device),
+            memory,
+            data,
+            live_objects(space=space, method=method, searcher=searcher),
+        )
 
 
 def open_run(run: Place) -> Run:

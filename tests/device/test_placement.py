@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import batches, sgd, shapes, small_net, train_by_hand
+from support import batches, context_for, sgd, shapes, small_net, train_by_hand
 from torch import nn
 from torch.nn import functional as F
 
@@ -25,9 +25,12 @@ from netcarve.engine import (
 )
 from netcarve.engine.runtime import Runtime
 from netcarve.job.budget import Budget, Stopwatch
+from netcarve.methods.bilevel import Bilevel
 from netcarve.methods.context import Context, Recipe
+from netcarve.methods.darts import Darts
+from netcarve.methods.relaxation import Logits
 from netcarve.methods.training import Training
-from netcarve.models import elastic, scaling
+from netcarve.models import darts_supernet, elastic, scaling
 from netcarve.schedules import cosine_decay
 from netcarve.space import activate, sample
 
@@ -143,3 +146,17 @@ def test_a_non_finite_update_is_masked_on_the_device(device, optimizer):
     if optimizer == "sgd":
         with pytest.raises(Diverged):
             trainer.run([bad] * 30)
+
+
+@pytest.mark.parametrize(("order", "partial"), [(1, 1), (2, 2)])
+def test_a_darts_step_equals_the_cpus_and_never_waits(device, order, partial):
+    model, stages = darts_supernet((1, 6, 6), 3, channels=4, layers=3, nodes=2, partial=partial), []
+    options = {**Darts.defaults, "order": order}
+    for place, (network, logits) in zip((device, "cpu"), map(copy.deepcopy, [(model, Logits(model, True))] * 2)):
+        context = context_for(*shapes(8, (6, 6)), 8, 2, place)
+        stages.append(Bilevel(network, logits, context, (context.train,) * 2, options, lambda _: 0.0))
+    audits = audited(stages[0].trainer, 2)
+    for stage in stages:
+        stage.fit()
+    assert audits[0].waits == [] and len(audits[0].copies) == 2, audits[0].copies
+    torch.testing.assert_close(*(on_host(stage.model) for stage in stages), atol=2e-3, rtol=2e-2)

@@ -46,12 +46,9 @@ def netcarve(
 @app.command()
 def search(
     data: o.Data,
-    method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="carve (the default), darts, pcdarts or pdarts.")
-    ] = None,
-    space: Annotated[
-        str | None, typer.Option(metavar="NAME", help="elastic or darts. By default, the method's own.")
-    ] = None,
+    method: o.Method = None,
+    space: o.Space = None,
+    searcher: o.Searcher = None,
     options: o.Set = None,
     out: o.Out = None,
     time: o.Time = None,
@@ -76,8 +73,11 @@ def train(
     data: o.Data,
     arch: Annotated[
         str,
-        typer.Option(metavar="FILE|NAME", help="A file, a run folder, a genotype, PDARTS, DARTS_V2... or 'default'."),
+        typer.Option(
+            metavar="FILE|NAME", help="A file, a run folder, a genotype, PDARTS, DARTS_V2, SPOS... or 'default'."
+        ),
     ],
+    space: o.Space = None,
     options: o.Set = None,
     out: o.Out = None,
     time: o.Time = None,

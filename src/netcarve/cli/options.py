@@ -21,5 +21,12 @@ Memory = Annotated[str | None, Option(metavar="4GB", help="The most memory to us
 Resume = Annotated[str | None, Option(metavar="auto", help="Carry on the run in --out if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is in --out.")]
 Audit = Annotated[bool, Option("--audit", help="List a few steps' operations, device copies and waits.")]
+Method = Annotated[
+    str | None, Option(metavar="NAME", help="carve (the default), spos, darts, pcdarts, pdarts or FILE.py:CLASS.")
+]
+Space = Annotated[str | None, Option(metavar="NAME", help="elastic, shufflenet, darts or FILE.py:FACTORY.")]
+Searcher = Annotated[
+    str | None, Option(metavar="NAME", help="For spos: generations, evolution, random or FILE.py:CLASS.")
+]
 Set = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An option of the method or the space.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

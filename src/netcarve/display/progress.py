@@ -51,6 +51,8 @@ class Progress:
                 [f"Picked a network of {format_count(event['macs'])} MACs, to train from scratch."],
                 None,
             )
+        elif kind == "scored_all":
+            lines = [f"Scored {event['candidates']} candidates."]
         elif kind == "lines":
             lines, self.worded = event["lines"], True
         elif kind == "audit":
@@ -62,7 +64,7 @@ class Progress:
             self.phase = event["phase"]
         elif kind == "accuracy":
             self.accuracy = event["accuracy"]
-        elif kind == "candidate":
+        elif kind == "candidate" and not event.get("dropped"):
             self.accuracy = max(self.accuracy or 0, event["supernet_accuracy"])
         elif kind == "progress":
             self.fraction, self.left = min(1, event["fraction"]), event["left"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.display.text import labelled, table
-from netcarve.models.catalogue import SPACES
+from netcarve.models.catalogue import space_called
 from netcarve.units import format_bytes, format_count, format_seconds
 
 Facts = dict[str, Any]
@@ -56,7 +56,7 @@ def stage(facts: Facts) -> list[str]:
 
 
 def _layers(facts: Facts) -> list[tuple[str, str]]:
-    return SPACES[facts["space"]].describe(facts["architecture"])
+    return space_called(facts["space"]).describe(facts["architecture"])
 
 
 def result(facts: Facts, folder: Path) -> list[str]:
@@ -96,7 +96,7 @@ def inspected(facts: Facts, target: str) -> list[str]:
         if "macs" in facts:
             task = f"{'x'.join(map(str, facts['input_shape']))} inputs and {facts['classes']} classes"
             rows.append(("cost", f"{facts['macs']:,} MACs, {facts['params']:,} parameters for {task}"))
-        return labelled(rows) + [facts[key] for key in ("genotype",) if key in facts]
+        return labelled(rows) + [facts[key] for key in ("genotype", "blocks") if key in facts]
     counts = [[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])]
     aside = " and ".join(facts["set_aside"])
     return [

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 _DIRECTION_MARKS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
@@ -24,8 +24,9 @@ def csv_cell(text: str) -> str:
     return "'" + text if is_formula else text
 
 
-def labelled(rows: Iterable[tuple[str, str]]) -> list[str]:
-    return [f"  {label:<11}{text}" for label, text in rows]
+def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
+    width = max([9, *(len(label) for label, _ in rows)])
+    return [f"  {label:<{width}}  {text}" for label, text in rows]
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

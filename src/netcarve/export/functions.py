@@ -21,7 +21,7 @@ _SHARED = (
     "split sqrt square squeeze std sub sum tanh transpose unbind unflatten unsqueeze var where"
 )
 _OF_TORCH = "cat concat einsum ones_like stack zeros_like"
-_METHODS = "contiguous detach dim expand expand_as float new_ones new_zeros repeat size type_as view view_as"
+_METHODS = "contiguous detach dim expand expand_as float new_ones new_zeros repeat reshape_as size type_as"
 _FUNCTIONAL = (
     "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm channel_shuffle conv2d dropout dropout2d elu gelu "
     "group_norm hardsigmoid hardswish hardtanh interpolate layer_norm leaky_relu linear log_softmax max_pool2d mish "

@@ -22,6 +22,7 @@ from netcarve.export.functions import FUNCTIONS
 
 FORMAT = 1
 Graph = dict[str, Any]
+_ANY_LAYOUT = {"view": "reshape", "view_as": "reshape_as"}
 _NAMES = {function.call: name for name, function in FUNCTIONS.items()}
 
 
@@ -116,7 +117,9 @@ class _Writer:
     def _callee(self, node: Any) -> dict[str, Any]:
         if node.op != "call_module":
             if (
-                name := f"Tensor.{node.target}" if node.op == "call_method" else _NAMES.get(node.target)
+                name := f"Tensor.{_ANY_LAYOUT.get(node.target, node.target)}"
+                if node.op == "call_method"
+                else _NAMES.get(node.target)
             ) not in FUNCTIONS:
                 raise Inexpressible(f"it calls {getattr(node.target, '__name__', node.target)}")
             return {"function": name}

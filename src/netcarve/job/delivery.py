@@ -18,7 +18,7 @@ from netcarve.job.settings import Settings
 from netcarve.job.usage import as_input, measure_accuracy
 from netcarve.latency.measure import torch_latency_ms
 from netcarve.methods.context import Work
-from netcarve.models.catalogue import SPACES
+from netcarve.models.catalogue import space_called
 from netcarve.space import cost
 
 _EXAMPLES = 2
@@ -27,7 +27,7 @@ _EXAMPLES = 2
 def deliver(
     folder: RunFolder, settings: Settings, data: Dataset, work: Work, network: nn.Module | None, journal: Journal
 ) -> None:
-    facts, kind, findings = settings.data, SPACES[settings.space], work.findings()
+    facts, kind, findings = settings.data, space_called(settings.space), work.findings()
     journal.emit("phase", phase="export")
     host.release_memory()
     work.architecture.save(

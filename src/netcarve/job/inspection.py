@@ -17,7 +17,7 @@ from netcarve.job import resources
 from netcarve.job.folder import RunFolder
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings, versions
-from netcarve.models.catalogue import named, read_architecture, space_of
+from netcarve.models.catalogue import named, read_architecture, space_called, space_of
 from netcarve.models.scaling import Limits, Task
 from netcarve.space import architecture
 
@@ -40,9 +40,9 @@ def _architecture(source: str) -> dict[str, Any]:
     """Its cost is for the data that it was found on. For published cells, that is CIFAR-10."""
     found, is_json = read_architecture(source), source.lower().endswith(".json")
     about: Any = read_json(Path(source), architecture.FORMAT) if is_json else {}
-    kind = space_of(found)
+    kind = space_called(about["space"]) if isinstance(about.get("space"), str) else space_of(found)
     facts = {"kind": "architecture", "space": kind.name, "architecture": dict(found := kind.checked(found))}
-    if not (about := about if "input_shape" in about else kind.published_for):
+    if not kind.scales or not (about := about if "input_shape" in about else kind.published_for):
         return facts
     with reading(Path(source)):
         space = kind(Task(about["input_shape"], about["classes"]), Limits())

@@ -2,17 +2,22 @@
 
 import json
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from netcarve.data.augmentation import parse_kinds
+from netcarve.data.dataset import listing
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
 from netcarve.methods.catalogue import DEFAULT, METHODS
-from netcarve.models.catalogue import SPACES, read_architecture, space_of
+from netcarve.methods.searchers import SEARCHERS
+from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
+from netcarve.models.own import OwnSpace
 from netcarve.models.space import ElasticSpace
+from netcarve.own_code import is_reference, load, reference_to
 from netcarve.space import Architecture
 from netcarve.units import parse_bytes, parse_count, parse_seconds, parse_size
 
@@ -34,8 +39,18 @@ class Request:
     memory: int | None
     method: str
     space: str
+    searcher: str | None
     options: dict[str, Any]
     paper: bool = False  # follow the P-DARTS paper's protocol, not netcarve's
+    objects: dict[str, Any] = field(default_factory=dict)  # those given from Python, which alone are not stored
+
+    def own(self, what: str) -> Any:
+        """The user's own space, method or searcher."""
+        return self.objects[what] if what in self.objects else load(getattr(self, what), what)
+
+
+def live_objects(**given: Any) -> dict[str, Any]:
+    return {what: thing for what, thing in given.items() if not isinstance(thing, str | os.PathLike | None)}
 
 
 def make_request(
@@ -47,9 +62,9 @@ def make_request(
     if given.get("time") is not None and given.get("epochs") is not None:
         raise InputError("Give --time or --epochs, not both: each sets the length of the run.")
     size, kinds = parsed("image_size", parse_size), parse_kinds(given.get("augment", "auto"))
-    method = _method(method) if arch is None else "train"
     arch = arch if arch is None or arch == "default" else read_architecture(arch)
-    space = _space(space, method, arch)
+    parts = {"method": method, "space": space, "searcher": given.get("searcher")}
+    method, space, searcher = _parts(arch, **parts)
     return Request(
         time=parsed("time", parse_seconds),
         epochs=parsed("epochs", lambda value, what: _whole(value, what, 1)),
@@ -61,9 +76,11 @@ def make_request(
         device=str(given["device"] or "auto"),
         memory=parsed("memory", parse_bytes),
         data=locate(data),
-        arch=_plain(SPACES[space].checked(arch)) if isinstance(arch, Mapping) else arch,
+        arch=_plain(space_called(space).checked(arch)) if isinstance(arch, Mapping) else arch,
         method=method,
         space=space,
+        searcher=searcher,
+        objects=live_objects(**parts),
         options=_plain(options or {}),
         paper=given.get("paper", False),
     )
@@ -104,17 +121,27 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(dict(Architecture(values))))
 
 
-def _method(name: Any) -> str:
-    if name is not None and str(name).lower().replace("-", "") not in (DEFAULT, *METHODS):
-        raise InputError(f"There is no method {name!r}. There are: {', '.join([DEFAULT, *METHODS])}.")
-    return (name or DEFAULT).lower().replace("-", "")
-
-
-def _space(name: Any, method: str, arch: Any) -> str:
-    if name is None and isinstance(arch, Mapping):
-        return space_of(arch).name
-    if name is None:
-        return METHODS[method].default_space if method in METHODS else ElasticSpace.name
-    if name not in SPACES:
-        raise InputError(f"There is no space {name!r}. There are: {', '.join(SPACES)}.")
+def _named(given: Any, known: Iterable[str], what: str, default: str) -> str:
+    """A built-in name, or the reference to something of the user's."""
+    if not isinstance(given, str) or is_reference(given):
+        return reference_to(given, default)
+    if (name := given.lower().replace("-", "")) not in known:
+        raise InputError(f"There is no {what} {given!r}. Give one of {', '.join(known)}, or your own as FILE.py:NAME.")
     return name
+
+
+def _parts(arch: Any, method: Any, space: Any, searcher: Any) -> tuple[str, str, str | None]:
+    """The method and the space default to those that suit each other."""
+    searcher = None if searcher is None else _named(searcher, SEARCHERS, "searcher", "Searcher")
+    space = None if space is None else _named(space, SPACES, "space", "build")
+    if isinstance(arch, Mapping) and (space := space or space_of(arch).name) == OwnSpace.name:
+        raise InputError(
+            f"The architecture's labels ({listing(list(arch))}) are not those of a built-in space. Give the space "
+            "that it is from, with --space FILE.py:build."
+        )
+    if arch is not None:
+        return "train", space or ElasticSpace.name, None
+    suited = "spos" if searcher else {None: DEFAULT, "elastic": DEFAULT, "darts": "pdarts"}.get(space, "spos")
+    method = suited if method is None else _named(method, (DEFAULT, *METHODS), "method", "Method")
+    own = ElasticSpace.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
+    return method, space or own, searcher

@@ -22,6 +22,7 @@ from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.settings import DataFacts
+from netcarve.kernels.views import lenient_views
 from netcarve.methods.context import Context, Recipe
 from netcarve.methods.training import Training, class_scores, loss_for
 from netcarve.units import format_bytes
@@ -116,7 +117,7 @@ def seconds_per_pass(network: nn.Module, train: Feed, size: int, runtime: Runtim
     (x, _), times = train.plain(np.arange(size) % len(train)), []
     network.to(train.device, memory_format=torch.channels_last).train(backward)  # type: ignore[call-overload]
     precision = Forward(network, amp_mode=runtime.amp_mode if backward else None).precision(train.device)
-    with kernels.accelerated(network) if backward else torch.no_grad():
+    with (kernels.accelerated if backward else lenient_views)(network), torch.set_grad_enabled(backward):
         for _ in range(2):
             start = time.perf_counter()
             with precision:

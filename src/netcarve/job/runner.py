@@ -43,7 +43,7 @@ class Job:
         folder = RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
         if resume and folder.started:
             _require_same(Settings.load(folder.settings).request, request, folder)
-            return self.resume(folder, request.device, request.memory, request.data)
+            return self.resume(folder, request.device, request.memory, request.data, request.objects)
         with ExitStack() as stack:
             stack.enter_context(self.journal.catching_warnings())
             if early := folder.started:
@@ -62,7 +62,14 @@ class Job:
             settings.save(folder.settings)
             return self._carry_out(folder, planner, settings, data, feeds)
 
-    def resume(self, folder: RunFolder, device: str | None = None, memory: Any = None, data_path: Any = None) -> Run:
+    def resume(
+        self,
+        folder: RunFolder,
+        device: str | None = None,
+        memory: Any = None,
+        data_path: Any = None,
+        objects: Any = None,
+    ) -> Run:
         folder.require_started()
         if folder.finished:
             return self._announce(folder)
@@ -70,7 +77,7 @@ class Job:
             settings = Settings.load(folder.settings)
             memory = settings.request.memory if memory is None else parse_bytes(memory, "--memory")
             request = dataclasses.replace(
-                settings.request, data=locate(data_path or settings.request.data), memory=memory
+                settings.request, data=locate(data_path or settings.request.data), memory=memory, objects=objects or {}
             )
             runtime, planner = self._runtime_for(settings, device), planner_for(request)
             with runtime.applied():
@@ -142,7 +149,9 @@ class Job:
         try:
             with (
                 deferred_stop() as stop,
-                host.keeping_memory(all(resources.spare_memory(plan, runtime, settings.space) for plan in settings.plans)),
+                host.keeping_memory(
+                    all(resources.spare_memory(plan, runtime, settings.space) for plan in settings.plans)
+                ),
             ):
                 journal.open(folder.events, PaperLog(folder, settings) if settings.request.paper else None)
                 journal.emit("settings", folder=str(folder), **_summary(settings))
@@ -197,7 +206,7 @@ def _summary(settings: Settings) -> dict[str, Any]:
 def _require_same(stored: Request, asked: Request, folder: RunFolder) -> None:
     """Device and memory belong to the node, and the data is known by its content once it is read."""
     for name, value in vars(asked).items():
-        exempt = name in ("device", "memory") or (name == "data" and not folder.finished)
+        exempt = name in ("device", "memory", "objects") or (name == "data" and not folder.finished)
         if not exempt and value != getattr(stored, name):
             raise InputError(
                 f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "

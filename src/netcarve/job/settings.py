@@ -75,7 +75,7 @@ class Settings:
         return replace(self, stage_memory=list(plans[:-1]), memory=plans[-1])
 
     def save(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, **asdict(self)})
+        write_json(path, {"format": FORMAT, **asdict(replace(self, request=replace(self.request, objects={})))})
 
     @staticmethod
     def load(path: Path) -> "Settings":

@@ -6,6 +6,8 @@ from typing import Any
 
 from netcarve.engine import Audit, Checkpoints, Engine, Events, audit_transfers
 from netcarve.engine.checkpoints import save_state
+from netcarve.engine.recovery import is_out_of_memory
+from netcarve.errors import InputError
 from netcarve.job.budget import Budget
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
@@ -27,7 +29,15 @@ class RunSupervisor(Supervisor):
         self.method = method
         self.budget.begin = self.budget.stopwatch.spent
         if (saved := self.checkpoints.load()) is not None:
-            method.load_state_dict(saved["method"])
+            try:
+                method.load_state_dict(saved["method"])
+            except (RuntimeError, ValueError, LookupError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise InputError(
+                    f"The checkpoint in {self.folder} does not fit the space and the method as they are now. "
+                    "Put their code back as it was, or start a new run."
+                ) from error
             self.budget.load_state_dict(saved["budget"])
             self.journal.warnings = list(dict.fromkeys(saved["warnings"] + self.journal.warnings))
             self.emit("resumed", phase=method.phase, step=method.step)

@@ -18,18 +18,24 @@ from netcarve.kernels.mixture import chain_of, fuse
 from netcarve.kernels.norm import batch_norm
 from netcarve.kernels.pool import max_pool
 from netcarve.kernels.units import hooked, square
+from netcarve.kernels.views import lenient_views, unwatched
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
+_KNOWN = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AdaptiveMaxPool2d)
 
 
 @contextmanager
 def accelerated(model: nn.Module) -> Iterator[None]:
     """Within this block, every `nn.Sequential` in `model` runs on the kernels where they apply."""
+    if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+        yield  # its replicas would call the original's layers
+        return
     chains = [m for m in model.modules() if type(m) is nn.Sequential and "forward" not in vars(m)]
     for chain in chains:
         vars(chain)["forward"] = functools.partial(_run, chain)
     try:
-        yield
+        with lenient_views(model):
+            yield
     finally:
         for chain in chains:
             del vars(chain)["forward"]
@@ -38,16 +44,22 @@ def accelerated(model: nn.Module) -> Iterator[None]:
 def _run(chain: nn.Sequential, x: Any) -> Any:
     if not (isinstance(x, Tensor) and suits(x)):
         return nn.Sequential.forward(chain, x)
-    if (units := chain_of(x, chain)) and (fused := fuse([units], None)) is not None:
-        return fused
+    with unwatched():
+        if (units := chain_of(x, chain)) and (fused := fuse([units], None)) is not None:
+            return fused
     layers = list(_flatten(chain))[::-1]
     while layers:
         layer = layers.pop()
-        if hooked(layer) or not (isinstance(x, Tensor) and x.ndim == 4):
+        if (
+            hooked(layer)
+            or not (type(layer) in _KNOWN or hasattr(layer, "live"))
+            or not (isinstance(x, Tensor) and x.ndim == 4)
+        ):
             x = layer(x)
             continue
         following = layers[-1] if layers and not hooked(layers[-1]) else None
-        x, took_following = _apply(layer.live() if hasattr(layer, "live") else layer, following, x)
+        with unwatched():
+            x, took_following = _apply(layer.live() if hasattr(layer, "live") else layer, following, x)
         if took_following:
             layers.pop()
     return x

@@ -10,6 +10,7 @@ from netcarve.kernels.library import suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.stacked_mixture import stacked_mixture
 from netcarve.kernels.units import hooked, units_of
+from netcarve.kernels.views import unwatched
 
 Term = tuple[Tensor, nn.Module]
 
@@ -24,9 +25,10 @@ def plain_mixture(terms: Sequence[Term], weights: Sequence[Tensor] | Tensor, dro
 def mixture(terms: Sequence[Term], weights: Tensor, dropout: float = 0.0) -> Tensor:
     """The twin of `plain_mixture`, but for the random numbers that the dropout draws."""
     live = [index for index, (_, layer) in enumerate(terms) if type(layer) is not Zero or hooked(layer)] or [0]
-    chains = [chain for index in live if (chain := chain_of(*terms[index], index))]
-    if (fused := fuse(chains, weights, dropout)) is None:
-        chains = []
+    with unwatched():
+        chains = [chain for index in live if (chain := chain_of(*terms[index], index))]
+        if (fused := fuse(chains, weights, dropout)) is None:
+            chains = []
     done = {chain.term for chain in chains}
     if fused is not None and len(done) == len(live):
         return fused

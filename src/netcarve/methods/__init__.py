@@ -1,5 +1,6 @@
 """How a supernet is trained, and how it is searched."""
 
-from netcarve.methods.evolution import find_best
+from netcarve.methods.searchers import Searcher, find_best
+from netcarve.methods.single_path import SinglePath
 
-__all__ = ["find_best"]
+__all__ = ["Searcher", "SinglePath", "find_best"]

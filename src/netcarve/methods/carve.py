@@ -16,10 +16,10 @@ from torch import nn
 
 from netcarve.engine import Engine, host
 from netcarve.methods.context import Context
-from netcarve.methods.evolution import Evolution, mutated, ranked
 from netcarve.methods.fixed import TrainOne
 from netcarve.methods.promise import Promise
-from netcarve.methods.scoring import CALIBRATION, SCORED, Score, score
+from netcarve.methods.scoring import Score, cost_in_pictures, front, score
+from netcarve.methods.searchers import Evolution, mutated, ranked
 from netcarve.methods.training import Training
 from netcarve.models import elastic
 from netcarve.models.scaling import options_around
@@ -32,11 +32,6 @@ DRAWS, PATHS = 1500, 24
 MUTATION = (0.5, 0.25)  # one round of draws far from the centre, and one near the best of those
 FEWEST, MOST = 6, 200  # candidates scored
 TRUST = 0.5  # how much of a lead in the supernet's loss lasts to the end
-
-
-def scoring_cost(train: int, validation: int) -> float:
-    """Scoring one candidate, in pictures trained on."""
-    return (min(CALIBRATION, train) + min(SCORED, validation)) / 3
 
 
 def shortlist(centre: Architecture, promise: Promise, seed: int) -> list[Architecture]:
@@ -87,7 +82,7 @@ class Carve(TrainOne):
 
     def _search(self) -> None:
         context, recipe, step = self.context, self.context.recipe, self.training.step
-        each = scoring_cost(len(context.train), len(context.validation))
+        each = cost_in_pictures(len(context.train), len(context.validation))
         affordable = min(MOST, max(FEWEST, round(SEARCH_SHARE * recipe.steps * recipe.batch_size / each)))
         floor = min(map(self.promise, self.paths))
         heaviest = max(elastic.activations(self.task.layout(path)) for path in self.paths)
@@ -96,14 +91,15 @@ class Carve(TrainOne):
             """The memory plan was made for the shortlist, so nothing heavier may win."""
             return self.promise(candidate) >= floor and elastic.activations(self.task.layout(candidate)) <= heaviest
 
-        first = self.paths[: max(FEWEST // 2, affordable // 2)]
-        evolution = Evolution(self.options, context.seed, first, feasible, elastic.canonical)
+        evolution = Evolution(self.options, context.seed, affordable, feasible, elastic.canonical)
+        evolution.first = self.paths[: max(FEWEST // 2, affordable // 2)]
 
         def score_next(engine: Engine, _: None) -> None:
             late = context.clock.fraction(step) >= SUPERNET_SHARE + SEARCH_SHARE and len(self.scores) >= FEWEST
             enough = late or len(self.scores) >= MOST if context.clock.timed else len(self.scores) >= affordable
-            if enough or (candidate := evolution.propose(self._worth())) is None:
+            if enough or not (proposed := evolution.propose(self._worth())):
                 return engine.terminate()
+            (candidate,) = proposed
             self.scores[candidate] = result = score(self.training.model, context, candidate)
             context.supervisor.emit("candidate", **self._entry(candidate), loss=result.loss)
             return context.supervisor.pause()
@@ -130,15 +126,7 @@ class Carve(TrainOne):
         }
 
     def findings(self) -> dict[str, Any]:
-        """The scored candidates that no cheaper one beat in the supernet, and the winner."""
-        entries = sorted(map(self._entry, self.scores), key=lambda e: (e["macs"], -e["supernet_accuracy"]))
-        front, best = [], -1.0
-        for entry in entries:
-            picked = entry["architecture"] == self.architecture
-            if picked or entry["supernet_accuracy"] > best:
-                front.append(entry | {"picked": picked})
-            best = max(best, entry["supernet_accuracy"])
-        return {"front": front}
+        return {"front": front(map(self._entry, self.scores), self.architecture)}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"scores": [(dict(a), *result) for a, result in self.scores.items()]}

@@ -6,10 +6,11 @@ from typing import Any
 from netcarve.errors import InputError
 from netcarve.methods.base import Method
 from netcarve.methods.darts import Darts, PcDarts, PDarts
+from netcarve.methods.single_path import SinglePath
 from netcarve.models.space import Values
 
 DEFAULT = "carve"
-METHODS: dict[str, type[Method]] = {"darts": Darts, "pcdarts": PcDarts, "pdarts": PDarts}
+METHODS: dict[str, type[Method]] = {"darts": Darts, "pcdarts": PcDarts, "pdarts": PDarts, "spos": SinglePath}
 
 
 def sorted_out(given: Values, *owners: Values) -> list[dict[str, Any]]:

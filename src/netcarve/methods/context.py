@@ -12,6 +12,7 @@ from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
 from netcarve.engine import Engine, MemoryPlan
 from netcarve.engine.runtime import Runtime
+from netcarve.methods.searchers import Searcher
 from netcarve.space import Architecture
 
 WARMUP = 0.02
@@ -109,6 +110,7 @@ class Context:
     clock: Clock
     supervisor: Supervisor = field(default_factory=Supervisor)
     stage_memory: Sequence[MemoryPlan] = ()  # of a search's stages; `memory` is of the last phase
+    searcher: type[Searcher] | None = None  # in place of the method's own
 
     def part(self, start: float, end: float, stage: int | None = None) -> "Context":
         """For the work between two fractions of the budget, which counts its steps from zero."""

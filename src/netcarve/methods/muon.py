@@ -17,7 +17,8 @@ from netcarve.space.layers import Elastic, Region
 MOMENTUM, ITERATIONS = 0.8, 4
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's Newton-Schulz coefficients
 # Each kind of parameter's rate, as a multiple of the schedule's.
-FILTERS, NORMS, CLASSIFIER = 3.0, 0.6, 0.15
+FILTERS, NORMS, OTHERS = 3.0, 0.6, 0.15
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -46,11 +47,12 @@ class Muon(torch.optim.Optimizer):
     """In a supernet, only the part of a filter that the active path used is updated."""
 
     def __init__(self, model: nn.Module) -> None:
-        kinds: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], CLASSIFIER: []}
-        for module in model.modules():
-            for parameter in module.parameters(recurse=False):
-                scale = CLASSIFIER if isinstance(module, nn.Linear) else FILTERS if parameter.ndim == 4 else NORMS
-                kinds[scale].append(parameter)
+        kinds: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], OTHERS: []}
+        normalised = any(isinstance(module, _NORMS) for module in model.modules())
+        for parameter, module in {p: m for m in model.modules() for p in m.parameters(recurse=False)}.items():
+            # A filter may keep its norm only if something else can set the scale, and if that norm is not zero.
+            turns = normalised and parameter.ndim == 4 and bool(parameter.any())
+            kinds[FILTERS if turns else NORMS if isinstance(module, _NORMS) else OTHERS].append(parameter)
         groups = [{"params": kinds[scale], "lr_scale": scale, "fused": scale != FILTERS} for scale in kinds]
         super().__init__(groups, {"lr": 0.0})
         self._owners = {m.full.weight: m for m in model.modules() if isinstance(m, Elastic)}

@@ -1,6 +1,6 @@
 """Scores a network, or a supernet's path, on the validation split with batch norm recalibrated."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +24,26 @@ class Score(NamedTuple):
     loss: float
 
 
-def _loss(outputs: Any, labels: Tensor) -> Tensor:
+def cost_in_pictures(train: int, validation: int) -> float:
+    """Scoring one candidate plainly, in pictures trained on."""
+    return (min(CALIBRATION, train) + min(SCORED, validation)) / 3
+
+
+def front(entries: Iterable[dict[str, Any]], picked: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The scored candidates that no cheaper one beat in the supernet, and the winner."""
+    found, best = [], -1.0
+    for entry in sorted(entries, key=lambda e: (e["macs"], -e["supernet_accuracy"])):
+        if entry["architecture"] == picked or entry["supernet_accuracy"] > best:
+            found.append(entry | {"picked": entry["architecture"] == picked})
+        best = max(best, entry["supernet_accuracy"])
+    return found
+
+
+def loss_of(outputs: Any, labels: Tensor) -> Tensor:
     return F.cross_entropy(class_scores(outputs).float() * _SHARPEN, labels)
 
 
-def _batches(feed: Feed, count: int, size: int) -> Iterator[Batch]:
+def batches(feed: Feed, count: int, size: int) -> Iterator[Batch]:
     """The same pictures every time, in batches of like size and never of one, which batch norm refuses."""
     positions = np.random.default_rng(0).permutation(len(feed))[:count]
     pieces = min(-(-len(positions) // size), len(positions) // 2)
@@ -50,7 +65,7 @@ def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) ->
 
     try:
         with accelerated(model):
-            engine.run(_batches(context.train, count, context.memory.micro_batch))
+            engine.run(batches(context.train, count, context.memory.micro_batch))
     finally:
         for norm, momentum in zip(norms, momenta):
             norm.momentum = momentum
@@ -60,9 +75,9 @@ def score(
     model: nn.Module, context: Context, architecture: Mapping[str, Any] | None = None, count: int = SCORED
 ) -> Score:
     """Weights, statistics, selections and mode are all as before afterwards."""
-    metrics = {"accuracy": Accuracy(), "loss": Loss(_loss)}
+    metrics = {"accuracy": Accuracy(), "loss": Loss(loss_of)}
     with scratch_buffers(model), selected(model, architecture):
         recalibrate(model, context)
         evaluator = create_supervised_evaluator(model, metrics, amp_mode=context.runtime.amp_mode)
         with accelerated(model):
-            return Score(**evaluator.run(_batches(context.validation, count, context.memory.micro_batch)).metrics)
+            return Score(**evaluator.run(batches(context.validation, count, context.memory.micro_batch)).metrics)

@@ -3,5 +3,6 @@
 from netcarve.models.catalogue import genotype
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.networks import darts_network, darts_supernet
+from netcarve.models.spos import shufflenet
 
-__all__ = ["Genotype", "darts_network", "darts_supernet", "genotype"]
+__all__ = ["Genotype", "darts_network", "darts_supernet", "genotype", "shufflenet"]

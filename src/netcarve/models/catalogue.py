@@ -1,25 +1,40 @@
 """The built-in spaces and networks by name, and the reading of an architecture in any of its forms."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from netcarve.errors import InputError
+from netcarve.models.darts import nni_files
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.published import PUBLISHED
 from netcarve.models.darts.space import DartsSpace
+from netcarve.models.own import OwnSpace
 from netcarve.models.space import ElasticSpace, Space, Values
+from netcarve.models.spos import LABELS, ShuffleNetSpace
+from netcarve.models.spos import PUBLISHED as SPOS
 from netcarve.space import Architecture
+from netcarve.space.readers import relabelled
 
-SPACES: dict[str, type[Space]] = {space.name: space for space in (ElasticSpace, DartsSpace)}
-NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()}
+SPACES: dict[str, type[Space]] = {space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace)}
+NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()} | {"SPOS": SPOS}
 _LARGEST_FILE = 100_000_000
 
 
 def space_of(architecture: Values) -> type[Space]:
-    """The built-in space that an architecture's labels belong to."""
-    return DartsSpace if set(Genotype._fields) & set(architecture) else ElasticSpace
+    """The built-in space that an architecture's labels belong to, or else the class of users' own."""
+    if set(Genotype._fields) & set(architecture) or any(map(nni_files.LABEL.fullmatch, architecture)):
+        return DartsSpace
+    if len(set(LABELS) & set(relabelled(architecture, LABELS))) > len(LABELS) // 2:
+        return ShuffleNetSpace
+    return ElasticSpace if {"stem.width", "stem.reduction", "stem.stride"} & set(architecture) else OwnSpace
+
+
+def space_called(name: str) -> type[Space]:
+    """Enough to describe an architecture, with none of a user's code."""
+    return SPACES.get(name, OwnSpace)
 
 
 def named(name: str) -> Values | None:
@@ -28,7 +43,7 @@ def named(name: str) -> Values | None:
 
 def genotype(source: str) -> Genotype:
     """From a published name such as "PDARTS", a genotype's text, or a file or run folder that holds one."""
-    return Genotype.of(read_architecture(source))
+    return Genotype.of(DartsSpace.checked(read_architecture(source)))
 
 
 def read_architecture(source: Any) -> Architecture:
@@ -42,6 +57,8 @@ def read_architecture(source: Any) -> Architecture:
     if isinstance(source, str) and (values := named(source)):
         return Architecture(values)
     text, name = os.fspath(source), None
+    if re.fullmatch(r"[\[(]?(\d[ ,]*){20}[\])]?", text.strip()) and not os.path.exists(text):
+        return Architecture(dict(zip(LABELS, map(int, re.findall(r"\d", text)))))
     if not os.path.exists(path := Path(os.path.expanduser(text))):
         if "Genotype" in text and "(" in text:
             return Architecture(Genotype.parse(text)._asdict())

@@ -1,5 +1,6 @@
 """What a run needs of a search space, beyond the supernet itself."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from netcarve.errors import InputError
 from netcarve.models import elastic, scaling
 from netcarve.models.scaling import Limits, Task
 from netcarve.space import Architecture, Cost
+from netcarve.space.checking import heaviest_path
 
 Values = Mapping[str, Any]
 
@@ -45,14 +47,25 @@ class Space:
 
     def heaviest(self) -> Architecture:
         """One that needs as much memory as any that a search may end with."""
-        raise NotImplementedError
+        return self.settle(self.heaviest_pick())
+
+    def heaviest_pick(self) -> Architecture:
+        return self._heaviest_path
+
+    @functools.cached_property
+    def _heaviest_path(self) -> Architecture:
+        return heaviest_path(self.supernet(), self.task.input_shape)
+
+    def canonical(self, pick: Values) -> Architecture:
+        """One spelling for the picks that are the same network."""
+        return Architecture(pick)
 
     def lighter(self) -> dict[str, Any]:
         """Options for a supernet that trains about twice as fast, if there are such."""
         return {}
 
     def settle(self, pick: Values) -> Architecture:
-        return Architecture(pick)
+        return self.canonical(pick)
 
     def feasible(self, pick: Values) -> bool:
         return self.limits.use(self.cost(self.settle(pick))) <= 1
@@ -98,7 +111,7 @@ class ElasticSpace(Space):
         scaling.require_reachable(self.task, self.limits)
         return scaling.reference(self.task, self.limits)
 
-    def settle(self, pick: Values) -> Architecture:
+    def canonical(self, pick: Values) -> Architecture:
         return elastic.canonical(pick)
 
     @staticmethod

@@ -17,8 +17,10 @@ def plain_value(value: Any, label: str | None) -> Any:
     """A choice's value in the form that is hashable and survives JSON."""
     if isinstance(value, list | tuple):
         return tuple(plain_value(item, label) for item in value)
-    if getattr(value, "ndim", None) == 0:  # a NumPy or PyTorch scalar
-        value = value.item()
+    if hasattr(value, "tolist"):  # of NumPy or PyTorch
+        return plain_value(value.tolist(), label)
+    if isinstance(value, Mapping) and "_idx" in value:  # as NNI's tuners write a choice
+        return plain_value(value["_idx"], label)
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise InputError(f"{label!r} has the value {value!r}. Use text, finite numbers or lists of those.")

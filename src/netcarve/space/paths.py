@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from netcarve.errors import InputError
-from netcarve.space.architecture import Architecture, plain_value
-from netcarve.space.choice import Choice, InputChoice, LayerChoice
+from netcarve.space.architecture import Architecture
+from netcarve.space.choice import Choice, LayerChoice
 from netcarve.space.layers import Elastic
+from netcarve.space.readers import interpreted
 from netcarve.space.values import Variable
 
 Options = Mapping[str, Sequence[Any]]
@@ -65,11 +66,7 @@ def activate(model: nn.Module, architecture: Mapping[str, Any]) -> None:
 
 def select(found: list[tuple[str, Choice]], architecture: Mapping[str, Any]) -> None:
     """`activate` over a list of choices that the caller keeps, to save the walk at every step."""
-    values = {label: plain_value(value, label) for label, value in architecture.items()}
-    for label, choice in found:
-        if isinstance(choice, InputChoice) and label in values:
-            indices = values[label] if isinstance(values[label], tuple) else (values[label],)
-            values[label] = tuple(sorted(indices)) if all(isinstance(i, int) for i in indices) else indices
+    values = interpreted(found, architecture)
     check(_options(found), values)
     for label, choice in found:
         choice.select(values[label])
@@ -92,6 +89,16 @@ def live_modules(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.live_children() if isinstance(module, Choice) else module.children():
             yield from live_modules(child)
     yield module
+
+
+def canonical(model: nn.Module, architecture: Mapping[str, Any]) -> Architecture:
+    """One spelling for a path: the choices that it never reaches take their first value."""
+    with selected(model, architecture):
+        found = labelled(model)
+        inside = (m.modules() if isinstance(m, Elastic | Variable) else [m] for m in live_modules(model))
+        live = {module for modules in inside for module in modules}
+        reached = {label: choice.selection for label, choice in found if choice in live}
+    return Architecture({label: reached.get(label, values[0]) for label, values in _options(found).items()})
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset
 from netcarve.engine import MemoryPlan, devices, host
 from netcarve.engine.runtime import Runtime
+from netcarve.errors import InputError
 from netcarve.job import resources, sizing
 from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.base import Planner, require_time
@@ -21,6 +22,7 @@ from netcarve.methods.catalogue import sorted_out
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.methods.fixed import FINAL_CALIBRATION, TrainOne
 from netcarve.methods.promise import Promise
+from netcarve.methods.scoring import cost_in_pictures
 from netcarve.models import elastic, scaling
 from netcarve.models.scaling import Limits, Task
 from netcarve.models.space import ElasticSpace, Values
@@ -37,6 +39,10 @@ class CarvePlanner(Planner):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         sorted_out(request.options)
+        if request.searcher:
+            raise InputError(
+                f"The method {request.method} has a searcher of its own. Give --searcher with --method spos."
+            )
 
     def vet(self, task: Task) -> None:
         if not isinstance(self.request.arch, dict):
@@ -77,7 +83,7 @@ class CarvePlanner(Planner):
             samples = speed * (seconds - stopwatch.spent - reserve)
         steps = max(1, math.ceil(samples / batch))
 
-        least_scoring = carve.FEWEST * carve.scoring_cost(pictures, len(data.validation))
+        least_scoring = carve.FEWEST * cost_in_pictures(pictures, len(data.validation))
         if searching and (steps < FEWEST_STEPS_TO_SEARCH or (seconds and samples < 12 * least_scoring)):
             searching = False
             warnings.append(

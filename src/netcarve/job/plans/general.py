@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+import torch
 from torch import nn
 
 from netcarve.data.augmentation import Augmentation
@@ -12,16 +14,20 @@ from netcarve.data.dataset import Dataset
 from netcarve.engine import MemoryPlan, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
+from netcarve.export.bundle import require_exportable
 from netcarve.job import resources, sizing
 from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.base import Planner, require_time
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
-from netcarve.methods.base import SearchThenTrain
-from netcarve.methods.catalogue import METHODS, sorted_out
+from netcarve.methods.base import Method, SearchThenTrain
+from netcarve.methods.catalogue import DEFAULT, METHODS, sorted_out
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.methods.fixed import FINAL_CALIBRATION, TrainOne
+from netcarve.methods.searchers import SEARCHERS, Searcher
+from netcarve.methods.single_path import SinglePath
 from netcarve.models.catalogue import SPACES
+from netcarve.models.own import OwnSpace
 from netcarve.models.scaling import Limits, Task
 from netcarve.models.space import Space
 from netcarve.space import Architecture
@@ -37,23 +43,45 @@ _EXPORT_PER_MODULE = 0.003  # seconds
 class GeneralPlanner(Planner):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        if request.method not in (*METHODS, "train"):
+        if request.method == DEFAULT:
             raise InputError(
-                f"The method {request.method} searches only the elastic space. For the {request.space} space, "
-                f"give --method: {', '.join(METHODS)}."
+                f"The method {DEFAULT} predicts speed and capacity from the layers of the elastic space, so it "
+                f"searches no other. Give --method: {', '.join(METHODS)}."
             )
-        self.method, self.space_class = METHODS.get(request.method), SPACES[request.space]
+        self.method: type[Method] | None = (
+            None if request.method == "train" else self._part("method", METHODS, SinglePath)
+        )
+        self.searcher = self._part("searcher", SEARCHERS, Searcher) if request.searcher else None
+        if self.searcher and not (self.method and issubclass(self.method, SinglePath)):
+            raise InputError(
+                f"The method {request.method} learns its pick, and has no use for --searcher. Leave it out."
+            )
+        self.space_class = SPACES.get(request.space) or OwnSpace.of(request.own("space"))
+        self._spaces: dict[str, Space] = {}
         defaults = self._defaults()
         given, self.space_options = sorted_out(request.options, defaults, self.space_class.defaults)
         self.options = defaults | given
         if self.method and not (0 < self.options["share"] < 1 or request.paper):
             raise InputError(f"share is the search's part of the budget, between 0 and 1, not {self.options['share']}.")
 
+    def _part(self, what: str, known: Mapping[str, Any], base: type) -> Any:
+        if (name := getattr(self.request, what)) in known:
+            return known[name]
+        if not (isinstance(own := self.request.own(what), type) and issubclass(own, base)):
+            raise InputError(f"The {what} {name} must be a class that derives from netcarve.methods.{base.__name__}.")
+        return own
+
     def _defaults(self) -> dict:
-        return dict(self.method.defaults) if self.method else {}
+        """A class's options add to those of the classes that it derives from."""
+        family = reversed(self.method.__mro__) if self.method else ()
+        return {key: value for kind in family for key, value in vars(kind).get("defaults", {}).items()}
 
     def space(self, settings: Settings) -> Space:
-        return self.space_class(settings.data.task, settings.limits, settings.space_options)
+        return self._space(settings.data.task, settings.limits, settings.space_options)
+
+    def _space(self, *arguments: Any) -> Space:
+        """The same object each time, since a space remembers what it has measured."""
+        return self._spaces.setdefault(repr(arguments), self.space_class(*arguments))
 
     def _draft(self, data: Dataset, facts: DataFacts, runtime: Runtime, limits: Limits, recipe: Recipe) -> Settings:
         request = self.request
@@ -90,6 +118,8 @@ class GeneralPlanner(Planner):
         settings = dataclasses.replace(settings, recipe=Recipe(batch, 1, Augmentation()))
         if not self.method:
             settings.architectures.append(dict(self._network(settings)))
+        if not self.space_class.scales:
+            self._try_export(settings)
         searching = 0.0
         if seconds and self.method:
             settings, searching = self._search_within(settings, train, share * (seconds - stopwatch.spent))
@@ -107,8 +137,13 @@ class GeneralPlanner(Planner):
         )
         return dataclasses.replace(settings, recipe=recipe, seconds=seconds or None, reserve=reserve)
 
+    def _try_export(self, settings: Settings) -> None:
+        """Now, rather than after the training."""
+        examples = torch.rand(2, *settings.data.input_shape, generator=torch.Generator().manual_seed(0))
+        require_exportable(self.space(settings).network(self._network(settings)), examples)
+
     def vet(self, task: Task) -> None:
-        space = self.space_class(task, Limits(self.request.max_macs, self.request.max_params), self.space_options)
+        space = self._space(task, Limits(self.request.max_macs, self.request.max_params), self.space_options)
         space.adopt(self.request.arch) if isinstance(self.request.arch, dict) else space.typical()
 
     def _network(self, settings: Settings) -> Architecture:
@@ -202,7 +237,12 @@ class GeneralPlanner(Planner):
 
     def work(self, settings: Settings, context: Context, data: Dataset) -> Work:
         if self.method:
-            return SearchThenTrain(context, self.space(settings), self.method, settings.options)
+            return SearchThenTrain(
+                dataclasses.replace(context, searcher=self.searcher),
+                self.space(settings),
+                self.method,
+                settings.options,
+            )
         return TrainOne(context, self.space(settings), Architecture(settings.architectures[0]))
 
 

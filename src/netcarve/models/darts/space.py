@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from netcarve.errors import InputError
-from netcarve.models.darts import networks, operations
+from netcarve.models.darts import networks, nni_files, operations
 from netcarve.models.darts.genotype import CELLS, Genotype
 from netcarve.models.darts.operations import NONE, SKIP, STANDARD, kind_and_kernel
 from netcarve.models.elastic import shrunk
 from netcarve.models.space import Space, Values
-from netcarve.space import Architecture, Cost
+from netcarve.space import Architecture, Cost, choices
 from netcarve.units import format_count
 
 _PUBLISHED_SIZE = {"cifar": (36, 20), "strided": (36, 20), "imagenet": (48, 14)}  # channels and layers
@@ -119,6 +119,17 @@ class DartsSpace(Space):
     def heaviest(self) -> Architecture:
         return (typical := self.typical()) | {"channels": int(_WIDENING * typical["channels"])}
 
+    def heaviest_pick(self) -> Architecture:
+        name = self._dearest().normal[0][0]
+        options = choices(self.supernet(layers=networks.FEWEST_LAYERS))
+        return Architecture({label: name if name in values else values[0] for label, values in options.items()})
+
+    def canonical(self, pick: Values) -> Architecture:
+        """An edge that its node does not choose has the first operation."""
+        first = next(name for name in {**self.defaults, **self.options}["operations"] if name != NONE)
+        idle = [k for k in pick if k.count(".") == 2 and int(k.rpartition(".")[2]) not in pick[k.rpartition(".")[0]]]
+        return Architecture(pick) | dict.fromkeys(idle, first)
+
     def lighter(self) -> dict[str, Any]:
         return {} if "channels" in self.options else {"channels": 8}
 
@@ -138,6 +149,8 @@ class DartsSpace(Space):
 
     @staticmethod
     def checked(architecture: Values) -> Architecture:
+        if any(map(nni_files.LABEL.fullmatch, architecture)):
+            return Architecture(nni_files.genotype_from_nni(architecture)._asdict())
         allowed = (*Genotype._fields, *_SIZE)
         if unknown := [label for label in architecture if label not in allowed]:
             raise InputError(f"An architecture of cells has no {unknown[0]!r}. Its labels are {', '.join(allowed)}.")

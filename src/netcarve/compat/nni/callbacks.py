@@ -1,0 +1,59 @@
+"""What a trainer calls around each epoch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from netcarve.engine.placement import wrappers
+from netcarve.errors import InputError
+from netcarve.files import atomic
+
+
+class Callback:
+    model: Any = None
+    mutator: Any = None
+    trainer: Any = None
+
+    def build(self, model: Any, mutator: Any, trainer: Any) -> None:
+        self.model, self.mutator, self.trainer = model, mutator, trainer
+
+    def on_epoch_begin(self, epoch: int) -> None:
+        pass
+
+    def on_epoch_end(self, epoch: int) -> None:
+        pass
+
+    def on_batch_begin(self, epoch: int) -> None:
+        """Never called, as in NNI."""
+
+    def on_batch_end(self, epoch: int) -> None:
+        """Never called, as in NNI."""
+
+
+class LRSchedulerCallback(Callback):
+    def __init__(self, scheduler: Any, mode: str = "epoch") -> None:
+        if mode != "epoch":
+            raise InputError(f"LRSchedulerCallback steps once an epoch, so mode must be 'epoch', not {mode!r}.")
+        self.scheduler, self.mode = scheduler, mode
+
+    def on_epoch_end(self, epoch: int) -> None:
+        self.scheduler.step()
+
+
+class _Checkpoint(Callback):
+    def __init__(self, checkpoint_dir: str | os.PathLike[str]) -> None:
+        self.checkpoint_dir = checkpoint_dir
+        os.makedirs(checkpoint_dir, exist_ok=True)
+
+
+class ArchitectureCheckpoint(_Checkpoint):
+    def on_epoch_end(self, epoch: int) -> None:
+        self.trainer.export(os.path.join(self.checkpoint_dir, f"epoch_{epoch}.json"))
+
+
+class ModelCheckpoint(_Checkpoint):
+    def on_epoch_end(self, epoch: int) -> None:
+        with atomic(Path(self.checkpoint_dir, f"epoch_{epoch}.pth.tar")) as file:
+            torch.save(list(wrappers(self.model))[-1].state_dict(), file)

@@ -1,0 +1,226 @@
+"""Single Path One-Shot as NNI's interface has it."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from netcarve.compat.nni import classic_nas
+from netcarve.compat.nni.callbacks import Callback
+from netcarve.compat.nni.mutables import InputChoice, LayerChoice, Mutable
+from netcarve.compat.nni.mutator import Mutator
+from netcarve.compat.nni.random import RandomMutator
+from netcarve.compat.nni.trainer import Trainer, length, log, show_log
+from netcarve.engine import host, nested
+from netcarve.engine.placement import own_device
+from netcarve.errors import InputError
+from netcarve.files import write_json
+from netcarve.methods.race import Race
+from netcarve.methods.searchers import Generations, ranked
+from netcarve.space import Architecture
+
+_CACHE = 256_000_000
+
+
+class SPOSSupernetTrainingMutator(RandomMutator):
+    """With `flops_func`, it draws a bin once and then a path within it, so that every bin is trained alike."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        flops_func: Callable[[dict[str, Any]], float] | None = None,
+        flops_lb: float | None = None,
+        flops_ub: float | None = None,
+        flops_bin_num: int = 7,
+        flops_sample_timeout: int = 500,
+    ) -> None:
+        if flops_func and (flops_lb is None or flops_ub is None or flops_lb > flops_ub or flops_bin_num < 1):
+            raise InputError("With flops_func, give flops_lb, a flops_ub that is no lower, and at least one bin.")
+        super().__init__(model)
+        self._flops_func, self._attempts, self._warned = flops_func, flops_sample_timeout, False
+        self._edges = torch.linspace(flops_lb or 0, flops_ub or 0, flops_bin_num + 1, dtype=torch.float64).tolist()
+
+    def sample_search(self) -> dict[str, Any]:
+        if self._flops_func is None:
+            return super().sample_search()
+        place = int(torch.randint(len(self._edges) - 1, (), device="cpu"))
+        low, high = self._edges[place : place + 2]
+        for _ in range(self._attempts):
+            if low <= self._flops_func(masks := super().sample_search()) <= high:
+                return masks
+        if not self._warned:
+            log.warning("No path of %g to %g FLOPs in %d draws. Such steps train any path.", low, high, self._attempts)
+        self._warned = True
+        return super().sample_search()
+
+
+class SPOSSupernetTrainer(Trainer):
+    """`batch_size` and `workers` have no effect, as in NNI: the loaders decide."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], Tensor],
+        metrics: Callable[[Any, Any], dict[str, Any]],
+        optimizer: torch.optim.Optimizer,
+        num_epochs: int,
+        train_loader: Iterable[Any],
+        valid_loader: Iterable[Any],
+        mutator: Mutator | None = None,
+        batch_size: int = 64,
+        workers: int = 4,
+        device: Any = None,
+        log_frequency: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> None:
+        given = (
+            loss,
+            metrics,
+            optimizer,
+            num_epochs,
+            None,
+            None,
+            batch_size,
+            workers,
+            device,
+            log_frequency,
+            callbacks,
+        )
+        super().__init__(model, mutator or SPOSSupernetTrainingMutator(model), *given)
+        self.train_loader, self.valid_loader = train_loader, valid_loader
+        self._trainer = self._weights_engine(None)
+
+    def train_one_epoch(self, epoch: int) -> None:
+        def step(batch: Any) -> tuple:
+            self.mutator.reset()
+            return train(batch)
+
+        with self._trainer.stepping() as train:
+            self._epoch(epoch, "Step", self.train_loader, length(self.train_loader), step)
+
+    def validate_one_epoch(self, epoch: int) -> None:
+        self._validate(epoch, self.valid_loader)
+
+
+class SPOSEvolution:
+    """NNI's tuner as a search in this process. Its parents are the best of all time, as in the paper.
+
+    For a limit, override `_is_legal`. Candidates have the form {key: {"_value": name, "_idx": index}}.
+    """
+
+    def __init__(
+        self,
+        max_epochs: int = 20,
+        num_select: int = 10,
+        num_population: int = 50,
+        m_prob: float = 0.1,
+        num_crossover: int = 25,
+        num_mutation: int = 25,
+    ) -> None:
+        if not 1 <= num_select <= num_population:
+            raise InputError("num_select must be from 1 to num_population.")
+        self.max_epochs, self.num_select, self.num_population = max_epochs, num_select, num_population
+        self.m_prob, self.num_crossover, self.num_mutation = m_prob, num_crossover, num_mutation
+        self.epoch, self.seed, self.checkpoint_dir = 0, 0, "checkpoints"
+        self.scores: dict[Architecture, float] = {}
+        self._options: dict[str, list[str]] = {}
+
+    def update_search_space(self, search_space: Mapping[str, Any] | nn.Module) -> None:
+        """From NNI's JSON form, or from a model."""
+        if isinstance(search_space, nn.Module):
+            inputs = [m.key for m in search_space.modules() if isinstance(m, InputChoice)]
+            self._options = {m.key: m.names for m in search_space.modules() if isinstance(m, LayerChoice)}
+        else:
+            inputs = [key for key, entry in search_space.items() if entry["_type"] != "layer_choice"]
+            self._options = {key: list(entry["_value"]) for key, entry in search_space.items()}
+        if inputs or not self._options:
+            raise InputError("SPOSEvolution needs a space of LayerChoices alone. netcarve.search takes any space.")
+
+    def _is_legal(self, cand: dict[str, Any]) -> bool:
+        return True
+
+    def _candidate(self, path: Mapping[str, str]) -> dict[str, Any]:
+        return {key: {"_value": name, "_idx": self._options[key].index(name)} for key, name in path.items()}
+
+    def export_results(self, result: Sequence[dict[str, Any]]) -> None:
+        """After each generation, the best so far go to checkpoints/GENERATION_RANK.json, as masks."""
+        for rank, candidate in enumerate(result):
+            masks = {key: [name == entry["_value"] for name in self._options[key]] for key, entry in candidate.items()}
+            write_json(Path(os.fspath(self.checkpoint_dir), f"{self.epoch:03d}_{rank:03d}.json"), masks)
+
+    def run(
+        self, trial: Callable[[], Any], search_space: Mapping[str, Any] | nn.Module | None = None
+    ) -> dict[str, Any]:
+        """Call a legacy trial for each candidate, and return the best. A trial may also return its result."""
+
+        def score(generation: list[Architecture]) -> None:
+            for path in generation:
+                classic_nas.running.append(current := classic_nas.Trial(self._candidate(path)))
+                try:
+                    returned = trial()
+                finally:
+                    classic_nas.running.pop()
+                if (result := returned if current.result is None else current.result) is None:
+                    raise InputError("The trial gave no result. Let it call report_final_result, or return one.")
+                self.scores[path] = float(result["default"] if isinstance(result, Mapping) else result)
+
+        if search_space is not None:
+            self.update_search_space(search_space)
+        return self._evolve(score)
+
+    def search(
+        self,
+        model: nn.Module,
+        train_loader: Iterable[Any],
+        valid_loader: Iterable[Any],
+        train_iters: int = 20,
+        test_iters: int = 40,
+    ) -> dict[str, Any]:
+        """Score a trained supernet's paths by accuracy with netcarve's fast scoring, and return the best.
+
+        Each has its batch norm recalibrated on the same `train_iters` batches, and sees the same `test_iters`.
+        """
+        self.update_search_space(model)
+        calibration, validation = (
+            nested.to_device(list(itertools.islice(loader, count)), own_device(model))
+            for loader, count in ((train_loader, train_iters), (valid_loader, test_iters))
+        )
+        race = Race(model, [batch[0] for batch in calibration], validation, self.num_select, _CACHE)
+
+        def score(generation: list[Architecture]) -> None:
+            for path in race.in_order(generation):
+                run(path)
+            self.scores = race.scores()
+
+        before = {module: module.direct for module in model.modules() if isinstance(module, Mutable)}
+        try:
+            with host.keeping_memory(True), race.running() as run:
+                return self._evolve(score)
+        finally:
+            for module, direct in before.items():
+                module.direct = direct
+
+    def _evolve(self, score: Callable[[list[Architecture]], None]) -> dict[str, Any]:
+        if not self._options:
+            raise InputError("The search has no space. Pass the model, or NNI's search space, as search_space.")
+        show_log()
+        searcher = Generations(self._options, self.seed, feasible=lambda path: self._is_legal(self._candidate(path)))
+        searcher.generation, searcher.parents, searcher.mutation = self.num_population, self.num_select, self.m_prob
+        searcher.mutants, searcher.children, self.scores = self.num_mutation, self.num_crossover, {}
+        for epoch in range(1, self.max_epochs + 2):
+            if not (generation := searcher.propose(self.scores)):
+                break
+            score(generation)
+            self.epoch, best = epoch, ranked(self.scores)[: self.num_select]
+            log.info(
+                "Generation %d: %d candidates so far, the best at %f", epoch, len(self.scores), self.scores[best[0]]
+            )
+            self.export_results([self._candidate(path) for path in best])
+        if not self.scores or math.isnan(self.scores[best[0]]):
+            raise InputError("No legal candidate got a score. Loosen _is_legal, or mend the trial.")
+        return self._candidate(best[0])

@@ -1,0 +1,97 @@
+"""Lets candidates that begin alike share the outputs of their first blocks."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from netcarve.space.choice import Choice
+from netcarve.space.layers import Elastic
+from netcarve.space.values import Variable
+
+
+def _choices_in(module: nn.Module) -> list[Choice]:
+    return [inner for inner in module.modules() if isinstance(inner, Choice)]
+
+
+def _blocks(module: nn.Module, loose: list[Choice]) -> Iterator[nn.Module]:
+    """The largest parts that are one choice or have none. `loose` takes the choices that lie in no block."""
+    for child in module.children():
+        if isinstance(child, Variable):
+            loose += _choices_in(child)
+        elif isinstance(child, Choice | Elastic):
+            yield child
+        elif _choices_in(child) or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _blocks(child, loose)
+        else:
+            yield child
+
+
+class Prefixes:
+    """For each batch, it keeps the output of every block of the last path, up to `most` bytes for each picture.
+
+    That bound is by the picture so that all batches keep the same blocks.
+
+    A block is skipped while it, and all that ran before it, have the selections that they had then. Its batch
+    norms still hold the statistics of that pass. So the model's forward may be any code that is repeatable.
+    """
+
+    def __init__(self, model: nn.Module, most: float) -> None:
+        self.loose: list[Choice] = []
+        self.blocks = {block: _choices_in(block) for block in _blocks(model, self.loose)}
+        owners = Counter(inner for block in self.blocks for inner in block.modules() if inner._buffers)
+        # Statistics that two blocks share would be those of whichever ran last.
+        self.most = most if max(owners.values(), default=1) == 1 else 0
+        self.lanes: dict[Hashable, list[tuple[Any, Tensor, int]]] = {}
+        self.skipped = self._pictures = 0
+        self._lane: list[tuple[Any, Tensor, int]] | None = None
+        self._ran: list[nn.Module] = []
+        self._within = False
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        earlier = {block: vars(block).get("forward") for block in self.blocks}
+        hooks = [block.register_forward_hook(lambda *_: None) for block, inside in self.blocks.items() if inside]
+        for block in self.blocks:  # the hooks above keep the kernels from looking inside a block
+            vars(block)["forward"] = functools.partial(self._call, block, block.forward)
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+            for block, forward in earlier.items():
+                del vars(block)["forward"]
+                if forward:
+                    vars(block)["forward"] = forward
+
+    def begin(self, batch: Hashable | None, pictures: int) -> None:
+        """Before each pass. None is for a batch that will not come again."""
+        self._lane, self._ran = None if batch is None else self.lanes.setdefault(batch, []), []
+        self._pictures = pictures
+
+    def _call(self, block: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        lane, place = self._lane, len(self._ran)
+        if lane is None or self._within:
+            return forward(*inputs, **options)
+        if block in self._ran and next(block.buffers(), None) is not None:
+            self.most = 0  # and so would those of a block that runs twice
+            for kept in self.lanes.values():
+                kept.clear()
+        self._ran.append(block)
+        key = (block, [choice.selection for choice in self.blocks[block] + (self.loose if place == 0 else [])])
+        if place < len(lane) and lane[place][0] == key and lane[place][1]._version == lane[place][2]:
+            self.skipped += 1
+            return lane[place][1]
+        del lane[place:]
+        self._within = True
+        try:
+            output = forward(*inputs, **options)
+        finally:
+            self._within = False
+        room = self.most * self._pictures - sum(kept.nbytes for _, kept, _ in lane)
+        if place == len(lane) and isinstance(output, Tensor) and output.nbytes <= room:
+            lane.append((key, output, output._version))
+        return output

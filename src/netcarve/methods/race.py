@@ -1,0 +1,105 @@
+"""Scores many paths of one supernet quickly. `scoring.score` is its plain twin."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from netcarve.data.batches import Batch
+from netcarve.engine import create_supervised_evaluator
+from netcarve.engine.snapshots import scratch_buffers
+from netcarve.kernels import accelerated
+from netcarve.methods.prefixes import Prefixes
+from netcarve.methods.scoring import Score, loss_of
+from netcarve.methods.training import class_scores
+from netcarve.space import Architecture
+from netcarve.space.paths import labelled, select, selected
+
+Laps = list[Score]  # over the validation batches so far, after each of them
+
+
+class Race:
+    """The batches stay on the device, paths share their first blocks, and a path that lags is not run further.
+
+    A path lags if, after some batch, its loss is above the median that the `finalists` best had there.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        calibration: Sequence[Tensor],
+        validation: Sequence[Batch],
+        finalists: int,
+        memory: float,
+        amp_mode: str | None = None,
+    ) -> None:
+        self.model, self.calibration, self.validation, self.finalists = model, calibration, validation, finalists
+        self.laps: dict[Architecture, Laps] = {}
+        self.choices, self.amp_mode = labelled(model), amp_mode
+        self.norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        inputs = [*calibration, *(x for x, _ in validation)]
+        self._places = {id(x): place for place, x in enumerate(inputs)}
+        self._room = memory / sum(map(len, inputs))
+
+    def finished(self, path: Architecture) -> bool:
+        return len(self.laps[path]) == len(self.validation)
+
+    def scores(self) -> dict[Architecture, float]:
+        """Accuracy, with ties broken by the loss. Every path that was dropped is below every one that was not."""
+        return {
+            path: laps[-1].accuracy - 1e-7 * min(laps[-1].loss, 100) - 2 * (not self.finished(path))
+            for path, laps in self.laps.items()
+        }
+
+    def in_order(self, paths: Iterable[Architecture]) -> list[Architecture]:
+        """So that neighbours begin alike."""
+        return sorted(paths, key=lambda path: [repr(path[label]) for label, _ in self.choices])
+
+    @contextmanager
+    def running(self) -> Iterator[Callable[[Architecture], Laps]]:
+        """Gives the function that scores a path. The model is as it was afterwards."""
+        self.prefixes = prefixes = Prefixes(self.model, self._room)
+
+        def forward(model: nn.Module, x: Tensor) -> Any:
+            prefixes.begin(self._places.get(id(x)), len(x))  # the pieces of a batch that did not fit have no place
+            return model(x)
+
+        evaluator = create_supervised_evaluator(self.model, amp_mode=self.amp_mode, model_fn=forward)
+        with ExitStack() as stack:
+            for norm in self.norms:
+                stack.callback(setattr, norm, "momentum", norm.momentum)
+            for manager in (scratch_buffers, lambda model: selected(model, None), accelerated):
+                stack.enter_context(manager(self.model))
+            stack.enter_context(prefixes.sharing())
+            step = stack.enter_context(evaluator.stepping())
+            yield lambda path: self.laps.get(path) or self._run(path, step)
+
+    def _set_norms(self, **attributes: Any) -> None:
+        for norm in self.norms:
+            vars(norm).update(attributes)
+
+    def _run(self, path: Architecture, step: Callable[[Any], Any]) -> Laps:
+        select(self.choices, path)
+        seen = 0
+        for x in self.calibration if self.norms else ():
+            self._set_norms(training=True, momentum=len(x) / (seen := seen + len(x)))
+            step((x, None))
+        self._set_norms(training=False)
+        scores = self.scores()
+        leaders = sorted(filter(self.finished, scores), key=scores.__getitem__)[-self.finalists :]
+        laps: Laps = []
+        totals: Any = 0
+        seen = 0
+        for batch in self.validation:
+            outputs, labels = step(batch)
+            right = (class_scores(outputs).argmax(1) == labels).sum()
+            totals, seen = totals + torch.stack([right, loss_of(outputs, labels) * len(labels)]), seen + len(labels)
+            laps.append(Score(*(total / seen for total in totals.cpu().tolist())))
+            pace = [self.laps[leader][len(laps) - 1].loss for leader in leaders]
+            if len(leaders) == self.finalists and not laps[-1].loss <= statistics.median(pace):
+                break
+        self.laps[path] = laps
+        return laps

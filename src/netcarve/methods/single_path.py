@@ -1,0 +1,198 @@
+"""Single Path One-Shot (Guo et al., 2020): train one random path at each step, then search by evolution."""
+
+import logging
+import random
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from netcarve.engine import host
+from netcarve.errors import InputError
+from netcarve.methods import scoring
+from netcarve.methods.base import Method
+from netcarve.methods.context import Context
+from netcarve.methods.race import Race
+from netcarve.methods.scoring import CALIBRATION, SCORED, Score
+from netcarve.methods.searchers import Generations, Searcher, ranked
+from netcarve.methods.training import Training, loss_for
+from netcarve.models.space import Space, Values
+from netcarve.space import Architecture, activate, choices
+from netcarve.space.paths import labelled, narrow, select
+
+log = logging.getLogger(__name__)
+_TRAINING_SHARE = 0.8  # of the method's budget
+_FEWEST, _MOST = 12, 1050  # candidates scored
+_FINALISTS, _LAPS = 10, 8
+_CACHE = 256_000_000  # bytes of shared activations, at most
+
+
+class _PaperTraining(Training):
+    """SGD under a straight line from 0.5 for 1,024 pictures, with decay on convolutions and linear layers alone."""
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        groups = [
+            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == decays], "weight_decay": 4e-5 * decays}
+            for decays in (True, False)
+        ]
+        return torch.optim.SGD(groups, 0.0, 0.9)
+
+    def _trainer_options(self) -> dict[str, Any]:
+        rate, clock = 0.5 * self.context.recipe.batch_size / 1024, self.context.clock
+        return {
+            "loss_fn": loss_for(self.model, 0.1),
+            "schedule": lambda _: rate * max(0, 1 - clock.fraction(self.step)),
+        }
+
+
+def _supernet(space: Space) -> nn.Module:
+    """In the cell space a node drops its edges itself, and no genotype has `none`."""
+    model = space.supernet()
+    if space.name == "darts":
+        narrow(model, {label: [v for v in values if v != "none"] for label, values in choices(model).items()})
+    return model
+
+
+class SinglePath(Method):
+    """For a method of your own, override `path`, and perhaps `after_step`, `defaults` and `searcher`.
+
+    They may read `model`, `choices`, `options`, `step` and `fraction`. `state` is saved with every checkpoint,
+    so it may hold only tensors and plain values.
+    """
+
+    default_space = "shufflenet"
+    defaults: ClassVar[Values] = {**Method.defaults, "evaluations": 0, "recipe": "netcarve"}
+    searcher: type[Searcher] = Generations
+
+    def path(self, dice: random.Random) -> Values:
+        """The path that this step trains. `dice` is seeded by the run and the step."""
+        return {label: dice.choice(values) for label, values in self.choices.items()}
+
+    def after_step(self, path: Values, loss: torch.Tensor) -> None:
+        """The loss is on the device: reading it makes a GPU wait."""
+
+    def __init__(self, space: Space, context: Context, options: Values) -> None:
+        super().__init__(space, context, options)
+        self.model = _supernet(space)
+        self.choices = choices(self.model)
+        self.state: dict[str, Any] = {}
+        self._part = context.part(0, _TRAINING_SHARE if context.clock.timed else 1, 0)
+        self._training = (_PaperTraining if options["recipe"] == "paper" else Training)(self.model, self._part)
+        self._laps: dict[Architecture, list[Score]] = {}
+        self._pending: list[Architecture] = []
+        self._front: list[dict[str, Any]] = []
+
+    @classmethod
+    def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
+        if options["recipe"] not in ("netcarve", "paper"):
+            raise InputError(f"The recipe is {options['recipe']!r}, but must be netcarve or paper.")
+        model = _supernet(space)
+        if all(len(values) == 1 for values in choices(model).values()):
+            raise InputError(
+                "The space has no choice to make. Put a LayerChoice in it, or train it with --arch default."
+            )
+        activate(model, space.heaviest_pick())
+        yield model
+
+    @property
+    def step(self) -> int:
+        return self._training.step
+
+    @property
+    def fraction(self) -> float:
+        """Of the supernet's training that is done."""
+        return self._part.clock.fraction(self.step)
+
+    def run(self) -> Values:
+        if self.phase == "supernet":
+            self._train()
+            self.phase = "search"
+            host.release_memory()
+        return self._search()
+
+    def _train(self) -> None:
+        found, supervisor = labelled(self.model), self.context.supervisor
+
+        def before_step() -> None:
+            self._path = self.path(random.Random(f"{self.context.seed} {self.step}"))
+            select(found, self._path)
+
+        def after_step() -> None:
+            self.after_step(self._path, self._training.trainer.state.output)
+            supervisor.pause()
+
+        supervisor.emit("phase", phase=self.phase)
+        self._training.run(1, after_step, before_step)
+
+    def _evaluations(self) -> int:
+        """As many as take about a quarter of the time that the training took."""
+        context = self.context
+        each = scoring.cost_in_pictures(len(context.train), len(context.validation)) / 3
+        return self.options["evaluations"] or min(
+            _MOST, max(_FEWEST, round(self.step * context.recipe.batch_size / 4 / each))
+        )
+
+    def _race(self, finalists: int) -> Race:
+        context, plan = self.context, self._part.memory
+        size = min(CALIBRATION, 2 * plan.micro_batch)  # without gradients, twice the pictures fit with ease
+        calibration = [x for x, _ in scoring.batches(context.train, CALIBRATION, size)]
+        validation = list(scoring.batches(context.validation, SCORED, min(size, SCORED // _LAPS)))
+        room = min(_CACHE, (plan.budget - plan.peak) / 2)
+        race = Race(self.model, calibration, validation, finalists, room, context.runtime.amp_mode)
+        race.laps = self._laps
+        return race
+
+    def _search(self) -> Values:
+        context, space, evaluations = self.context, self.space, self._evaluations()
+        searcher = (context.searcher or self.searcher)(
+            self.choices, context.seed, evaluations, space.feasible, space.canonical
+        )
+        race = self._race(min(_FINALISTS, max(3, evaluations // 10)))
+
+        def enough() -> bool:
+            if context.clock.timed and not self.options["evaluations"]:
+                return len(self._laps) >= (2 if context.clock.fraction(0) >= 1 else _MOST)
+            return len(self._laps) >= evaluations
+
+        context.supervisor.emit("phase", phase=self.phase)
+        with race.running() as score:
+            while not enough():
+                self._pending = self._pending or race.in_order(searcher.propose(race.scores()))
+                if not (self._pending or self._laps):
+                    self._pending = [space.canonical({label: space.typical()[label] for label in self.choices})]
+                if not self._pending:
+                    break
+                laps = score(self._pending[0])
+                entry, whole = self._entry(self._pending.pop(0)), len(laps) == len(race.validation)
+                context.supervisor.emit("candidate", **entry, loss=laps[-1].loss, dropped=not whole)
+                context.supervisor.pause()
+        best = ranked(race.scores())[0]
+        self._front = scoring.front(
+            [self._entry(path) for path in self._laps if race.finished(path)], space.settle(best)
+        )
+        context.supervisor.keep("supernet", {"model": self.model.state_dict(), "laps": self.state_dict()["laps"]})
+        context.supervisor.emit("scored_all", candidates=len(self._laps))
+        return best
+
+    def _entry(self, path: Architecture) -> dict[str, Any]:
+        architecture = self.space.settle(path)
+        return {
+            "id": list(self._laps).index(path),
+            "architecture": dict(architecture),
+            **self.space.cost(architecture)._asdict(),
+            "supernet_accuracy": self._laps[path][-1].accuracy,
+        }
+
+    def findings(self) -> dict[str, Any]:
+        return {"front": self._front, "candidates": len(self._laps)}
+
+    def state_dict(self) -> dict[str, Any]:
+        laps = [(dict(path), [tuple(lap) for lap in laps]) for path, laps in self._laps.items()]
+        search = {"laps": laps, "pending": [*map(dict, self._pending)], "state": self.state}
+        return {"phase": self.phase, "training": self._training.state_dict(), **search}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.phase, self.state, self._pending = saved["phase"], saved["state"], [*map(Architecture, saved["pending"])]
+        self._laps = {Architecture(path): [Score(*lap) for lap in laps] for path, laps in saved["laps"]}
+        self._training.load_state_dict(saved["training"])
