@@ -1,3 +1,4 @@
+import gc
 import shutil
 import signal
 import sys
@@ -21,6 +22,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    gc.freeze()  # or every collection in a run would look through all that pytest holds
     torch.manual_seed(0)
 
 

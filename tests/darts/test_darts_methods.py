@@ -49,7 +49,8 @@ def gene(pick, cell="normal"):
 def test_the_pick_of_darts(case):
     tied = case["case"] == "all ties"
     found = derivation.pick(cells(), softmax([[0.0] * 8] * 14 if tied else case["alpha"]))
-    assert gene(found) == gene(found, "reduce") == case["gene"] and bool(found.ties) == tied
+    assert gene(found) == gene(found, "reduce") == case["gene"]
+    assert bool(found.ties) == (tied or "raised" in case["case"])  # that case has two equal best alphas in row 2
 
 
 def test_the_pick_of_pcdarts():
@@ -116,7 +117,8 @@ def test_each_kind_of_step_moves_only_its_own_parameters(order):
         )
 
     watch(stage.tuner)
-    stage.before_step = lambda step=stage.before_step: (step(), stage.step or watch(stage.trainer))
+    # The logits' step comes first in an iteration, so the weights' step is watched from behind it.
+    stage.trainer.add_event_handler(Events.STARTED, lambda: watch(stage.trainer))
     stage.fit()
     assert moved[-4:] == [[False, True], [True, False]] * 2
 

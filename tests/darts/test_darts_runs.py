@@ -180,7 +180,8 @@ def test_the_plan_covers_the_deepest_stage():
 import psutil, torch._dynamo, netcarve.api
 from netcarve.cli.commands import app
 limit = psutil.Process().memory_info().rss + 400_000_000
-flags = "--init_channels 4 --layers 3 --add_layers 0 --add_layers 9 --add_width 0 --add_width 4 --batch_size 32 --epochs 1"
+flags = "--init_channels 4 --layers 3 --add_layers 0 --add_layers 9 --add_width 0 --add_width 4"
+flags += " --batch_size 32 --epochs 1"
 app(f"pdarts search {flags} --tmp_data_dir data --out run --device cpu --memory {limit}".split(), standalone_mode=False)
 print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / limit)
 """)  # fmt: skip
@@ -200,7 +201,8 @@ def test_cifars_pickles_are_read_as_pickle_reads_them(protocol):
 def test_a_pickle_of_python_2_is_read():
     pixels = bytes(range(256)) * 12
     array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x01M\x00\x0c\x86"
-    array += b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89T\x00\x0c\0\0"
+    array += b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R"
+    array += b"(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89T\x00\x0c\0\0"
     Path("data_batch_1").write_bytes(b"\x80\x02}(U\x04data" + array + pixels + b"tbU\x06labels]K\x07au.")
     part = read_source("data_batch_1", Wanted()).parts["train"]
     assert part.images.transpose(0, 3, 1, 2).tobytes() == pixels and part.names == ["7"]

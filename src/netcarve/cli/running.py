@@ -1,5 +1,6 @@
 """What the commands that train have in common."""
 
+import gc
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ def started_job(audit: bool) -> Iterator[Any]:
         from netcarve.display.progress import showing_progress
         from netcarve.job.runner import Job
 
+        gc.freeze()  # a run collects garbage between its phases, and need not look through the libraries for it
         with showing_progress() as listener:
             yield Job(listener, audit, _STARTED)
     except KeyboardInterrupt as interruption:

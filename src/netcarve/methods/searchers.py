@@ -59,7 +59,8 @@ class Searcher:
     def propose(self, scores: Scores) -> list[Architecture]:
         """The next generation, or as much of it as can still be found."""
         dice, self.taken = random.Random(f"{self.seed} {len(scores)}"), []
-        small, draws = math.prod(map(len, self.options.values())) <= LISTABLE, ATTEMPTS * self.generation
+        size = math.prod(map(len, self.options.values()))
+        small, draws = size <= LISTABLE, min(ATTEMPTS * self.generation, 4 * size)
         sources = itertools.chain(
             itertools.islice(self.candidates(scores, dice), 10 * draws),
             ({k: dice.choice(v) for k, v in self.options.items()} for _ in range(draws * (1 if scores else 10))),

@@ -23,7 +23,8 @@ _DEPTHS, _CHANNELS = (4, 4, 8, 4), (16, 64, 160, 320, 640, 1024)  # of the stem,
 _WIDTHS = [sixteenths / 16 for sixteenths in range(1, 33)]
 # The order in which the stem (0) and the stages give up their strides, to keep detail or to save arithmetic.
 _DETAILED, _FRUGAL = (0, 1, 4, 2, 3), (1, 4, 0, 2, 3)
-_LEAST_DETAILED_WIDTH = 0.75
+# To try in turn: an order, how many more halvings than the input calls for, and the least width that will do.
+_SHAPES = ((_DETAILED, 0, 0.75), (_FRUGAL, 0, 0.25), (_FRUGAL, 1, 0.25), (_FRUGAL, 5, 0))
 
 
 class Conv(NamedTuple):
@@ -73,9 +74,9 @@ def _slots(width: float, strides: Sequence[int]) -> Iterator[Slot]:
         yield from [Slot(outputs, outputs, 1, False)] * (depth - 1)
 
 
-def strides_for(input_shape: Sequence[int], order: Sequence[int] = _DETAILED) -> tuple[int, ...]:
+def strides_for(input_shape: Sequence[int], order: Sequence[int] = _DETAILED, more: int = 0) -> tuple[int, ...]:
     """Of the stem and each stage: as many twos as leave a side of about four, or more."""
-    halvings = min(5, max(0, math.floor(math.log2(math.sqrt(input_shape[1] * input_shape[2]) / 3.5))))
+    halvings = min(5, more + max(0, math.floor(math.log2(math.sqrt(input_shape[1] * input_shape[2]) / 3.5))))
     return tuple(1 if place in order[: 5 - halvings] else 2 for place in range(5))
 
 
@@ -178,10 +179,10 @@ class ShuffleNetSpace(Space):
             return self.limits.use(Cost(*(sum(amounts) // len(paths) for amounts in totals))) <= 1
 
         widths = _WIDTHS if self.limits.macs or self.limits.params else [1.0]
-        for order in (_DETAILED, _FRUGAL):
-            sizes = [{"width": w, "strides": strides_for(self.task.input_shape, order), **self.options} for w in widths]
+        for order, more, least in _SHAPES:
+            sizes = [{"width": w, "strides": strides_for(self.task.input_shape, order, more), **self.options} for w in widths]
             size = next(filter(fits, reversed(sizes)), sizes[0])
-            if fits(size) and size["width"] >= _LEAST_DETAILED_WIDTH:
+            if fits(size) and size["width"] >= least:
                 break
         return size
 

@@ -1,0 +1,165 @@
+"""Single Path One-Shot against NNI: supernet training in pictures a second, and evolution in candidates a second.
+
+    python benchmarks/spos_speed.py DATA --macs 20e6
+
+It needs NNI 2.8 beside netcarve: pip install nni==2.8 "setuptools<80". All entrants have the ShuffleNet space at
+one size. NNI's trainer insists on CUDA, so that one check is answered for it.
+"""
+
+import argparse
+import itertools
+import os
+import random
+import statistics
+import tempfile
+import time
+from unittest import mock
+
+import torch
+from nni.algorithms.nas.pytorch import spos as their_spos
+from nni.nas.pytorch import mutables as their_mutables
+from supernet_speed import SHIFT, Pictures, endless
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from netcarve.compat import nni as ours
+from netcarve.data.augmentation import Augmentation
+from netcarve.data.batches import Feed
+from netcarve.data.dataset import Wanted
+from netcarve.data.sources import read_source
+from netcarve.data.splits import make_splits
+from netcarve.engine import MemoryPlan, host
+from netcarve.job import resources
+from netcarve.job.budget import Budget, Stopwatch
+from netcarve.methods import SinglePath, find_best
+from netcarve.methods.context import Context, Recipe
+from netcarve.methods.scoring import CALIBRATION, SCORED, score
+from netcarve.methods.searchers import Generations
+from netcarve.models.scaling import Limits, Task
+from netcarve.models.spos import BLOCKS, LABELS, ShuffleNetSpace
+from netcarve.space import activate
+
+BATCH, STEPS = 64, 20
+
+
+def accuracy(output, target):
+    return {"acc1": (output.argmax(1) == target).float().mean().item()}
+
+
+def legacy_model(space, mutables, weights=None):
+    model = space.supernet()
+    model.load_state_dict(weights or model.state_dict())
+    for label in LABELS:
+        setattr(model, label, mutables.LayerChoice(list(getattr(model, label).candidates), key=label))
+    return model
+
+
+def legacy_training(space, mutables, spos, loader):
+    model, batches = legacy_model(space, mutables), endless(loader)
+    optimizer = torch.optim.SGD(model.parameters(), 0.03, 0.9, weight_decay=4e-5)
+    with mock.patch("torch.cuda.is_available", return_value=spos is their_spos):
+        loss = nn.CrossEntropyLoss(label_smoothing=0.1)
+        trainer = spos.SPOSSupernetTrainer(model, loss, accuracy, optimizer, 1, None, None, device=torch.device("cpu"))
+
+    def some_steps():
+        trainer.train_loader = itertools.islice(batches, STEPS)
+        trainer.train(validate=False)
+
+    return some_steps
+
+
+def compare_training(space, context, loaders, rounds):
+    method = SinglePath(space, context, SinglePath.defaults)
+    training = method._training
+
+    def product():
+        def draw():
+            activate(method.model, method.path(random.Random(training.step)))
+
+        with host.keeping_memory(True):
+            training.run((training.step + STEPS) / context.recipe.steps, lambda: None, draw)
+
+    entrants = {f"NNI, {n} workers": legacy_training(space, their_mutables, their_spos, each) for n, each in loaders.items()}
+    entrants |= {"the same script on netcarve": legacy_training(space, ours, ours, loaders[0]), "netcarve": product}
+    speeds = {name: [] for name in entrants}
+    for _ in range(rounds + 1):
+        for name, entrant in entrants.items():
+            start = time.perf_counter()
+            entrant()
+            speeds[name].append(STEPS * BATCH / (time.perf_counter() - start))
+    speeds = {name: statistics.median(each[1:]) for name, each in speeds.items()}
+    best = max(speed for name, speed in speeds.items() if name.startswith("NNI"))
+    for name, speed in speeds.items():
+        print(f"{name:28} {speed:6.0f} pictures/s, {speed / best:.2f}x", flush=True)
+
+
+def plain_evolution(space, weights, context, loader, evaluations):
+    """As the tester of NNI's example scores a candidate, but in one process and on netcarve's few pictures."""
+    model, batches = legacy_model(space, their_mutables, weights), endless(loader)
+    mutator, norms = their_spos.SPOSSupernetTrainingMutator(model), [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)]
+    x, y = next(context.validation.some(SCORED).in_order(SCORED))
+    held = DataLoader(TensorDataset(x.contiguous(), y), 200)
+
+    @torch.no_grad()
+    def evaluate(path):
+        mutator._cache = {label: [block == path[label] for block in BLOCKS] for label in LABELS}
+        model.train()
+        for seen, (x, _) in enumerate(itertools.islice(batches, CALIBRATION // BATCH), 1):
+            for norm in norms:
+                norm.momentum = 1 / seen
+            model(x)
+        model.eval()
+        return sum((model(x).argmax(1) == y).sum().item() for x, y in held)
+
+    return find_best(dict.fromkeys(LABELS, BLOCKS), evaluate, evaluations, context.seed, space.feasible, Generations)
+
+
+def compare_evolution(space, context, loader, fresh, evaluations):
+    method = SinglePath(space, context, {**SinglePath.defaults, "evaluations": evaluations})
+    with host.keeping_memory(True):
+        method._train()
+
+    def product():
+        with host.keeping_memory(True):
+            return method._search()
+
+    entrants = {"NNI's model, plain scoring": lambda: plain_evolution(space, method.model.state_dict(), context, loader, evaluations)}
+    for name, entrant in (entrants | {"netcarve": product}).items():
+        start = time.perf_counter()
+        winner, speed = entrant(), evaluations / (time.perf_counter() - start)
+        found = score(method.model, fresh, winner, len(fresh.validation)).accuracy
+        print(f"{name:28} {speed:6.2f} candidates/s; its winner has {found:.2%} on {len(fresh.validation)} other pictures", flush=True)
+    drawn = [method.path(random.Random(seed)) for seed in range(5)]
+    print("five random paths there:", *(f"{score(method.model, fresh, p, len(fresh.validation)).accuracy:.2%}" for p in drawn))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data")
+    for flag, default in {"macs": 20e6, "rounds": 3, "steps": 1000, "evaluations": 200}.items():
+        parser.add_argument(f"--{flag}", type=type(default), default=default)
+    args = parser.parse_args()
+    data, runtime = make_splits(read_source(args.data, Wanted()), 0), resources.choose_runtime("cpu", False)
+    space = ShuffleNetSpace(Task(data.shape, len(data.classes)), Limits(int(args.macs)))
+    trained, unseen = data.train.take(slice(5000, None)), data.train.take(slice(5000))
+    loaders = {
+        n: DataLoader(Pictures(trained, *data.statistics()), BATCH, True, num_workers=n, persistent_workers=n > 0, drop_last=True)
+        for n in (0, 2)
+    }
+
+    def context(validation):
+        feeds = (Feed(split, torch.device("cpu"), *data.statistics(), True) for split in (trained, validation))
+        recipe, plan = Recipe(BATCH, args.steps, Augmentation(True, SHIFT)), MemoryPlan(BATCH, False, 0, 10**10)
+        return Context(*feeds, runtime, recipe, plan, 0, Budget(Stopwatch(), args.steps, None, 0), stage_memory=[plan])
+
+    print(space.describe(space.typical()), runtime)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)  # NNI's trainer writes logs where it runs
+        if args.rounds:
+            compare_training(space, context(data.validation), loaders, args.rounds)
+        if args.evaluations:
+            compare_evolution(space, context(data.validation), loaders[0], context(unseen), args.evaluations)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,229 @@
+"""The legacy NNI interface."""
+
+import copy
+import json
+from collections import Counter, OrderedDict
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, batches, python, same_state, sgd
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import netcarve
+from netcarve import space
+from netcarve.compat import nni
+from netcarve.compat.nni.mutables import InputChoice, LayerChoice, MutableScope
+from netcarve.models import genotype
+
+
+class Node(MutableScope):
+    def __init__(self):
+        super().__init__("node")
+        self.ops = nn.ModuleList(
+            LayerChoice(OrderedDict(conv=nn.Conv2d(4, 4, 3, padding=1), skip=nn.Identity(), tanh=nn.Tanh()), key=key)
+            for key in "abc"
+        )
+        self.switch = InputChoice(choose_from=list("abc"), n_chosen=2, key="switch")
+
+    def forward(self, x):
+        return self.switch([op(x) for op in self.ops])
+
+
+def net():
+    first = LayerChoice([nn.Conv2d(1, 4, k, padding=k // 2) for k in (1, 3, 5, 7)], key="first")
+    return nn.Sequential(first, Node(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(4, 3))
+
+
+def accuracy(output, target):
+    return {"acc": (output.argmax(1) == target).float().mean().item()}
+
+
+def test_keys_names_and_state_dict_keys_are_nnis():
+    one, two = LayerChoice([nn.ReLU(), nn.Linear(1, 1)]), InputChoice(2)
+    assert two.key == f"InputChoice{int(one.key.removeprefix('LayerChoice')) + 1}" and one.names == ["0", "1"]
+    assert {"0.2.weight", "1.ops.0.conv.bias"} <= set(net().state_dict())
+    del one[0]
+    assert (len(one), one.names, one["1"]) == (1, ["1"], one[0])
+    with pytest.raises(ValueError, match="no mutator"):
+        one(torch.ones(1))
+    mutator = nni.RandomMutator(model := net())
+    with pytest.raises(ValueError, match="reset"):
+        model(torch.ones(1, 1, 2, 2))
+    with pytest.raises(RuntimeError, match="mutator already"):
+        nni.RandomMutator(model)
+    assert [m.key for m in mutator.mutables] == ["first", "node", "a", "b", "c", "switch"] and not [
+        *mutator.parameters()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("mask", "reduction", "wanted"),
+    [
+        ([True, False, True], "sum", [5]),
+        ([0.5, 0.0, 2.0], "sum", [8.5]),
+        ([True, True, False], "mean", [1.5]),
+        ([False, True, True], "concat", [2, 4]),
+        ([False] * 3, "sum", None),
+    ],
+)
+def test_masks(mask, reduction, wanted):
+    mutator = nni.Mutator(choice := InputChoice(3, reduction=reduction, return_mask=True, key="k"))
+    mutator._cache = {"k": torch.tensor(mask)}
+    output, given = choice([torch.full((1, 1), value) for value in (1.0, 2.0, 4.0)])
+    assert (None if output is None else output.flatten().tolist(), given.tolist()) == (wanted, mask)
+
+
+FILES = {
+    "masks": {
+        "first": [False, False, True, False],
+        "a": [True, False, False],
+        "b": [False] * 3,
+        "c": [0.0, 0.0, 1.0],
+        "switch": [True, False, True],
+    },
+    "readable": {"first": 2, "a": "conv", "b": [], "c": "tanh", "switch": ["a", "c"]},
+    "trial": {
+        "first": {"_value": "2", "_idx": 2},
+        "a": {"_value": "conv", "_idx": 0},
+        "b": 1,
+        "c": 2,
+        "switch": {"_value": ["a", "c"], "_idx": [0, 2]},
+    },
+    "v2": {"model_1": "2", "a": "conv", "b": "skip", "c": "tanh", "model_2": [2, 0]},
+    "v3": {"global/9": 2, "a": "conv", "b": "skip", "c": "tanh", "global/10": [0, 2]},
+}
+
+
+@pytest.mark.parametrize("form", FILES)
+def test_every_generations_file_fixes_a_legacy_model_and_activates_a_space(form):
+    Path("arch.json").write_text(json.dumps(FILES[form]))
+    direct, x = copy.deepcopy(model := net()), torch.randn(2, 1, 6, 6)
+    hidden = model[0][2](x)
+    wanted = model[2:](model[1].ops[0]["conv"](hidden) + hidden.tanh())
+    assert nni.apply_fixed_architecture(model, "arch.json").export()["switch"] == ["a", "c"]
+    assert "0.weight" in model.state_dict() and torch.equal(model(x), wanted)
+    assert torch.equal(space.extract(direct, space.Architecture.load("arch.json"))(x), wanted)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"first": 4}, "Allowed: 0 to 3"), ({"a": "relu"}, "'conv'"), ({"z": 0}, "has 'z'")]
+)
+def test_a_faulty_file_is_refused(change, message):
+    with pytest.raises(RuntimeError, match=message):
+        nni.apply_fixed_architecture(net(), FILES["readable"] | change)
+
+
+def test_nnis_darts_files_are_genotypes():
+    cells, hub, example = genotype("PDARTS"), {}, {}
+    for cell in ("normal", "reduce"):
+        for index, (name, source) in enumerate(getattr(cells, cell)):
+            node = index // 2 + 2
+            hub |= {
+                f"{cell}/op_{node}_{index % 2}": name,
+                f"{cell}/input_{node}_{index % 2}": [source] if index % 2 else source,
+            }
+            example = {f"{cell}_n{node}_p{p}": [] for p in range(node)} | example
+            example[f"{cell}_n{node}_p{source}"] = name.replace("_pool_3x3", "pool").replace("_", "")
+            example.setdefault(f"{cell}_n{node}_switch", []).append(f"{cell}_n{node}_p{source}")
+    assert genotype(hub) == genotype(example) == cells
+
+
+def test_the_flops_bins_are_drawn_alike():
+    model = nn.Sequential(*(LayerChoice([nn.ReLU(), nn.Tanh()]) for _ in range(6)))
+
+    def flops(masks):
+        return sum(int(mask[1]) for mask in masks.values())
+
+    mutator = nni.SPOSSupernetTrainingMutator(model, flops, 0.5, 3.5, 3)
+    counts = Counter(flops(mutator.sample_search()) for _ in range(450))
+    assert set(counts) == {1, 2, 3} and min(counts.values()) > 120  # left alone, they would be 6 : 15 : 20
+
+
+def test_the_spos_trainer_equals_a_plain_loop():
+    plain, data = copy.deepcopy(model := net()), batches()
+    optimizer, theirs, mutator = sgd(model), sgd(plain), nni.RandomMutator(plain)
+    schedulers = [torch.optim.lr_scheduler.StepLR(each, 1, 0.5) for each in (optimizer, theirs)]
+    callbacks = [nni.LRSchedulerCallback(schedulers[0]), nni.ModelCheckpoint("out"), nni.ArchitectureCheckpoint("out")]
+    trainer = nni.SPOSSupernetTrainer(
+        model, F.cross_entropy, accuracy, optimizer, 2, data, data[:1], None, 64, 4, "cpu", 1, callbacks
+    )
+    torch.manual_seed(1)
+    trainer.train()
+    torch.manual_seed(1)
+    for _ in range(2):
+        for x, y in data:
+            theirs.zero_grad()
+            mutator.reset()
+            F.cross_entropy(plain(x), y).backward()
+            theirs.step()
+        schedulers[1].step()
+        mutator.reset()  # for the validation batch
+        exported = mutator.export()
+    same_state(model, plain, rtol=1e-4, atol=1e-6)
+    assert json.loads(Path("out/epoch_1.json").read_text()) == exported and trainer.meters.loss.count == 1
+    torch.testing.assert_close(torch.load("out/epoch_1.pth.tar"), model.state_dict())
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_the_darts_trainer_finds_a_planted_operation(unrolled):
+    x = torch.randn(128, 3)
+    model = nn.Sequential(
+        LayerChoice(OrderedDict(blank=nn.Threshold(1e9, 0.0), skip=nn.Identity()), key="op"), nn.Linear(3, 3)
+    )
+    nn.init.zeros_(model[1].weight)  # a head that began by pointing the wrong way would teach DARTS to silence its input
+    data = TensorDataset(x, x.argmax(1))
+    trainer = nni.DartsTrainer(
+        model, F.cross_entropy, accuracy, sgd(model), 6, data, data, None, 16, 0, "cpu", None, None, 0.05, unrolled
+    )
+    trainer.train()
+    trainer.export("arch.json")
+    assert json.loads(Path("arch.json").read_text()) == {"op": "skip"} and trainer.meters["acc"].avg > 0.8
+    assert trainer.mutator.choices["op"].softmax(0)[1] > 0.5
+
+
+def test_the_darts_mutator_keeps_the_strongest_edges():
+    mutator = nni.DartsMutator(net())
+    for key, logits in {"first": [0, 0, 0, 1, 5], "a": [0, 2, 0, 0], "b": [3, 0, 0, 9], "c": [0, 0, 1, 0]}.items():
+        mutator.choices[key].data = torch.tensor(logits).float()
+    assert mutator.export() == {"first": 3, "a": "skip", "b": [], "c": "tanh", "switch": ["a", "c"]}
+
+
+def test_evolution_runs_legacy_trials_under_a_limit():
+    def build():
+        return nn.Sequential(*(LayerChoice([nn.Softshrink(k) for k in (0.0, 1.0, 2.0)], key=key) for key in "abcdef"))
+
+    def trial():
+        nni.get_and_apply_next_architecture(model := build())
+        nni.report_final_result(-model(torch.tensor(100.0)).item())
+
+    class Limited(nni.SPOSEvolution):
+        def _is_legal(self, cand):
+            return super()._is_legal(cand) and cand["a"]["_idx"] < 2
+
+    best = Limited(8, 3, 10, 0.2, 5, 5).run(trial, build())
+    assert [entry["_idx"] for entry in best.values()] == [1, 2, 2, 2, 2, 2]
+    assert json.loads(Path("checkpoints/009_000.json").read_text())["a"] == [False, True, False]
+
+
+def test_the_meters_print_as_nnis():
+    meters = nni.AverageMeterGroup()
+    meters.update({"acc": 0, "loss": 3})
+    meters.update({"acc": 0.5, "loss": 1})
+    assert str(meters) == "acc 0.500000 (0.250000)  loss 1.000000 (2.000000)"
+    assert meters.summary() == "acc: 0.250000  loss: 2.000000"
+
+
+@pytest.mark.parametrize("method", ["spos", "darts"])
+def test_a_legacy_model_is_a_space_for_netcarve_search(method, shapes_npz, quick):
+    run = netcarve.search(shapes_npz, space=net(), method=method, **quick)
+    nni.apply_fixed_architecture(model := net(), run.path / "architecture.json")
+    assert run.accuracy["test"] > 0.6 and model(torch.rand(1, 1, 12, 12)).shape == (1, 3)
+
+
+def test_the_example_script():
+    done = python(ROOT / "examples" / "legacy_nni.py")
+    assert done.returncode == 0 and "Epoch [3/3] Step [51/54]" in done.stdout, done.stdout + done.stderr
+    assert float(done.stdout.split("accuracy ")[1][:5]) > 0.7
