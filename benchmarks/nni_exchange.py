@@ -31,7 +31,11 @@ def candidates():
 def parts(self, layer, node):
     """The weights are the same however it is built."""
     torch.manual_seed(0)
-    stems, edges, self.head = [nn.Conv2d(3, 4, k, padding=k // 2) for k in (1, 3, 5)], [candidates() for _ in "abc"], nn.Linear(4, 4)
+    stems, edges, self.head = (
+        [nn.Conv2d(3, 4, k, padding=k // 2) for k in (1, 3, 5)],
+        [candidates() for _ in "abc"],
+        nn.Linear(4, 4),
+    )
     self.stem, self.edges = layer(stems, "stem"), nn.ModuleList(layer(edge, key) for edge, key in zip(edges, "abc"))
     self.node = node()
 
@@ -57,7 +61,11 @@ def legacy(mutables):
 
 
 def later(interface, base=nn.Module):
-    return made(base, lambda layers, key: interface.LayerChoice(layers, label=key), lambda: interface.InputChoice(3, 2, label="node"))
+    return made(
+        base,
+        lambda layers, key: interface.LayerChoice(layers, label=key),
+        lambda: interface.InputChoice(3, 2, label="node"),
+    )
 
 
 def through_a_file(values):
@@ -84,7 +92,9 @@ def check_legacy():
     for source, trainer in ((mutables, darts.DartsTrainer), (ours, ours.DartsTrainer)):
         model, data = legacy(source), TensorDataset(X, Y)
         given = (nn.CrossEntropyLoss(), lambda *_: {}, torch.optim.SGD(model.parameters(), 0.1, 0.9), 20, data, data)
-        trainers.append(trainer(model, *given, batch_size=8, workers=0, device=torch.device("cpu"), arc_learning_rate=0.01))
+        trainers.append(
+            trainer(model, *given, batch_size=8, workers=0, device=torch.device("cpu"), arc_learning_rate=0.01)
+        )
         trainers[-1].train(validate=False)
     for part in ("model", "mutator"):
         torch.testing.assert_close(*(getattr(each, part).state_dict() for each in trainers), atol=1e-4, rtol=1e-3)
@@ -94,9 +104,16 @@ def check_legacy():
     models = []
     for source, module in ((mutables, spos), (ours, ours)):
         models.append(model := legacy(source))
-        paths = iter([{key: [(k + step) % 3 == 0 for k in range(3)] for key in ("stem", *"abc", "node")} for step in range(9)])
+        paths = iter(
+            [{key: [(k + step) % 3 == 0 for k in range(3)] for key in ("stem", *"abc", "node")} for step in range(9)]
+        )
         with mock.patch("torch.cuda.is_available", return_value=module is spos):
-            given = (nn.CrossEntropyLoss(), lambda *_: {}, torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1), 3)
+            given = (
+                nn.CrossEntropyLoss(),
+                lambda *_: {},
+                torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1),
+                3,
+            )
             trainer = module.SPOSSupernetTrainer(model, *given, [(X, Y)] * 3, [], device=torch.device("cpu"))
         trainer.mutator.sample_search = paths.__next__
         trainer.train(validate=False)
@@ -117,15 +134,14 @@ def check_later(name, draw, fix):
 def check_retiarii():
     import nni.retiarii.nn.pytorch as interface
     from nni.retiarii import fixed_arch
-    from nni.retiarii.oneshot.pytorch import SinglePathTrainer
+    from nni.retiarii.oneshot.pytorch import DartsTrainer
 
     def draw(seed):
         model, data = later(interface)(), TensorDataset(X, Y)
-        return SinglePathTrainer(model, None, None, None, 1, data, data, workers=0, device="cpu").export()
+        torch.manual_seed(seed)
+        return DartsTrainer(model, None, None, None, 1, data, workers=0, device="cpu").export()
 
     def fix(values):
-        # That trainer exports indices, which NNI itself cannot read back where the candidates have names.
-        values |= {key: list(candidates())[values[key]] for key in "abc" if isinstance(values[key], int)}
         with fixed_arch(values, verbose=False):
             return later(interface)()
 

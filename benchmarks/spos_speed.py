@@ -39,7 +39,7 @@ from netcarve.models.scaling import Limits, Task
 from netcarve.models.spos import BLOCKS, LABELS, ShuffleNetSpace
 from netcarve.space import activate
 
-BATCH, STEPS = 64, 20
+BATCH, STEPS = 128, 10
 
 
 def accuracy(output, target):
@@ -79,7 +79,9 @@ def compare_training(space, context, loaders, rounds):
         with host.keeping_memory(True):
             training.run((training.step + STEPS) / context.recipe.steps, lambda: None, draw)
 
-    entrants = {f"NNI, {n} workers": legacy_training(space, their_mutables, their_spos, each) for n, each in loaders.items()}
+    entrants = {
+        f"NNI, {n} workers": legacy_training(space, their_mutables, their_spos, each) for n, each in loaders.items()
+    }
     entrants |= {"the same script on netcarve": legacy_training(space, ours, ours, loaders[0]), "netcarve": product}
     speeds = {name: [] for name in entrants}
     for _ in range(rounds + 1):
@@ -96,7 +98,10 @@ def compare_training(space, context, loaders, rounds):
 def plain_evolution(space, weights, context, loader, evaluations):
     """As the tester of NNI's example scores a candidate, but in one process and on netcarve's few pictures."""
     model, batches = legacy_model(space, their_mutables, weights), endless(loader)
-    mutator, norms = their_spos.SPOSSupernetTrainingMutator(model), [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)]
+    mutator, norms = (
+        their_spos.SPOSSupernetTrainingMutator(model),
+        [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)],
+    )
     x, y = next(context.validation.some(SCORED).in_order(SCORED))
     held = DataLoader(TensorDataset(x.contiguous(), y), 200)
 
@@ -123,27 +128,39 @@ def compare_evolution(space, context, loader, fresh, evaluations):
         with host.keeping_memory(True):
             return method._search()
 
-    entrants = {"NNI's model, plain scoring": lambda: plain_evolution(space, method.model.state_dict(), context, loader, evaluations)}
+    entrants = {
+        "NNI's model, plain scoring": lambda: plain_evolution(
+            space, method.model.state_dict(), context, loader, evaluations
+        )
+    }
     for name, entrant in (entrants | {"netcarve": product}).items():
         start = time.perf_counter()
         winner, speed = entrant(), evaluations / (time.perf_counter() - start)
         found = score(method.model, fresh, winner, len(fresh.validation)).accuracy
-        print(f"{name:28} {speed:6.2f} candidates/s; its winner has {found:.2%} on {len(fresh.validation)} other pictures", flush=True)
+        print(
+            f"{name:28} {speed:6.2f} candidates/s; its winner has {found:.2%} on {len(fresh.validation)} other pictures",
+            flush=True,
+        )
     drawn = [method.path(random.Random(seed)) for seed in range(5)]
-    print("five random paths there:", *(f"{score(method.model, fresh, p, len(fresh.validation)).accuracy:.2%}" for p in drawn))
+    print(
+        "five random paths there:",
+        *(f"{score(method.model, fresh, p, len(fresh.validation)).accuracy:.2%}" for p in drawn),
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
-    for flag, default in {"macs": 20e6, "rounds": 3, "steps": 1000, "evaluations": 200}.items():
+    for flag, default in {"macs": 20e6, "rounds": 3, "steps": 400, "evaluations": 200}.items():
         parser.add_argument(f"--{flag}", type=type(default), default=default)
     args = parser.parse_args()
     data, runtime = make_splits(read_source(args.data, Wanted()), 0), resources.choose_runtime("cpu", False)
     space = ShuffleNetSpace(Task(data.shape, len(data.classes)), Limits(int(args.macs)))
     trained, unseen = data.train.take(slice(5000, None)), data.train.take(slice(5000))
     loaders = {
-        n: DataLoader(Pictures(trained, *data.statistics()), BATCH, True, num_workers=n, persistent_workers=n > 0, drop_last=True)
+        n: DataLoader(
+            Pictures(trained, *data.statistics()), BATCH, True, num_workers=n, persistent_workers=n > 0, drop_last=True
+        )
         for n in (0, 2)
     }
 

@@ -17,7 +17,7 @@ sides, batches, threads = st.integers(1, 13), st.integers(1, 5), st.integers(1, 
 
 def agree(fast, plain, tensors, kernel):
     mine = fast(*tensors)
-    assert type(mine.grad_fn).__name__ == f"{kernel}Backward"
+    assert type(mine.grad_fn).__name__.startswith(f"{kernel}Backward")
     exact = [x.detach().double().requires_grad_(x.requires_grad) for x in tensors]
     theirs, upstream = plain(*exact), torch.randn_like(mine)
     found = [mine, *torch.autograd.grad(mine, [x for x in tensors if x.requires_grad], upstream)]
@@ -156,3 +156,39 @@ def test_mismatched_shapes_get_pytorchs_error_and_never_reach_c():
         kernels.conv2d(torch.randn(2, 8, 8, 8), torch.randn(4, 6, 3, 3), 1, 1)
     with pytest.raises(RuntimeError, match="elements"):
         kernels.batch_norm(torch.randn(2, 8, 4, 4), torch.zeros(3), torch.ones(3), None, None, True)
+
+
+@given(
+    st.integers(2, 12),
+    sides,
+    sides,
+    st.integers(2, 30),
+    threads,
+    st.lists(
+        st.tuples(st.booleans(), st.sampled_from([0, 1, 3, 7]), st.integers(1, 2), st.sampled_from([0, 0, 1, 9, 16])),
+        min_size=1,
+        max_size=3,
+    ),
+    st.booleans(),
+)
+def test_a_row_of_units(native, batch, height, width, channels, threads, units, rectified):
+    """Each unit is a ReLU or not, a depthwise kernel or none, its stride, and new channels, the same (1) or no mixer."""
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    x, layers = leaf(batch + 4, channels, height, width), []
+    for relu, kernel, stride, outputs in units:
+        layers += [nn.ReLU()] * relu
+        if kernel:
+            layers.append(nn.Conv2d(channels, channels, kernel, stride, kernel // 2, groups=channels, bias=False))
+        if outputs or not kernel:
+            layers.append(nn.Conv2d(channels, channels := outputs if outputs > 1 else channels, 1, bias=False))
+        layers.append(nn.BatchNorm2d(channels, eps=0.1))
+    exact = copy.deepcopy(row := nn.Sequential(*layers, *[nn.ReLU()] * rectified)).double()
+    with kernels.accelerated(row):
+        agree(
+            lambda x, *_: row(x),
+            lambda x, *w: torch.func.functional_call(exact, dict(zip(dict(exact.named_parameters()), w)), x),
+            [x, *row.parameters()],
+            "Relu" if rectified else "_Mixture",
+        )
+    torch.testing.assert_close(row.state_dict(), exact.float().state_dict(), atol=1e-4, rtol=1e-4)

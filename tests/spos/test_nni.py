@@ -173,7 +173,9 @@ def test_the_darts_trainer_finds_a_planted_operation(unrolled):
     model = nn.Sequential(
         LayerChoice(OrderedDict(blank=nn.Threshold(1e9, 0.0), skip=nn.Identity()), key="op"), nn.Linear(3, 3)
     )
-    nn.init.zeros_(model[1].weight)  # a head that began by pointing the wrong way would teach DARTS to silence its input
+    nn.init.zeros_(
+        model[1].weight
+    )  # a head that began by pointing the wrong way would teach DARTS to silence its input
     data = TensorDataset(x, x.argmax(1))
     trainer = nni.DartsTrainer(
         model, F.cross_entropy, accuracy, sgd(model), 6, data, data, None, 16, 0, "cpu", None, None, 0.05, unrolled

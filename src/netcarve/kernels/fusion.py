@@ -13,11 +13,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from netcarve.kernels.convolution import conv2d
-from netcarve.kernels.library import suits
-from netcarve.kernels.mixture import chain_of, fuse
+from netcarve.kernels.library import ordinary, suits
+from netcarve.kernels.mixture import fuse
+from netcarve.kernels.native_mixture import Chain
 from netcarve.kernels.norm import batch_norm
 from netcarve.kernels.pool import max_pool
-from netcarve.kernels.units import hooked, square
+from netcarve.kernels.units import chains_of, hooked, square
 from netcarve.kernels.views import lenient_views, unwatched
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
@@ -45,7 +46,7 @@ def _run(chain: nn.Sequential, x: Any) -> Any:
     if not (isinstance(x, Tensor) and suits(x)):
         return nn.Sequential.forward(chain, x)
     with unwatched():
-        if (units := chain_of(x, chain)) and (fused := fuse([units], None)) is not None:
+        if (fused := _as_units(list(chain._modules.values()), x)) is not None:
             return fused
     layers = list(_flatten(chain))[::-1]
     while layers:
@@ -63,6 +64,22 @@ def _run(chain: nn.Sequential, x: Any) -> Any:
         if took_following:
             layers.pop()
     return x
+
+
+def _as_units(layers: list[Any], x: Tensor) -> Tensor | None:
+    """A row that is all units, but perhaps for a last ReLU. Pictures must be many, or batch norm might refuse."""
+    rectified = len(layers) > 1 and type(layers[-1]) is nn.ReLU and not hooked(layers[-1])
+    if len(x) < 2 or not (chains := chains_of(layers[: len(layers) - rectified], x.shape[1])):
+        return None
+    if not all(
+        ordinary(p) and p.is_contiguous() for layer in layers for p in layer._parameters.values() if p is not None
+    ):
+        return None
+    for units in chains:
+        if (y := fuse([Chain(x, units, 0)], None)) is None:
+            return None
+        x = y
+    return x.relu_() if rectified else x
 
 
 def _flatten(layers: Iterable[Any]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from netcarve.kernels.library import call, channels_last, empty, ordinary
 from netcarve.kernels.units import IDENTITY, SEPARABLE, Unit
 
-_RECORD = struct.Struct("19q3Q3d")  # the Unit of unit.h
+_RECORD = struct.Struct("20q3Q3d")  # the Unit of unit.h
 _NO_NORM, _RUNNING, _BATCH = range(3)
 Shape = tuple[int, int, int, int]
 
@@ -58,7 +58,7 @@ def native_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: flo
             first = 0
             for half, mixer in enumerate(unit.mixer if isinstance(unit.mixer, tuple) else [unit.mixer]):
                 outputs = channels if mixer is None else mixer.shape[0]
-                geometry = (unit.kind, unit.kernel, unit.stride, unit.padding - half, unit.dilation)
+                geometry = (unit.kind, unit.kernel, unit.stride, unit.padding - half, unit.dilation, unit.rectifies)
                 sizes = (height, width, inputs, outputs, first)
                 wiring = (source, term if unit is units[-1] else -1, place(unit.filter), place(mixer), *learnt, norm)
                 dropped = (seed + term * 0x5BD1E995, dropout * (unit.kind == IDENTITY))

@@ -31,7 +31,12 @@ def stacked_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: fl
 
 def _form(unit: Unit) -> tuple:
     norm = unit.norm
-    return *unit[:5], unit.filter is None, norm is not None and (norm.affine, norm.training, norm.momentum, norm.eps)
+    return (
+        *unit[:6],
+        unit.filter is None,
+        unit.mixer is None,
+        norm is not None and (norm.affine, norm.training, norm.momentum, norm.eps),
+    )
 
 
 def _joined(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -58,9 +63,9 @@ class _Stack:
     def run(self, group: Sequence[Chain], dropout: float) -> Tensor:
         weights = None if self.weights is None else _joined([self.weights[chain.term] for chain in group])
         levels = list(zip(*(chain.units for chain in group)))
-        x = self._input(group, levels[0][0].mixer is not None)
+        x = self._input(group, levels[0][0].rectifies)
         for depth, units in enumerate(levels):
-            x = _convolve(x.relu() if depth else x, units, dropout)
+            x = _convolve(x.relu() if depth and units[0].rectifies else x, units, dropout)
             if units[0].norm is not None:
                 x = self._normalise(x, [unit.norm for unit in units], weights if units is levels[-1] else None)
             elif weights is not None:
@@ -112,4 +117,4 @@ def _convolve(x: Tensor, units: Sequence[Unit], dropout: float) -> Tensor:
     if unit.filter is not None:
         filters = _joined([other.filter for other in units])
         x = F.conv2d(x, filters, None, unit.stride, unit.padding, unit.dilation, x.shape[1])
-    return F.conv2d(x, _joined([other.mixer for other in units]), groups=count)
+    return x if unit.mixer is None else F.conv2d(x, _joined([other.mixer for other in units]), groups=count)

@@ -1,6 +1,6 @@
-"""Recognises the operations of cell spaces in plain layers, as chains of units.
+"""Recognises the operations of cell and ShuffleNet spaces in plain layers, as chains of units.
 
-A unit is a 3x3 pool, or ReLU, an optional depthwise convolution and a 1x1 convolution. A batch norm follows it.
+A unit is a 3x3 pool, or some of ReLU, a depthwise convolution and a 1x1 convolution. A batch norm follows it.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from torch import nn
 from netcarve.kernels.layers import Halve
 
 SEPARABLE, MAX_POOL, AVERAGE_POOL, IDENTITY = range(4)  # as in unit.h
+_LARGEST_MIXER = 640 * 640  # beyond the cache, PyTorch's own product is the quicker
+_POINTWISE = ((1, 1), (1, 1), (0, 0))
 
 
 class Unit(NamedTuple):
@@ -19,6 +21,7 @@ class Unit(NamedTuple):
     stride: int = 1
     padding: int = 0
     dilation: int = 1
+    rectifies: bool = False
     filter: Any = None  # the depthwise weight
     mixer: Any = None  # the 1x1 weight, or one for each half of a `Halve`
     norm: Any = None
@@ -36,28 +39,36 @@ def square(size: Any) -> int:
 
 
 def units_of(operation: nn.Module, channels: int) -> list[Unit] | None:
-    """The units that do what `operation` does to that many channels, or None if there are none such."""
-    layers: list[Any] = list(operation._modules.values()) if type(operation) is nn.Sequential else [operation]
-    if hooked(operation) or not layers or any(map(hooked, layers)):
-        return None
-    if type(operation) is nn.Identity:
+    """The one chain that does what `operation` does to that many channels, or None if there is none such."""
+    if type(operation) is nn.Identity and not hooked(operation):
         return [Unit(IDENTITY)]
+    layers = list(operation._modules.values()) if type(operation) is nn.Sequential else [operation]
+    chains = None if hooked(operation) else chains_of(layers, channels)
+    return chains[0] if chains and len(chains) == 1 else None
+
+
+def chains_of(layers: Sequence[Any], channels: int) -> list[list[Unit]] | None:
+    """The same for a row of layers. A new chain begins where the size or the channels change."""
+    if not layers or any(map(hooked, layers)) or getattr(layers[0], "inplace", False):  # others may count on that
+        return None
     if type(layers[0]) in (nn.MaxPool2d, nn.AvgPool2d):
         pool = _pool(layers, channels)
-        return pool and [pool]
-    if getattr(layers[0], "inplace", False):  # others may count on the input being changed
-        return None
-    units: list[Unit] = []
+        return pool and [[pool]]
+    chains: list[list[Unit]] = []
     while layers:
-        length = 4 if len(layers) > 3 and type(layers[2]) is nn.Conv2d else 3
-        unit, layers = _separable(layers[:length], channels), layers[length:]
-        if unit is None or (units and (unit.stride > 1 or unit.norm.num_features != channels)):
+        length = next((place for place, layer in enumerate(layers, 1) if type(layer) is nn.BatchNorm2d), 0)
+        if (unit := _separable(layers[:length], channels)) is None:
             return None
-        if isinstance(unit.mixer, tuple) and layers:
-            return None
-        units.append(unit)
-        channels = unit.norm.num_features
-    return units
+        if (
+            not chains
+            or unit.stride > 1
+            or unit.norm.num_features != channels
+            or isinstance(chains[-1][0].mixer, tuple)
+        ):
+            chains.append([])
+        chains[-1].append(unit)
+        layers, channels = layers[length:], unit.norm.num_features
+    return chains
 
 
 def _is_norm(layer: Any, channels: int) -> bool:
@@ -88,22 +99,24 @@ def _is_conv(layer: Any, channels: int, groups: int) -> bool:
 
 
 def _separable(layers: Sequence[Any], channels: int) -> Unit | None:
-    if len(layers) < 3 or type(layers[0]) is not nn.ReLU:
+    if len(layers) < 2:
         return None
-    *depthwise, mixer, norm = layers[1:]
-    if type(mixer) is Halve and _is_conv(mixer.even, channels, 1) and not any(map(hooked, mixer.children())):
-        fits = _is_norm(norm, mixer.even.out_channels + mixer.odd.out_channels)
-        return Unit(SEPARABLE, stride=2, mixer=(mixer.even.weight, mixer.odd.weight), norm=norm) if fits else None
-    if not (_is_conv(mixer, channels, 1) and _is_norm(norm, mixer.out_channels)):
-        return None
-    if (mixer.kernel_size, mixer.stride, mixer.padding) != ((1, 1), (1, 1), (0, 0)):
-        return None
-    if not depthwise:
-        return Unit(SEPARABLE, mixer=mixer.weight, norm=norm)
-    (conv,) = depthwise
-    if not _is_conv(conv, channels, channels) or conv.out_channels != channels:
-        return None
-    kernel, stride, padding, dilation = map(square, (conv.kernel_size, conv.stride, conv.padding, conv.dilation))
-    if min(kernel, stride, dilation) < 1 or 2 * padding != (kernel - 1) * dilation:
-        return None
-    return Unit(SEPARABLE, kernel, stride, padding, dilation, conv.weight, mixer.weight, norm)
+    rectifies = type(layers[0]) is nn.ReLU
+    (*convs, norm), geometry, taps = layers[rectifies:], (1, 1, 0, 1), None
+    if convs and channels > 1 and _is_conv(conv := convs[0], channels, channels) and conv.out_channels == channels:
+        kernel, stride, padding, dilation = map(square, (conv.kernel_size, conv.stride, conv.padding, conv.dilation))
+        if min(kernel, stride, dilation) < 1 or 2 * padding != (kernel - 1) * dilation:
+            return None
+        geometry, taps, convs = (kernel, stride, padding, dilation), conv.weight, convs[1:]
+    match convs:
+        case [] if taps is not None:
+            mixer, outputs = None, channels
+        case [halve] if taps is None and type(halve) is Halve and not any(map(hooked, halve.children())):
+            mixer, outputs = (halve.even.weight, halve.odd.weight), halve.even.out_channels + halve.odd.out_channels
+            geometry = (1, 2, 0, 1) if _is_conv(halve.even, channels, 1) else (0, 0, 0, 0)
+        case [conv] if _is_conv(conv, channels, 1) and (conv.kernel_size, conv.stride, conv.padding) == _POINTWISE:
+            mixer, outputs = conv.weight, conv.out_channels
+        case _:
+            return None
+    fits = geometry[0] and _is_norm(norm, outputs) and (mixer is None or channels * outputs <= _LARGEST_MIXER)
+    return Unit(SEPARABLE, *geometry, rectifies, taps, mixer, norm) if fits else None

@@ -27,7 +27,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
         return orthogonalise(matrix.T).T
     a, b, c = QUINTIC
     x = matrix / (matrix.norm() + 1e-20)
-    if not x.is_cpu:  # fewest launches, and safe in a card's reduced precision
+    # This form has the fewest launches, is safe in a card's reduced precision, and is the cheaper when near square.
+    if not x.is_cpu or x.shape[1] < 1.5 * x.shape[0]:
         for _ in range(ITERATIONS):
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -134,7 +134,7 @@ def shufflenet(
         named = ShuffleNetSpace.checked({f"layer_{number}": block for number, block in enumerate(blocks, 1)})
         layers = [Block(slot, named[label], True) for label, slot in zip(LABELS, slots)]  # type: ignore[misc]
     nn.init.normal_((linear := nn.Linear(channels[-1], classes, bias=False)).weight, std=0.01)
-    head = [*_branch([Conv(*channels[-2:])], affine), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), linear]
+    head = [_branch([Conv(*channels[-2:])], affine), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), linear]
     parts = {"stem": nn.Sequential(*stem), **dict(zip(LABELS, layers)), "head": nn.Sequential(*head)}
     network = nn.Sequential()
     for name, part in parts.items():
@@ -180,7 +180,9 @@ class ShuffleNetSpace(Space):
 
         widths = _WIDTHS if self.limits.macs or self.limits.params else [1.0]
         for order, more, least in _SHAPES:
-            sizes = [{"width": w, "strides": strides_for(self.task.input_shape, order, more), **self.options} for w in widths]
+            sizes = [
+                {"width": w, "strides": strides_for(self.task.input_shape, order, more), **self.options} for w in widths
+            ]
             size = next(filter(fits, reversed(sizes)), sizes[0])
             if fits(size) and size["width"] >= least:
                 break

@@ -113,8 +113,9 @@ class GeneralPlanner(Planner):
         if seconds:
             settings, speed = self._affordable(settings, train, (1 - share) * (seconds - stopwatch.spent))
             samples = speed * (seconds - stopwatch.spent)
-        most = 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256
-        batch = min(sizing.batch_size(pictures, samples, facts.task, runtime), most)
+        batch = sizing.batch_size(pictures, samples, facts.task, runtime)
+        if self.method and not issubclass(self.method, SinglePath):  # all candidates run, and steps are few
+            batch = min(batch, 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256)
         settings = dataclasses.replace(settings, recipe=Recipe(batch, 1, Augmentation()))
         if not self.method:
             settings.architectures.append(dict(self._network(settings)))

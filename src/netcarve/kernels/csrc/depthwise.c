@@ -18,8 +18,8 @@ EXPORT int depthwise(const float *x, const float *filter, float *y, float *dx, f
         Share mine = my_share(batch);
         for (i64 n = mine.first; n < mine.end; n++) {
             i64 in = n * height * width * channels, out = n * down * across * channels;
-            if (!backward || dfilter) fill_frame(&forth, x + in, channels, NULL, NULL, inputs);
-            if (backward) fill_frame(&back, y + out, channels, NULL, NULL, outputs);
+            if (!backward || dfilter) fill_frame(&forth, x + in, channels, NULL, NULL, ZERO, inputs);
+            if (backward) fill_frame(&back, y + out, channels, NULL, NULL, ZERO, outputs);
             else convolve(&forth, inputs, taps, y + out, channels);
             if (dx) convolve(&back, outputs, taps, dx + in, channels);
             if (dfilter) correlate(&forth, inputs, &back, outputs, sums);

@@ -62,15 +62,15 @@ static Work begin(const Mixture *m, const Unit *u, double **totals) {
     return w;
 }
 
-/* For each channel of a picture, add to the sums of z and z * z or, with a g, of g and g * (z - mean).
+/* For each channel of some pictures, add to the sums of z and z * z or, with a g, of g and g * (z - mean).
  * Float32 sums are taken about the first pixel, or a large mean would swamp the variance. */
-INLINE void add_moments(const Work *w, const float *z, const float *g, i64 step, double *totals) {
-    i64 channels = w->unit->outputs;
+INLINE void add_moments(const Work *w, i64 pictures, const float *z, const float *g, i64 step, double *totals) {
+    i64 channels = w->unit->outputs, pixels = pictures * w->pixels;
     vec *sums = w->shift, *products = w->slope;
-    for (i64 top = 0; top < w->pixels; top += CHUNK)
+    for (i64 top = 0; top < pixels; top += CHUNK)
         for (i64 c = 0, left = channels; c < channels; c += LANES, left -= LANES) {
             vec centre = g ? w->mean[c / LANES] : load(z + c, left), sum[2] = {0}, product[2] = {0};
-            for (i64 p = top, end = MIN(top + CHUNK, w->pixels); p < end; p += 2)
+            for (i64 p = top, end = MIN(top + CHUNK, pixels); p < end; p += 2)
                 UNROLL for (int k = 0; k < 2; k++)
                     if (p + k < end) {
                         vec centred = load(z + (p + k) * channels + c, left) - centre;
@@ -82,8 +82,8 @@ INLINE void add_moments(const Work *w, const float *z, const float *g, i64 step,
         }
     for (i64 c = 0; c < channels; c++) {
         double pivot = g ? 0 : z[c], sum = ((float *)sums)[c];
-        totals[2 * c] += sum + w->pixels * pivot;
-        totals[2 * c + 1] += ((float *)products)[c] + pivot * (2 * sum + w->pixels * pivot);
+        totals[2 * c] += sum + pixels * pivot;
+        totals[2 * c + 1] += ((float *)products)[c] + pivot * (2 * sum + pixels * pivot);
     }
 }
 
@@ -135,13 +135,17 @@ static double add_identity(const Mixture *m, const Unit *u, Share mine, const fl
     return sum;
 }
 
+/* The last pictures of one pass are still in cache, so the next pass begins with them. */
+#define FIRST_TO_LAST for (i64 n = mine.first, some; (some = MIN(w.group, mine.end - n)) > 0; n += some)
+#define LAST_TO_FIRST for (i64 n = mine.end, some; some = MIN(w.group, n - mine.first), n -= some, some > 0;)
+
 static void forward(const Mixture *m, const Unit *u, Share mine, float *y) {
     if (u->kind == IDENTITY) return (void)add_identity(m, u, mine, m->tensors[u->source], y, NULL);
     double *totals;
     Work w = begin(m, u, &totals);
-    for (i64 n = mine.first; n < mine.end; n++) {
-        unit_forward(&w, input_of(m, u, n), output_of(m, u, n));
-        if (u->norm == BATCH) add_moments(&w, output_of(m, u, n), NULL, 0, totals);
+    FIRST_TO_LAST {
+        unit_forward(&w, some, input_of(m, u, n), output_of(m, u, n));
+        if (u->norm == BATCH) add_moments(&w, some, output_of(m, u, n), NULL, 0, totals);
     }
 #pragma omp barrier
 #pragma omp single
@@ -149,13 +153,13 @@ static void forward(const Mixture *m, const Unit *u, Share mine, float *y) {
     if (u->term < 0) return;
     fold(m, u, w.scale, w.shift);
     i64 outputs = u->outputs, step = m->channels;
-    for (i64 n = mine.end - 1; n >= mine.first; n--) { /* the last pictures are still in cache */
+    LAST_TO_FIRST {
         const float *z = output_of(m, u, n);
         float *to = y + n * m->picture + u->first_output;
-        for (i64 top = 0; top < w.pixels; top += CHUNK)
+        for (i64 top = 0; top < some * w.pixels; top += CHUNK)
             for (i64 c = 0, left = outputs; c < outputs; c += LANES, left -= LANES) {
                 vec scale = w.scale[c / LANES], shift = w.shift[c / LANES];
-                for (i64 p = top, end = MIN(top + CHUNK, w.pixels); p < end; p++)
+                for (i64 p = top, end = MIN(top + CHUNK, some * w.pixels); p < end; p++)
                     store(to + p * step + c, left,
                           load(to + p * step + c, left) + (load(z + p * outputs + c, left) * scale + shift));
             }
@@ -199,16 +203,16 @@ static void backward(const Mixture *m, const Unit *u, Share mine, const float *d
     }
     const float *g = u->term < 0 ? m->spare : dy + u->first_output;
     memcpy(w.mean, m->kept + u->kept, u->outputs * sizeof(float));
-    for (i64 n = mine.first; n < mine.end; n++) {
-        if (u->kind != SEPARABLE) unit_forward(&w, input_of(m, u, n), output_of(m, u, n));
-        add_moments(&w, output_of(m, u, n), g + n * m->picture, m->channels, totals);
+    FIRST_TO_LAST {
+        if (u->kind != SEPARABLE) unit_forward(&w, some, input_of(m, u, n), output_of(m, u, n));
+        add_moments(&w, some, output_of(m, u, n), g + n * m->picture, m->channels, totals);
     }
 #pragma omp barrier
     settle_gradients(m, u, &w, gradients, dweights);
     int learn = gradients[u->filter] || gradients[u->mixer];
-    for (i64 n = mine.end - 1; n >= mine.first; n--) {
+    LAST_TO_FIRST {
         float *dx = u->source ? gradients[u->source] : m->spare;
-        unit_backward(&w, input_of(m, u, n), output_of(m, u, n), g + n * m->picture, m->channels,
+        unit_backward(&w, some, input_of(m, u, n), output_of(m, u, n), g + n * m->picture, m->channels,
                       dx ? dx + input_at(u, n) : NULL, !u->source, learn);
     }
 #pragma omp barrier

@@ -37,7 +37,8 @@ void add_taps(const Sweep *s, const vec *taps, i64 parts, i64 apart, float *filt
             for (i64 t = 0; t < count; t++) filter[c * count + t] += taps[c / LANES * count + t][c % LANES];
 }
 
-void fill_frame(const Sweep *s, const float *x, i64 step, const vec *scale, const vec *shift, vec *frame) {
+void fill_frame(const Sweep *s, const float *x, i64 step, const vec *scale, const vec *shift, vec floor,
+                vec *frame) {
     i64 width = s->width, spacing = s->spacing;
     frame += s->margin + s->padding;
     for (i64 row = 0; row < s->height; row++, x += width * step)
@@ -49,7 +50,7 @@ void fill_frame(const Sweep *s, const float *x, i64 step, const vec *scale, cons
                 continue;
             }
             vec times = scale[plane], plus = shift[plane];
-            for (i64 i = 0; i < width; i++) frame[i * spacing] = rectify(load(from + i * step, left) * times + plus);
+            for (i64 i = 0; i < width; i++) frame[i * spacing] = normalised(load(from + i * step, left), times, plus, floor);
         }
 }
 

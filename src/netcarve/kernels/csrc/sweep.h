@@ -26,9 +26,13 @@ void pack_taps(const Sweep *s, const float *filter, int flipped, vec *taps);
 /* The other way, as the sum of `parts` sets of taps that lie `apart` vectors from each other. */
 void add_taps(const Sweep *s, const vec *taps, i64 parts, i64 apart, float *filter);
 
-/* Copy in a picture whose pixels are `step` floats apart: as it is, or as relu(x * scale + shift). The
+/* A batch norm, and a ReLU if `floor` is zero rather than minus infinity. A NaN gets through. */
+INLINE vec normalised(vec x, vec scale, vec shift, vec floor) { return larger(floor, x * scale + shift); }
+
+/* Copy in a picture whose pixels are `step` floats apart: as it is, or through `normalised`. The
  * frame must start as zeros. */
-void fill_frame(const Sweep *s, const float *x, i64 step, const vec *scale, const vec *shift, vec *frame);
+void fill_frame(const Sweep *s, const float *x, i64 step, const vec *scale, const vec *shift, vec floor,
+                vec *frame);
 /* y takes `step` channels for each pixel. */
 void convolve(const Sweep *s, const vec *frame, const vec *taps, float *y, i64 step);
 /* Add to the taps' gradient, from the frames of the input and of the output's gradient. */

@@ -42,6 +42,7 @@ INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) |
 INLINE vec rectify(vec z) { return blend(z < 0, ZERO, z); } /* a NaN gets through */
 INLINE float *floats(i64 count) { return aligned_alloc(64, round_up(4 * count + 64, 64)); }
 
+/* b, if either is a NaN. */
 INLINE vec larger(vec a, vec b) {
 #if LANES == 16
     return _mm512_max_ps(a, b);
