@@ -138,7 +138,7 @@ def compare_evolution(space, context, loader, fresh, evaluations):
         winner, speed = entrant(), evaluations / (time.perf_counter() - start)
         found = score(method.model, fresh, winner, len(fresh.validation)).accuracy
         print(
-            f"{name:28} {speed:6.2f} candidates/s; its winner has {found:.2%} on {len(fresh.validation)} other pictures",
+            f"{name:28} {speed:6.2f} candidates/s; its winner has {found:.2%} on unseen pictures",
             flush=True,
         )
     drawn = [method.path(random.Random(seed)) for seed in range(5)]

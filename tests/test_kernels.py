@@ -172,7 +172,7 @@ def test_mismatched_shapes_get_pytorchs_error_and_never_reach_c():
     st.booleans(),
 )
 def test_a_row_of_units(native, batch, height, width, channels, threads, units, rectified):
-    """Each unit is a ReLU or not, a depthwise kernel or none, its stride, and new channels, the same (1) or no mixer."""
+    """A unit is: a ReLU or not, a depthwise kernel, its stride, and new channels, the same (1) or no mixer."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     x, layers = leaf(batch + 4, channels, height, width), []

@@ -36,6 +36,7 @@ from netcarve.units import format_count, format_seconds
 UNPLANNED = MemoryPlan(1, False, 0, 0)
 _DEFAULT_SECONDS = 600
 _FEWEST_STEPS, _ENOUGH_STEPS = 3, 100  # of a search's stage
+_DEEP = 4  # with many small layers a step has a high fixed cost, so a run takes this many times fewer
 _PER_MODULE = 4000  # bytes that a step needs for each module beside its tensors: records, and tensors' headers
 _EXPORT_PER_MODULE = 0.003  # seconds
 
@@ -113,9 +114,11 @@ class GeneralPlanner(Planner):
         if seconds:
             settings, speed = self._affordable(settings, train, (1 - share) * (seconds - stopwatch.spent))
             samples = speed * (seconds - stopwatch.spent)
-        batch = sizing.batch_size(pictures, samples, facts.task, runtime)
         if self.method and not issubclass(self.method, SinglePath):  # all candidates run, and steps are few
-            batch = min(batch, 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256)
+            most = 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256
+            batch = min(sizing.batch_size(pictures, samples, facts.task, runtime), most)
+        else:
+            batch = sizing.batch_size(pictures, _DEEP * samples, facts.task, runtime)
         settings = dataclasses.replace(settings, recipe=Recipe(batch, 1, Augmentation()))
         if not self.method:
             settings.architectures.append(dict(self._network(settings)))

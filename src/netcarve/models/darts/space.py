@@ -17,7 +17,7 @@ from netcarve.space import Architecture, Cost, choices
 from netcarve.units import format_count
 
 _PUBLISHED_SIZE = {"cifar": (36, 20), "strided": (36, 20), "imagenet": (48, 14)}  # channels and layers
-_CHANNELS = (2, 3, 4, 5, 6, 8, 10, *range(12, 257, 4))
+_CHANNELS = (*range(2, 12), *range(12, 257, 4))
 _DEPTHS = (20, 14, 8, 5, 3)
 _CHANNELS_PER_LAYER = 1.8  # as in the published CIFAR network
 _WIDENING = 2.5  # how much wider than the dearest cell's network a cheap cell's may be
