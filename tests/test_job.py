@@ -167,6 +167,7 @@ def test_a_search_works_on_the_plain_twins_and_in_bfloat16(way, shapes_npz, quic
 def test_nothing_is_overwritten_unasked(finished, shapes_npz, quick):
     shutil.copytree(finished.path, "run")
     Path("run/notes.txt").write_text("mine")
+    Path("run/log.txt").write_text("mine too")
     Path("project/model").mkdir(parents=True)
     for options, message in [
         ({"out": "run"}, "finished run"),
@@ -182,7 +183,7 @@ def test_nothing_is_overwritten_unasked(finished, shapes_npz, quick):
     assert weights(netcarve.search(shapes_npz, out="run", resume="auto", **quick).path) == weights(finished.path)
     netcarve.train(shapes_npz, "default", out="run", overwrite=True, **quick)
     assert weights("run") != weights(finished.path) and Path("run/notes.txt").read_text() == "mine"
-    assert not Path("run/checkpoints/supernet.pt").exists()
+    assert not Path("run/checkpoints/supernet.pt").exists() and Path("run/log.txt").exists()
 
 
 def test_a_notebook_gets_one_status_that_updates_in_place(shapes_npz, quick, monkeypatch, capsys):

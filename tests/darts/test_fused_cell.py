@@ -151,3 +151,9 @@ def test_the_gpus_way_needs_fewer_than_half_the_operations(monkeypatch):
         theirs(x).sum().backward()
     print(few.count, many.count)
     assert few.count < many.count / 2
+
+
+def test_a_candidate_that_overwrites_its_input_does_so_for_the_later_ones():
+    layers = [nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(3, 3, 1)), nn.Identity()]
+    y = kernels.mixture([(x, layer) for x in [torch.randn(2, 3, 4, 4)] for layer in layers], torch.tensor([0.0, 1.0]))
+    assert y.min() == 0

@@ -92,8 +92,8 @@ FILES = {
         "c": 2,
         "switch": {"_value": ["a", "c"], "_idx": [0, 2]},
     },
-    "v2": {"model_1": "2", "a": "conv", "b": "skip", "c": "tanh", "model_2": [2, 0]},
-    "v3": {"global/9": 2, "a": "conv", "b": "skip", "c": "tanh", "global/10": [0, 2]},
+    "v2": {"first": "2", "a": "conv", "b": "skip", "c": "tanh", "switch": [2, 0]},
+    "v3": {f"global/{n}": value for n, value in enumerate([2, "conv", "skip", "tanh", [0, 2]], 8)},
 }
 
 
@@ -229,3 +229,34 @@ def test_the_example_script():
     done = python(ROOT / "examples" / "legacy_nni.py")
     assert done.returncode == 0 and "Epoch [3/3] Step [51/54]" in done.stdout, done.stdout + done.stderr
     assert float(done.stdout.split("accuracy ")[1][:5]) > 0.7
+
+
+def keyless():
+    convs = [nn.Conv2d(1, 3, kernel, padding=kernel // 2) for kernel in (3, 5, 7, 1)]
+    return nn.Sequential(LayerChoice(convs), LayerChoice([nn.ReLU(), nn.Tanh()]), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+
+
+@pytest.mark.parametrize("method", ["spos", "pdarts"])
+def test_a_factory_of_keyless_mutables_has_the_same_keys_every_time(method, shapes_npz, quick):
+    run = netcarve.search(shapes_npz, space=keyless, method=method, **quick | {"epochs": 2})
+    assert list(run.architecture) == ["LayerChoice1", "LayerChoice2"]
+
+
+def test_numbered_keys_go_by_the_order_of_making_even_if_they_overlap():
+    first, second = (LayerChoice([nn.ReLU(), nn.Tanh(), nn.Sigmoid()]) for _ in range(2))
+    number, model = int(first.key.removeprefix("LayerChoice")), nn.Sequential(second, first)
+    nni.apply_fixed_architecture(model, {f"LayerChoice{number - 1}": 1, first.key: 2})
+    assert [type(layer) for layer in model] == [nn.Sigmoid, nn.Tanh]
+
+
+def test_a_tuner_may_count_with_a_model_of_its_own_and_score_on_its_calibration_batches():
+    class Counting(nni.SPOSEvolution):
+        def _is_legal(self, cand):
+            return cand[self.model[0].key]["_idx"] > 0
+
+    model, data, found = nn.Sequential(nn.BatchNorm2d(1), keyless()), batches(), []
+    for held in (data, copy.deepcopy(data)):
+        (tuner := Counting(1, 2, 3)).model = keyless()
+        tuner.search(model, data, held)
+        found.append(tuner.scores)
+    assert found[0] == found[1] and len(found[0]) == 6

@@ -15,7 +15,7 @@ import netcarve
 from netcarve import InputError
 from netcarve.export.bundle import export, load_model
 from netcarve.methods import SinglePath
-from netcarve.space import BatchNorm2d, Conv2d, InputChoice, LayerChoice, Linear, Repeat, ValueChoice
+from netcarve.space import BatchNorm2d, Conv2d, InputChoice, LayerChoice, Linear, Repeat, ValueChoice, activate, cost
 
 EXAMPLES = ROOT / "examples"
 
@@ -35,7 +35,7 @@ class Mine(nn.Module):
         self.more = Repeat(LayerChoice({"small": conv(1), "large": conv(3)}, "size"), (0, 1), "depth")
         self.join, self.unused = InputChoice(2, None), LayerChoice([conv(1), conv(3)])
         self.last = nn.Sequential(Conv2d(6, width, 3), BatchNorm2d(width), nn.AdaptiveMaxPool2d(2))
-        self.head = Linear(width * 4, 3)
+        self.head, self.loss = Linear(width * 4, 3), nn.CrossEntropyLoss()
 
     def forward(self, x):
         x = self.stem(x)
@@ -153,6 +153,14 @@ def headed(*layers):
         ),
         ({"space": nn.Sequential(LayerChoice([nn.Conv2d(3, 3, 1)]))}, "'0'|On pictures of 1x12x12"),
         ({"space": nn.Sequential(nn.Flatten(), nn.Linear(144, 10))}, "gives 10 scores for 3 classes"),
+        (
+            {"space": headed(LayerChoice([*map(conv, [1] * 8), LayerChoice([*map(conv, [1] * 7), conv(1, 5)], "in")]))},
+            "of 'in' disagree",
+        ),
+        (
+            {"space": headed(Repeat([conv(3, 6, 2)], (0, 1))), "method": "darts"},
+            "through all the candidates at once failed",
+        ),
         ({"space": headed()}, "no choice to make"),
         ({"space": Mine, "max_macs": 1000}, "The least has"),
         ({"space": Picky(on_values=True)}, "neither as code"),
@@ -229,3 +237,26 @@ def test_a_methods_own_paths_are_the_ones_trained(shapes_npz, brief):
     trained = torch.load(run.path / "checkpoints/supernet.pt")["state"]["model"]
     names = [f"1.candidates.{index}.0.weight" for index in (0, 1)]
     assert [torch.equal(trained[name], space.state_dict()[name]) for name in names] == [True, False]
+
+
+def test_pdarts_copes_with_nested_choices_and_with_labels_that_depend_on_depth(shapes_npz, brief):
+    def build(layers=2):
+        def nested():
+            return LayerChoice([LayerChoice([nn.ReLU(), conv(1)]) for _ in range(4)])
+
+        return headed(*(nested() for _ in range(layers)))
+
+    run = netcarve.search(shapes_npz, space=build, method="pdarts", **brief | {"epochs": 1})
+    assert len(run.architecture) == 10 and any("prune but do not grow" in text for text in run.warnings)
+
+
+def test_a_number_among_numbered_candidates_is_no_index_and_a_stray_key_is_named():
+    model = nn.Sequential(LayerChoice({3: nn.ReLU(), 5: nn.Tanh()}, "k"), LayerChoice([nn.ReLU(), nn.Tanh()], "l"))
+    for values, message in [({"k": 1, "l": 0}, "'k' is 1"), ({"k": 3, "LayerChoice9": 0}, "no choice 'LayerChoice9'")]:
+        with pytest.raises(InputError, match=message):
+            activate(model, values)
+
+
+def test_attention_is_counted():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    assert cost(layer, (64, 4)).macs == 64 * (4 * 4 * 4 + 2 * 4 * 8) + 2 * 64 * 64 * 4

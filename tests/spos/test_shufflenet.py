@@ -104,10 +104,11 @@ def test_paths_are_uniform_and_blocks_off_the_path_do_not_change(recipe):
 
 
 def test_a_search_ends_in_an_affine_network_within_the_limit_and_resumes(shapes_npz, quick, broken_up):
-    arguments = quick | {"method": "spos", "max_macs": "600k", "epochs": 3, "options": {"share": 0.3}}
+    arguments = quick | {"method": "spos", "max_macs": "2M", "epochs": 3, "options": {"share": 0.3}}
     run = netcarve.search(shapes_npz, **arguments)
-    assert count_by_hooks(run.model, (1, 12, 12)) == (run.params, run.macs) and 300_000 < run.macs <= 600_000
-    assert all(m.affine for m in run.model.modules() if isinstance(m, nn.BatchNorm2d)) and run.accuracy["test"] > 0.6
+    assert count_by_hooks(run.model, (1, 12, 12)) == (run.params, run.macs) and 1e6 < run.macs <= 2e6
+    assert all(m.affine for m in run.model.modules() if isinstance(m, nn.BatchNorm2d))
+    assert netcarve.train(shapes_npz, run.path, **quick | {"max_macs": None, "epochs": 16}).accuracy["test"] > 0.7
     assert [entry["architecture"] for entry in run.front if entry["picked"]] == [run.result["architecture"]]
-    again, phases = broken_up(17, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
+    again, phases = broken_up(14, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
     assert weights(again.path) == weights(run.path) and "search" in phases and again.front == run.front

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from netcarve.engine.placement import wrappers
 from netcarve.engine.snapshots import random_state, scratch_buffers, scratch_random, set_random_state
+from netcarve.kernels.units import overwrites_input
 
 
 def can_recompute(model: nn.Module) -> bool:
@@ -45,11 +46,6 @@ def _is_block(module: nn.Module) -> bool:
     return next(module.children(), None) is not None
 
 
-def _overwrites_input(module: nn.Module) -> bool:
-    first = next(m for m in module.modules() if not _is_block(m))
-    return bool(getattr(first, "inplace", False))
-
-
 def _targets(module: nn.Module, whole: int) -> list[nn.Module]:
     """Sequences to cut into segments, and blocks to recompute whole.
 
@@ -62,7 +58,7 @@ def _targets(module: nn.Module, whole: int) -> list[nn.Module]:
     for child in filter(_is_block, children):
         if 2 * _size(child) > whole or isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential):
             found += _targets(child, whole)
-        elif not _overwrites_input(child):
+        elif not overwrites_input(child):
             found.append(child)
     return list(dict.fromkeys(found))
 
@@ -72,12 +68,12 @@ def _run_in_segments(chain: nn.Sequential, device: torch.device, x: Any) -> Any:
     segments: list[list[nn.Module]] = []
     for layer in chain:
         full = not segments or len(segments[-1]) >= math.sqrt(len(chain)) or _is_block(segments[-1][-1])
-        if not segments or ((full or _is_block(layer)) and not _overwrites_input(layer)):
+        if not segments or ((full or _is_block(layer)) and not overwrites_input(layer)):
             segments.append([])
         segments[-1].append(layer)
     for layers in segments:
         run = functools.partial(functools.reduce, lambda x, layer: layer(x), layers)
-        x = run(x) if _overwrites_input(layers[0]) else _recomputed(run, layers, device, x)
+        x = run(x) if overwrites_input(layers[0]) else _recomputed(run, layers, device, x)
     return x
 
 

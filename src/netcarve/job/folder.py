@@ -28,6 +28,7 @@ class RunFolder:
         self.architecture, self.events = path / "architecture.json", path / "events.jsonl"
         self.checkpoints, self.settings = path / "checkpoints", path / "settings.json"
         self.genotype, self.log = path / "genotype.txt", path / "log.txt"
+        self.will_log = False  # by a new run. Otherwise a log.txt here may be the user's own.
 
     @staticmethod
     def for_data(data: str, fresh: bool) -> "RunFolder":
@@ -46,14 +47,18 @@ class RunFolder:
     @property
     def _contents(self) -> list[Path]:
         """The result comes first, so that a half-cleared folder never looks finished."""
-        written = [self.architecture, self.genotype, self.log, self.events]
+        logs = self.will_log or self._stored("request", "paper")
+        written = [self.architecture, self.genotype, *[self.log] * bool(logs), self.events]
         return [self.result, self.checkpoints, self.model, *written, self.settings]
+
+    def _stored(self, part: str, key: str) -> object:
+        with suppress(OSError, ValueError, TypeError, LookupError):
+            return json.loads(self.settings.read_bytes())[part][key]
+        return None
 
     @property
     def started(self) -> bool:
-        with suppress(OSError, ValueError, TypeError, LookupError):
-            return "netcarve" in json.loads(self.settings.read_bytes())["versions"]
-        return False
+        return self._stored("versions", "netcarve") is not None
 
     @property
     def finished(self) -> bool:

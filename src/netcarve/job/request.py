@@ -61,6 +61,8 @@ def make_request(
 
     if given.get("time") is not None and given.get("epochs") is not None:
         raise InputError("Give --time or --epochs, not both: each sets the length of the run.")
+    if not isinstance(options or {}, Mapping):
+        raise InputError(f"options must map names to values, as {{'order': 2}} does, not be {options!r}.")
     size, kinds = parsed("image_size", parse_size), parse_kinds(given.get("augment", "auto"))
     arch = arch if arch is None or arch == "default" else read_architecture(arch)
     parts = {"method": method, "space": space, "searcher": given.get("searcher")}

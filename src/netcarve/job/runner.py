@@ -41,6 +41,7 @@ class Job:
             raise InputError("--resume takes only the value auto, and does not go with --overwrite.")
         planner = planner_for(request)
         folder = RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
+        folder.will_log = request.paper
         if resume and folder.started:
             _require_same(Settings.load(folder.settings).request, request, folder)
             return self.resume(folder, request.device, request.memory, request.data, request.objects)

@@ -9,7 +9,7 @@ from netcarve.kernels.layers import Zero
 from netcarve.kernels.library import suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.stacked_mixture import stacked_mixture
-from netcarve.kernels.units import hooked, units_of
+from netcarve.kernels.units import hooked, overwrites_input, units_of
 from netcarve.kernels.views import unwatched
 
 Term = tuple[Tensor, nn.Module]
@@ -27,6 +27,9 @@ def mixture(terms: Sequence[Term], weights: Tensor, dropout: float = 0.0) -> Ten
     live = [index for index, (_, layer) in enumerate(terms) if type(layer) is not Zero or hooked(layer)] or [0]
     with unwatched():
         chains = [chain for index in live if (chain := chain_of(*terms[index], index))]
+        unfused = set(live) - {chain.term for chain in chains}
+        if any(overwrites_input(terms[index][1]) for index in unfused):  # the later terms see what it leaves
+            chains = []
         if (fused := fuse(chains, weights, dropout)) is None:
             chains = []
     done = {chain.term for chain in chains}

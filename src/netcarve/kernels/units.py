@@ -31,6 +31,11 @@ def hooked(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
+def overwrites_input(module: nn.Module) -> bool:
+    first = next(m for m in module.modules() if next(m.children(), None) is None)
+    return bool(getattr(first, "inplace", False))
+
+
 def square(size: Any) -> int:
     """The one number of a size that is the same both ways, else -1."""
     if isinstance(size, tuple) and len(set(size)) == 1:
@@ -49,7 +54,7 @@ def units_of(operation: nn.Module, channels: int) -> list[Unit] | None:
 
 def chains_of(layers: Sequence[Any], channels: int) -> list[list[Unit]] | None:
     """The same for a row of layers. A new chain begins where the size or the channels change."""
-    if not layers or any(map(hooked, layers)) or getattr(layers[0], "inplace", False):  # others may count on that
+    if not layers or any(map(hooked, layers)) or overwrites_input(layers[0]):  # others may count on that
         return None
     if type(layers[0]) in (nn.MaxPool2d, nn.AvgPool2d):
         pool = _pool(layers, channels)

@@ -25,7 +25,7 @@ from netcarve.methods.sgd import SGD
 from netcarve.models.space import Space, Values
 from netcarve.space import LayerChoice
 from netcarve.space.checking import check_space
-from netcarve.space.paths import labelled, narrow
+from netcarve.space.paths import choices, labelled, narrow
 
 log = logging.getLogger(__name__)
 
@@ -279,6 +279,11 @@ class PDarts(Darts):
                     stage[key] = base[key] + added
             elif any(options[f"add_{key}"]):
                 log.warning("The space's factory has no option %r, so the stages prune but do not grow.", key)
+        if space.name == "own" and any(
+            set(choices(space.supernet(**s))) != set(choices(space.supernet())) for s in stages
+        ):
+            log.warning("The space has other labels when it is deeper, so the stages prune but do not grow.")
+            return [{} for _ in stages]
         return stages
 
     @classmethod

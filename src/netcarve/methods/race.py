@@ -41,7 +41,7 @@ class Race:
         self.choices, self.amp_mode = labelled(model), amp_mode
         self.norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
         inputs = [*calibration, *(x for x, _ in validation)]
-        self._places = {id(x): place for place, x in enumerate(inputs)}
+        self._lane: tuple[Any, Any] = (None, None)  # the name of the batch that runs, and its pictures
         self._room = memory / sum(map(len, inputs))
 
     def finished(self, path: Architecture) -> bool:
@@ -64,7 +64,8 @@ class Race:
         self.prefixes = prefixes = Prefixes(self.model, self._room)
 
         def forward(model: nn.Module, x: Tensor) -> Any:
-            prefixes.begin(self._places.get(id(x)), len(x))  # the pieces of a batch that did not fit have no place
+            name, whole = self._lane
+            prefixes.begin(name if len(x) == len(whole) else None, len(x))  # not the pieces of one that did not fit
             return model(x)
 
         evaluator = create_supervised_evaluator(self.model, amp_mode=self.amp_mode, model_fn=forward)
@@ -84,7 +85,8 @@ class Race:
     def _run(self, path: Architecture, step: Callable[[Any], Any]) -> Laps:
         select(self.choices, path)
         seen = 0
-        for x in self.calibration if self.norms else ():
+        for index, x in enumerate(self.calibration if self.norms else ()):
+            self._lane = (("calibration", index), x)
             self._set_norms(training=True, momentum=len(x) / (seen := seen + len(x)))
             step((x, None))
         self._set_norms(training=False)
@@ -94,6 +96,7 @@ class Race:
         totals: Any = 0
         seen = 0
         for batch in self.validation:
+            self._lane = (("validation", len(laps)), batch[0])
             outputs, labels = step(batch)
             right = (class_scores(outputs).argmax(1) == labels).sum()
             totals, seen = totals + torch.stack([right, loss_of(outputs, labels) * len(labels)]), seen + len(labels)

@@ -135,7 +135,7 @@ class SinglePath(Method):
 
     def _race(self, finalists: int) -> Race:
         context, plan = self.context, self._part.memory
-        size = min(CALIBRATION, 2 * plan.micro_batch)  # without gradients, twice the pictures fit with ease
+        size = plan.micro_batch
         calibration = [x for x, _ in scoring.batches(context.train, CALIBRATION, size)]
         validation = list(scoring.batches(context.validation, SCORED, min(size, SCORED // _LAPS)))
         room = min(_CACHE, (plan.budget - plan.peak) / 2)

@@ -1,5 +1,6 @@
 """Trains a network, or the paths of a supernet, by the recipe."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +27,7 @@ class _CrossEntropy(nn.CrossEntropyLoss):
 
 def loss_for(model: nn.Module, label_smoothing: float = 0.0) -> nn.Module | None:
     """None for a model that owns its loss."""
-    return None if callable(getattr(model, "loss", None)) else _CrossEntropy(label_smoothing=label_smoothing)
+    return None if inspect.ismethod(getattr(model, "loss", None)) else _CrossEntropy(label_smoothing=label_smoothing)
 
 
 class Training:

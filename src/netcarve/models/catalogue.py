@@ -16,7 +16,7 @@ from netcarve.models.space import ElasticSpace, Space, Values
 from netcarve.models.spos import LABELS, ShuffleNetSpace
 from netcarve.models.spos import PUBLISHED as SPOS
 from netcarve.space import Architecture
-from netcarve.space.readers import relabelled
+from netcarve.space.numbering import relabelled
 
 SPACES: dict[str, type[Space]] = {space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace)}
 NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()} | {"SPOS": SPOS}
@@ -84,6 +84,10 @@ def _from_text(path: Path, name: str | None) -> Architecture:
     text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     if text.lstrip().startswith("{"):
         return Architecture.from_json(text)
+    if "Genotype" not in text:
+        raise InputError(
+            f"{path} is not valid JSON and holds no genotype. Give an architecture.json, or a genotype's file."
+        )
     try:
         return Architecture(Genotype.parse(text, name)._asdict())
     except InputError as error:

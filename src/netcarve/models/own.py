@@ -11,8 +11,9 @@ from torch import nn
 from netcarve.errors import InputError
 from netcarve.models.space import Space, Values
 from netcarve.own_code import blamed
-from netcarve.space import Architecture, Cost, activate, choices, cost, extract, sample
+from netcarve.space import Architecture, Cost, choices, cost, extract, sample
 from netcarve.space.checking import check_space
+from netcarve.space.numbering import numbering_afresh
 from netcarve.space.paths import canonical
 from netcarve.units import format_count
 
@@ -35,7 +36,7 @@ class OwnSpace(Space):
 
     def supernet(self, **changes: Any) -> nn.Module:
         """A module that was given is copied, so it stays as it is and every copy starts from its weights."""
-        with blamed("Building the space"):
+        with blamed("Building the space"), numbering_afresh():
             if isinstance(self.source, nn.Module):
                 return copy.deepcopy(self.source).cpu().train()
             facts = dict(zip(_GIVEN, (self.task.input_shape, self.task.classes)))
@@ -68,7 +69,10 @@ class OwnSpace(Space):
         return {}
 
     def canonical(self, pick: Values) -> Architecture:
-        return canonical(self._prototype, pick)
+        """Pruning may have taken some choices away with the candidates that held them."""
+        return canonical(
+            self._prototype, {label: values[0] for label, values in choices(self._prototype).items()} | dict(pick)
+        )
 
     def network(self, architecture: Values) -> nn.Module:
         return extract(self.supernet(), architecture)
@@ -80,8 +84,7 @@ class OwnSpace(Space):
         return self._costs[key]
 
     def adopt(self, architecture: Values) -> Architecture:
-        activate(self._prototype, architecture)
-        return super().adopt(self.canonical(architecture))
+        return super().adopt(canonical(self._prototype, architecture))
 
     def typical(self) -> Architecture:
         def use(path: Architecture) -> float:

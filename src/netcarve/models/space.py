@@ -24,6 +24,7 @@ class Space:
 
     name: str
     defaults: Values = {}  # the options that it takes
+    for_search: tuple[str, ...] = ()  # those of them that mean nothing to a given network
     scales = True  # whether it sizes its networks to the limits
     published_for: Values = {}  # the input_shape and classes of its published networks
 

@@ -12,8 +12,9 @@ from netcarve.errors import InputError
 from netcarve.models.elastic import shrunk
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, Cost, LayerChoice
+from netcarve.space.numbering import relabelled
 from netcarve.space.paths import check
-from netcarve.space.readers import one_of, relabelled
+from netcarve.space.readers import one_of
 from netcarve.units import format_count
 
 BLOCKS = ("k3", "k5", "k7", "xcep")

@@ -1,5 +1,7 @@
 """Tries a space before any training, and says where it is at fault."""
 
+import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -8,22 +10,41 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.own_code import blamed
 from netcarve.space.architecture import Architecture
-from netcarve.space.choice import Choice, InputChoice, LayerChoice
+from netcarve.space.choice import Choice, InputChoice, LayerChoice, Mixable, Repeat
 from netcarve.space.paths import activate, canonical, choices, labelled, sample
 
 _RANDOM_PATHS, _MOST_STRAIGHT_PATHS, _MOST_TRIES = 8, 32, 300
 
 
 def covering(model: nn.Module) -> list[Architecture]:
-    """A few paths that take every value between them, as far as nesting lets so few."""
+    """A few paths that take every value between them, nested ones too."""
     options = choices(model)
     longest = min(max(map(len, options.values()), default=1), _MOST_STRAIGHT_PATHS)
     straight = (
         Architecture({label: values[k % len(values)] for label, values in options.items()}) for k in range(longest)
     )
     drawn = (sample(model, seed) for seed in range(_RANDOM_PATHS))
-    return list(dict.fromkeys(canonical(model, path) for paths in (straight, drawn) for path in paths))
+    first = Architecture({label: values[0] for label, values in options.items()})
+    nested = (
+        first | way for way in itertools.islice(_ways_in(model, {}, {c: k for k, c in labelled(model)}), _MOST_TRIES)
+    )
+    return list(dict.fromkeys(canonical(model, path) for paths in (straight, drawn, nested) for path in paths))
+
+
+def _ways_in(module: nn.Module, way: dict[str, Any], labels: dict[Any, str]) -> Iterator[dict[str, Any]]:
+    """For each value of each choice inside another's candidate, the values that lead to it."""
+    if isinstance(module, Choice) and way:
+        yield from (way | {labels[module]: value} for value in module.values[:_MOST_STRAIGHT_PATHS])
+    if isinstance(module, LayerChoice):
+        for value, layer in zip(module.values, module.candidates):
+            yield from _ways_in(layer, way | {labels[module]: value}, labels)
+    else:
+        for child in module.children():
+            yield from _ways_in(
+                child, way | ({labels[module]: max(module.values)} if isinstance(module, Repeat) else {}), labels
+            )
 
 
 def _shape(value: Any) -> str:
@@ -77,6 +98,16 @@ def check_space(model: nn.Module, input_shape: Sequence[int], classes: int, mixe
                 f"On pictures of {size}, the space {problem} along the path {dict(path)}. Mend it, or let a "
                 "factory build(input_shape, classes) fit it to the data."
             )
+    with blamed("A training pass through all the candidates at once" if mixed else "A training pass through the space"):
+        for _, choice in labelled(model):
+            if mixed and isinstance(choice, Mixable):
+                choice.mix(torch.ones(choice.candidate_count))
+        outputs, labels = model.train()(x), torch.zeros(2, dtype=torch.long)
+        if inspect.ismethod(loss := getattr(model, "loss", None)):
+            loss(x, outputs, labels)
+        else:
+            nn.functional.cross_entropy(outputs[0] if isinstance(outputs, tuple | list) else outputs, labels)
+    model.eval()
 
 
 @torch.no_grad()

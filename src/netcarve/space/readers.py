@@ -1,25 +1,11 @@
 """Reads the values of an architecture as people and NNI write them, against the choices of a space."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from netcarve.space.architecture import plain_value
 from netcarve.space.choice import Choice, InputChoice, LayerChoice
-
-_AUTOMATIC = re.compile(r"(?:LayerChoice|InputChoice|(?:model|global)[_/])\d+(?:[_/]\d+)*")
-
-
-def in_numeric_order(labels: Sequence[str]) -> list[str]:
-    return sorted(labels, key=lambda label: [*map(int, re.findall(r"\d+", label))])
-
-
-def relabelled(values: Mapping[str, Any], labels: Sequence[str]) -> dict[str, Any]:
-    """NNI numbers the choices that have no label. Those numbers go, in order, to the labels that are missing."""
-    numbered = in_numeric_order([key for key in values if key not in labels and _AUTOMATIC.fullmatch(key)])
-    missing = [label for label in labels if label not in values]
-    names = dict(zip(numbered, missing)) if len(numbered) == len(missing) else {}
-    return {names.get(key, key): value for key, value in values.items()}
+from netcarve.space.numbering import relabelled
 
 
 def places(value: Any, names: Sequence[Any]) -> tuple[Any, ...]:
@@ -37,6 +23,8 @@ def one_of(value: Any, names: Sequence[Any]) -> Any:
     """The name that a value selects, or else the value."""
     if value in names and not isinstance(value, bool):
         return value
+    if type(value) is int and any(type(name) is int for name in names):  # then it is no index
+        return value
     chosen = places(value, names)
     return names[chosen[0]] if len(chosen) == 1 and chosen[0] in range(len(names)) else value
 
@@ -45,7 +33,7 @@ def interpreted(found: Sequence[tuple[str, Choice]], architecture: Mapping[str, 
     """With each value in its choice's own form, if it can be read at all."""
     values = {label: plain_value(value, label) for label, value in architecture.items()}
     if any(label not in values for label, _ in found):
-        values = relabelled(values, list(dict(found)))
+        values = relabelled(values, list(dict(found)), [label for label, choice in found if choice.label is None])
     for label, choice in dict(found).items():
         if label not in values:
             continue

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 from netcarve.compat.nni.callbacks import Callback
 from netcarve.compat.nni.mutables import InputChoice, LayerChoice
 from netcarve.compat.nni.mutator import Mutator, mask_of
-from netcarve.compat.nni.trainer import Trainer
+from netcarve.compat.nni.trainer import Trainer, usual_layout
 from netcarve.engine import create_supervised_trainer
 from netcarve.methods.relaxation import learning
 from netcarve.methods.unrolled import Backward, first_order, second_order
@@ -83,7 +83,13 @@ class DartsTrainer(Trainer):
         self.test_loader = DataLoader(dataset_valid, batch_size, num_workers=workers)
         self._trainer = self._weights_engine(5.0, model_fn=self._forward)
         self._tuner = create_supervised_trainer(
-            model, self.ctrl_optim, loss, self.device, model_fn=self._forward, differentiate=self._differentiate
+            model,
+            self.ctrl_optim,
+            loss,
+            self.device,
+            model_transform=usual_layout,
+            model_fn=self._forward,
+            differentiate=self._differentiate,
         )
 
     def _forward(self, model: nn.Module, x: Any) -> Any:
@@ -102,6 +108,7 @@ class DartsTrainer(Trainer):
             with learning(list(self.mutator.parameters()), False):
                 return train(batches[1])
 
+        self.mutator.train()
         with self._tuner.stepping() as tune, self._trainer.stepping() as train:
             self._epoch(epoch, "Step", zip(self.valid_loader, self.train_loader), len(self.train_loader), step)
 

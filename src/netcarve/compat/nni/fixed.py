@@ -10,7 +10,8 @@ from netcarve.compat.nni.mutables import InputChoice, LayerChoice, names_of
 from netcarve.compat.nni.mutator import Mutator
 from netcarve.errors import InputError
 from netcarve.space import Architecture
-from netcarve.space.readers import places, relabelled
+from netcarve.space.numbering import relabelled
+from netcarve.space.readers import places
 
 
 class BadArchitecture(InputError, RuntimeError):

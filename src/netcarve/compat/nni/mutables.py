@@ -3,7 +3,6 @@
 One follows its mutator, or, from a `select` or `mix` until the mutator's next `reset`, netcarve's selection.
 """
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,7 @@ from torch import Tensor, nn
 from netcarve import space
 from netcarve.errors import InputError
 from netcarve.space.choice import Choice
-
-_numbers = itertools.count(1)  # one for the whole process, as in NNI, whose files depend on it
+from netcarve.space.numbering import next_number
 
 
 class Mutable(nn.Module):
@@ -23,7 +21,7 @@ class Mutable(nn.Module):
     _key: str
 
     def _set_key(self, key: Any) -> None:
-        self._key = f"{type(self).__name__}{next(_numbers)}" if key is None else str(key)
+        self._key = f"{type(self).__name__}{next_number()}" if key is None else str(key)
 
     @property
     def key(self) -> str:

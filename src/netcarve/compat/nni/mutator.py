@@ -19,6 +19,13 @@ def _is_boolean(mask: Any) -> bool:
     return mask.dtype == torch.bool if isinstance(mask, Tensor) else all(type(item) is bool for item in _listed(mask))
 
 
+class _Mutables(list):
+    every: list[Any]
+
+    def traverse(self, order: str = "pre", deduplicate: bool = True) -> list[Any]:
+        return list(self if deduplicate else self.every)
+
+
 class Mutator(nn.Module):
     """Its parameters are its own, not the model's. A subclass has `sample_search` and `sample_final`."""
 
@@ -35,7 +42,8 @@ class Mutator(nn.Module):
                 module.name, module.direct = name, False
                 self.undedup_mutables.append(module)
         first: dict[str, Any] = {}
-        self.mutables: list[Any] = [m for m in self.undedup_mutables if first.setdefault(m.key, m) is m]
+        self.mutables = _Mutables(m for m in self.undedup_mutables if first.setdefault(m.key, m) is m)
+        self.mutables.every = self.undedup_mutables
 
     @property
     def decisions(self) -> list[LayerChoice | InputChoice]:

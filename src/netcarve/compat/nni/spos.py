@@ -23,6 +23,7 @@ from netcarve.files import write_json
 from netcarve.methods.race import Race
 from netcarve.methods.searchers import Generations, ranked
 from netcarve.space import Architecture
+from netcarve.space.numbering import relabelled
 
 _CACHE = 256_000_000
 
@@ -100,6 +101,7 @@ class SPOSSupernetTrainer(Trainer):
             self.mutator.reset()
             return train(batch)
 
+        self.mutator.train()
         with self._trainer.stepping() as train:
             self._epoch(epoch, "Step", self.train_loader, length(self.train_loader), step)
 
@@ -143,6 +145,12 @@ class SPOSEvolution:
 
     def _is_legal(self, cand: dict[str, Any]) -> bool:
         return True
+
+    def _allowed(self, path: Mapping[str, str]) -> bool:
+        """A tuner that has built a model of its own, to count FLOPs, knows the choices by that model's keys."""
+        models = (value for value in vars(self).values() if isinstance(value, nn.Module))
+        keys = [m.key for model in models for m in model.modules() if isinstance(m, LayerChoice)]
+        return self._is_legal(relabelled(self._candidate(path), list(dict.fromkeys(keys))))
 
     def _candidate(self, path: Mapping[str, str]) -> dict[str, Any]:
         return {key: {"_value": name, "_idx": self._options[key].index(name)} for key, name in path.items()}
@@ -209,7 +217,7 @@ class SPOSEvolution:
         if not self._options:
             raise InputError("The search has no space. Pass the model, or NNI's search space, as search_space.")
         show_log()
-        searcher = Generations(self._options, self.seed, feasible=lambda path: self._is_legal(self._candidate(path)))
+        searcher = Generations(self._options, self.seed, feasible=self._allowed)
         searcher.generation, searcher.parents, searcher.mutation = self.num_population, self.num_select, self.m_prob
         searcher.mutants, searcher.children, self.scores = self.num_mutation, self.num_crossover, {}
         for epoch in range(1, self.max_epochs + 2):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from netcarve.compat.nni.callbacks import Callback
 from netcarve.compat.nni.mutator import Mutator
 from netcarve.compat.nni.utils import AverageMeterGroup
-from netcarve.engine import Engine, create_supervised_evaluator, create_supervised_trainer, devices, host
+from netcarve.engine import Engine, create_supervised_evaluator, create_supervised_trainer, devices, host, nested
 from netcarve.files import write_json
 from netcarve.kernels import accelerated
 
@@ -26,6 +26,11 @@ def show_log() -> None:
         log.setLevel(logging.INFO)
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler(sys.stdout))
+
+
+def usual_layout(outputs: Any) -> Any:
+    """The kernels leave maps channels-last, which a `view` in a loss or a metric may refuse."""
+    return nested.map_tensors(Tensor.contiguous, outputs)
 
 
 class Trainer:
@@ -93,6 +98,7 @@ class Trainer:
         return create_supervised_trainer(
             *(self.model, self.optimizer, self.loss, self.device),
             output_transform=lambda x, y, outputs, loss: (outputs, y, loss),
+            model_transform=usual_layout,
             max_grad_norm=max_grad_norm,
             **options,
         )
@@ -109,6 +115,8 @@ class Trainer:
                     )
 
     def _validate(self, epoch: int, loader: Any) -> None:
+        self.mutator.eval()
+
         def transform(x: Any, y: Any, outputs: Any) -> tuple:
             return outputs, y, self.loss(outputs, y)
 
@@ -118,7 +126,7 @@ class Trainer:
             return evaluate(batch)
 
         with create_supervised_evaluator(
-            self.model, None, self.device, output_transform=transform
+            self.model, None, self.device, model_transform=usual_layout, output_transform=transform
         ).stepping() as evaluate:
             self._epoch(epoch, "Validation Step", loader, length(loader), step)
 

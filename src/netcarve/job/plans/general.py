@@ -59,8 +59,10 @@ class GeneralPlanner(Planner):
             )
         self.space_class = SPACES.get(request.space) or OwnSpace.of(request.own("space"))
         self._spaces: dict[str, Space] = {}
-        defaults = self._defaults()
-        given, self.space_options = sorted_out(request.options, defaults, self.space_class.defaults)
+        defaults, of_space = self._defaults(), self.space_class.defaults
+        if isinstance(request.arch, dict):
+            of_space = {key: value for key, value in of_space.items() if key not in self.space_class.for_search}
+        given, self.space_options = sorted_out(request.options, defaults, of_space)
         self.options = defaults | given
         if self.method and not (0 < self.options["share"] < 1 or request.paper):
             raise InputError(f"share is the search's part of the budget, between 0 and 1, not {self.options['share']}.")

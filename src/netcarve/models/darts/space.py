@@ -64,6 +64,7 @@ class DartsSpace(Space):
     """`channels` and `layers` are the supernet's or, where a genotype is given, its network's."""
 
     name = "darts"
+    for_search = ("operations", "nodes", "partial")
     published_for: Values = {"input_shape": [3, 32, 32], "classes": 10}
     defaults: Values = {"channels": 16, "layers": 8, "operations": STANDARD, "nodes": 4, "partial": 1}
 
