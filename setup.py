@@ -4,6 +4,7 @@ The kernels are plain C libraries, one per instruction set, loaded with ctypes. 
 Python's nor PyTorch's headers. A build that fails is skipped: netcarve then runs on plain PyTorch.
 """
 
+import copy
 import os
 import platform
 import sys
@@ -35,6 +36,15 @@ def kernels(target: str) -> Extension:
 
 
 class BuildLibraries(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = True
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy.copy(self)  # the libraries have the same sources, so each needs a folder for its objects
+        own.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(own, extension)
+
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
 

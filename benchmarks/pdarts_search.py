@@ -19,7 +19,7 @@ from netcarve.space import cost, sample
 
 PICTURES, RECORD = 8000, 3073
 SEARCH = "--init_channels 8 --batch_size 64 --epochs 6 --warmup_epochs 2 --arch_learning_rate 3e-3"
-SIZE, EPOCHS, RANDOM, LIKE = {"channels": 12, "layers": 5}, 2, 4, 0.1
+SIZE, EPOCHS, RANDOM, LIKE = {"channels": 12, "layers": 5}, 2, 3, 0.1
 
 data, out = map(Path, sys.argv[1:])
 (cut := out / "cut").mkdir(parents=True, exist_ok=True)

@@ -42,7 +42,7 @@ def netcarve_steps(args, mark):
     from netcarve.job.resources import choose_runtime
     from netcarve.methods.bilevel import Bilevel
     from netcarve.methods.context import Context, Recipe
-    from netcarve.methods.darts import PDarts
+    from netcarve.methods.pdarts import PDarts
     from netcarve.methods.relaxation import Logits
     from netcarve.methods.sgd import SgdTraining
 

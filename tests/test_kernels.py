@@ -189,6 +189,6 @@ def test_a_row_of_units(native, batch, height, width, channels, threads, units, 
             lambda x, *_: row(x),
             lambda x, *w: torch.func.functional_call(exact, dict(zip(dict(exact.named_parameters()), w)), x),
             [x, *row.parameters()],
-            "Relu" if rectified else "_Mixture",
+            "_Mixture",
         )
     torch.testing.assert_close(row.state_dict(), exact.float().state_dict(), atol=1e-4, rtol=1e-4)

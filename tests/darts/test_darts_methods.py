@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from netcarve.engine import Events
 from netcarve.methods import derivation
 from netcarve.methods.bilevel import Bilevel
-from netcarve.methods.darts import Darts, PDarts
+from netcarve.methods.darts import Darts
+from netcarve.methods.pdarts import PDarts
 from netcarve.methods.relaxation import Logits, decisions
 from netcarve.models import darts_supernet
 from netcarve.models.darts.networks import genotype_of

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from netcarve.kernels.convolution import conv2d
 from netcarve.kernels.library import ordinary, suits
-from netcarve.kernels.mixture import fuse
-from netcarve.kernels.native_mixture import Chain
+from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.norm import batch_norm
 from netcarve.kernels.pool import max_pool
-from netcarve.kernels.units import chains_of, hooked, square
+from netcarve.kernels.units import SEPARABLE, chains_of, hooked, square
 from netcarve.kernels.views import lenient_views, unwatched
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
@@ -75,11 +74,13 @@ def _as_units(layers: list[Any], x: Tensor) -> Tensor | None:
         ordinary(p) and p.is_contiguous() for layer in layers for p in layer._parameters.values() if p is not None
     ):
         return None
+    last = chains[-1][-1]
+    within = rectified and last.kind == SEPARABLE and not isinstance(last.mixer, tuple)
     for units in chains:
-        if (y := fuse([Chain(x, units, 0)], None)) is None:
+        if (y := native_mixture([Chain(x, units, 0)], None, 0.0, within and units is chains[-1])) is None:
             return None
         x = y
-    return x.relu_() if rectified else x
+    return x.relu_() if rectified and not within else x
 
 
 def _flatten(layers: Iterable[Any]) -> Iterator[Any]:

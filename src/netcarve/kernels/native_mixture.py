@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from netcarve.kernels.library import call, channels_last, empty, ordinary
 from netcarve.kernels.units import IDENTITY, SEPARABLE, Unit
 
-_RECORD = struct.Struct("20q3Q3d")  # the Unit of unit.h
+_RECORD = struct.Struct("21q3Q3d")  # the Unit of unit.h
 _NO_NORM, _RUNNING, _BATCH = range(3)
 Shape = tuple[int, int, int, int]
 
@@ -29,8 +29,13 @@ class Chain(NamedTuple):
         return batch, channels if norm is None else norm.num_features, -(-height // stride), -(-width // stride)
 
 
-def native_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: float) -> Tensor | None:
-    """Every chain must give the same shape. None if some layer's tensors are not as the kernels need them."""
+def native_mixture(
+    chains: Sequence[Chain], weights: Tensor | None, dropout: float, rectified: bool = False
+) -> Tensor | None:
+    """Every chain must give the same shape. None if some layer's tensors are not as the kernels need them.
+
+    `rectified` puts a ReLU after a sum of one chain that ends in one separable unit.
+    """
     shape = batch, channels, down, across = chains[0].shape
     tensors: list[Tensor] = []
     places: dict[int, int] = {id(None): 0}
@@ -60,7 +65,14 @@ def native_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: flo
                 outputs = channels if mixer is None else mixer.shape[0]
                 geometry = (unit.kind, unit.kernel, unit.stride, unit.padding - half, unit.dilation, unit.rectifies)
                 sizes = (height, width, inputs, outputs, first)
-                wiring = (source, term if unit is units[-1] else -1, place(unit.filter), place(mixer), *learnt, norm)
+                wiring = (
+                    source,
+                    *((rectified, term) if unit is units[-1] else (0, -1)),
+                    place(unit.filter),
+                    place(mixer),
+                    *learnt,
+                    norm,
+                )
                 dropped = (seed + term * 0x5BD1E995, dropout * (unit.kind == IDENTITY))
                 records.append(
                     _RECORD.pack(*geometry, *sizes, *wiring, kept, dropped[0], *state, *settings, dropped[1])

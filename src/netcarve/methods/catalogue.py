@@ -5,7 +5,9 @@ from typing import Any
 
 from netcarve.errors import InputError
 from netcarve.methods.base import Method
-from netcarve.methods.darts import Darts, PcDarts, PDarts
+from netcarve.methods.darts import Darts
+from netcarve.methods.pcdarts import PcDarts
+from netcarve.methods.pdarts import PDarts
 from netcarve.methods.single_path import SinglePath
 from netcarve.models.space import Values
 

@@ -159,9 +159,10 @@ static void forward(const Mixture *m, const Unit *u, Share mine, float *y) {
         for (i64 top = 0; top < some * w.pixels; top += CHUNK)
             for (i64 c = 0, left = outputs; c < outputs; c += LANES, left -= LANES) {
                 vec scale = w.scale[c / LANES], shift = w.shift[c / LANES];
-                for (i64 p = top, end = MIN(top + CHUNK, some * w.pixels); p < end; p++)
-                    store(to + p * step + c, left,
-                          load(to + p * step + c, left) + (load(z + p * outputs + c, left) * scale + shift));
+                for (i64 p = top, end = MIN(top + CHUNK, some * w.pixels); p < end; p++) {
+                    vec value = load(z + p * outputs + c, left) * scale + shift;
+                    store(to + p * step + c, left, u->rectified ? rectify(value) : value + load(to + p * step + c, left));
+                }
             }
     }
 }
@@ -191,6 +192,16 @@ static void gather_weights(const Mixture *m, const Unit *u, float **gradients) {
                 gradients[u->mixer][out * u->inputs + in] += ((float *)(w.dmixer + thread * m->scratch_each))[out * w.in_step + in];
 }
 
+static void through_last_relu(const Mixture *m, const Unit *u, const Work *w, Share mine, const float *dy) {
+    fold(m, u, w->scale, w->shift);
+    const float *z = output_of(m, u, 0);
+    for (i64 at = mine.first * m->picture, channels = m->channels; at < mine.end * m->picture; at += channels)
+        for (i64 c = 0, left = channels; c < channels; c += LANES, left -= LANES) {
+            vec value = load(z + at + c, left) * w->scale[c / LANES] + w->shift[c / LANES];
+            store(m->spare + at + c, left, blend(value > 0, load(dy + at + c, left), ZERO));
+        }
+}
+
 static void backward(const Mixture *m, const Unit *u, Share mine, const float *dy, float **gradients, float *dweights) {
     double *totals;
     Work w = begin(m, u, &totals);
@@ -201,7 +212,8 @@ static void backward(const Mixture *m, const Unit *u, Share mine, const float *d
         if (dweights) dweights[u->term] += total(m, 0);
         return;
     }
-    const float *g = u->term < 0 ? m->spare : dy + u->first_output;
+    const float *g = u->term < 0 || u->rectified ? m->spare : dy + u->first_output;
+    if (u->rectified) through_last_relu(m, u, &w, mine, dy);
     memcpy(w.mean, m->kept + u->kept, u->outputs * sizeof(float));
     FIRST_TO_LAST {
         if (u->kind != SEPARABLE) unit_forward(&w, some, input_of(m, u, n), output_of(m, u, n));
@@ -230,7 +242,7 @@ EXPORT int mixture(const Unit *units, float **tensors, const float *weights, flo
 #pragma omp parallel num_threads(threads)
     {
         Share mine = my_share(batch);
-        if (!gradients) memset(y + mine.first * m.picture, 0, (mine.end - mine.first) * m.picture * sizeof(float));
+        if (!gradients && !units[count - 1].rectified) memset(y + mine.first * m.picture, 0, (mine.end - mine.first) * m.picture * sizeof(float));
         for (i64 i = 0; i < count; i++)
             if (gradients) backward(&m, units + count - 1 - i, mine, y, gradients, dweights);
             else forward(&m, units + i, mine, y);

@@ -11,6 +11,7 @@ typedef struct {
     i64 kind, kernel, stride, padding, dilation, rectifies, height, width, inputs, outputs;
     i64 first_output; /* the first of the mixture's channels that this unit gives */
     i64 source;       /* 0 for the normalised output of the unit before */
+    i64 rectified;    /* whether a ReLU follows the whole sum, which then has no other term */
     i64 term;         /* its weight, or -1 if it feeds the next unit */
     i64 filter, mixer, gamma, beta, norm;
     i64 kept;         /* where its mean, its inverse deviation and, if separable, its outputs are kept */
