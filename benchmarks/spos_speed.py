@@ -37,7 +37,7 @@ from netcarve.methods.scoring import CALIBRATION, SCORED, score
 from netcarve.methods.searchers import Generations
 from netcarve.models.scaling import Limits, Task
 from netcarve.models.spos import BLOCKS, LABELS, ShuffleNetSpace
-from netcarve.space import activate
+from netcarve.space.paths import labelled, select
 
 BATCH, STEPS = 128, 10
 
@@ -68,21 +68,26 @@ def legacy_training(space, mutables, spos, loader):
     return some_steps
 
 
-def compare_training(space, context, loaders, rounds):
-    method = SinglePath(space, context, SinglePath.defaults)
-    training = method._training
+def own_training(space, context, recipe):
+    method = SinglePath(space, context, {**SinglePath.defaults, "recipe": recipe})
+    training, found = method._training, labelled(method.model)
 
-    def product():
+    def some_steps():
         def draw():
-            activate(method.model, method.path(random.Random(training.step)))
+            select(found, method.path(random.Random(training.step)))
 
         with host.keeping_memory(True):
             training.run((training.step + STEPS) / context.recipe.steps, lambda: None, draw)
 
+    return some_steps
+
+
+def compare_training(space, context, loaders, rounds):
     entrants = {
         f"NNI, {n} workers": legacy_training(space, their_mutables, their_spos, each) for n, each in loaders.items()
     }
-    entrants |= {"the same script on netcarve": legacy_training(space, ours, ours, loaders[0]), "netcarve": product}
+    entrants |= {"the same script on netcarve": legacy_training(space, ours, ours, loaders[0])}
+    entrants |= {f"spos, recipe={recipe}": own_training(space, context, recipe) for recipe in ("paper", "netcarve")}
     speeds = {name: [] for name in entrants}
     for _ in range(rounds + 1):
         for name, entrant in entrants.items():
@@ -151,7 +156,7 @@ def compare_evolution(space, context, loader, fresh, evaluations):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
-    for flag, default in {"macs": 20e6, "rounds": 3, "steps": 400, "evaluations": 200}.items():
+    for flag, default in {"macs": 20e6, "rounds": 3, "steps": 500, "evaluations": 120}.items():
         parser.add_argument(f"--{flag}", type=type(default), default=default)
     args = parser.parse_args()
     data, runtime = make_splits(read_source(args.data, Wanted()), 0), resources.choose_runtime("cpu", False)

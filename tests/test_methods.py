@@ -40,11 +40,11 @@ def test_a_small_space_is_exhausted_and_nan_never_wins():
 
 @pytest.mark.parametrize("shape", [(8, 72), (40, 9), (16, 16)])
 def test_orthogonalise_is_the_quintic_on_the_singular_values(shape):
-    u, s, v = torch.linalg.svd(matrix := torch.randn(shape), full_matrices=False)
-    s = s / s.norm()
+    u, s, v = torch.linalg.svd(matrix := torch.randn(2, *shape), full_matrices=False)
+    s = s / s.norm(dim=1, keepdim=True)
     for _ in range(4):
         s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
-    torch.testing.assert_close(orthogonalise(matrix), u * s @ v, atol=2e-3, rtol=0)
+    torch.testing.assert_close(orthogonalise(matrix), u * s[:, None] @ v, atol=2e-3, rtol=0)
 
 
 def test_muon_moves_only_the_live_part_and_keeps_its_norm():

@@ -65,15 +65,16 @@ def test_scores_equal_plain_ones_and_the_supernet_is_left_as_it_was(space, memor
     before = copy.deepcopy(model := SPACES[space]())
     calibration = list(torch.randn(2, 12, 1, 8, 8))
     validation = [(torch.randn(size, 1, 8, 8), torch.randint(3, (size,))) for size in (9, 9, 5)]
-    race, first = Race(model, calibration, validation, 3, memory), sample(model, 0)
+    race, first = Race(model, calibration, validation, 4, memory), sample(model, 0)
     labels = list(first)
     paths = [first | {label: sample(model, k)[label] for label in labels[k * len(labels) // 8 :]} for k in range(8)]
     with race.running() as score, torch.no_grad():
         for path in race.in_order(paths):
             laps = score(path)
             assert score(path) is laps
-            wanted = plain_score(before, path, calibration, validation[: len(laps)])
-            assert laps[-1] == pytest.approx(wanted, rel=2e-3)
+            if len(laps) > 1:  # it got past its heat
+                wanted = plain_score(before, path, calibration, validation[: len(laps) - 1])
+                assert laps[-1] == pytest.approx(wanted, rel=2e-3)
             assert sum(kept.nbytes for lane in race.prefixes.lanes.values() for _, kept, _ in lane) <= memory
     same_state(model, before)
     assert all(m.training for m in model.modules()) and (race.prefixes.skipped > 0) == (memory > 0 and space != "twice")
@@ -87,7 +88,7 @@ def test_weak_paths_are_dropped_early_and_the_best_is_not():
     race = Race(model, [], [(x, x.argmax(1)) for x in torch.randn(4, 100, 2)], 3, 1e6)
     with race.running() as score:
         laps = [len(score(Architecture(gain=index))) for index in reversed(range(12))]
-    assert ranked(race.scores())[0] == {"gain": 0} and laps[:3] == [4] * 3 and laps.count(1) >= 4
+    assert ranked(race.scores())[0] == {"gain": 0} and laps[:3] == [5] * 3 and laps.count(1) >= 4
 
 
 @pytest.mark.parametrize("name", SEARCHERS)

@@ -5,7 +5,7 @@ filter also keeps its norm. Batch norm makes the norm irrelevant, so the rate be
 value suits every layer, and there is no weight decay to tune.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,27 +21,39 @@ FILTERS, NORMS, OTHERS = 3.0, 0.6, 0.15
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """About U V' for matrix = U S V'."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """About U V' for each U S V' of a stack."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
     a, b, c = QUINTIC
-    x = matrix / (matrix.norm() + 1e-20)
+    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-20)
     # This form has the fewest launches, is safe in a card's reduced precision, and is the cheaper when near square.
-    if not x.is_cpu or x.shape[1] < 1.5 * x.shape[0]:
+    if not x.is_cpu or x.shape[2] < 1.5 * x.shape[1]:
         for _ in range(ITERATIONS):
-            gram = x @ x.T
-            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x
     # Filters are wide, so iterate on the small Gram matrix and apply the product of the steps once.
-    gram, product = x @ x.T, None
+    gram, product = x @ x.mT, None
     for remaining in reversed(range(ITERATIONS)):
-        step = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-        step.diagonal().add_(a)
+        step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        step.diagonal(0, 1, 2).add_(a)
         product = step if product is None else step @ product
         if remaining:
             gram = step @ gram @ step
     return product @ x
+
+
+def _orthogonalised(filters: Sequence[Tensor]) -> list[Tensor]:
+    """Filters of one shape go together, since a deep network has many that are too small to keep the cores busy."""
+    places: dict[torch.Size, list[int]] = {}
+    for place, tensor in enumerate(filters):
+        places.setdefault(tensor.shape, []).append(place)
+    results: dict[int, Tensor] = {}
+    for shape, alike in places.items():
+        stack = torch.stack([filters[place] for place in alike]).flatten(2)
+        results |= zip(alike, orthogonalise(stack).reshape(-1, *shape))
+    return [results[place] for place in range(len(filters))]
 
 
 class Muon(torch.optim.Optimizer):
@@ -96,7 +108,7 @@ class Muon(torch.optim.Optimizer):
         )
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov
-        updates = [orthogonalise(x.flatten(1)).reshape(x.shape) for x in ahead]
+        updates = _orthogonalised(ahead)
         norms = _norms(weights)
         torch._foreach_mul_(updates, (rate * norms / _norms(updates)).unbind())
         torch._foreach_sub_(weights, updates)

@@ -1,10 +1,11 @@
 """Scores many paths of one supernet quickly. `scoring.score` is its plain twin."""
 
-import statistics
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,13 +19,14 @@ from netcarve.methods.training import class_scores
 from netcarve.space import Architecture
 from netcarve.space.paths import labelled, select, selected
 
-Laps = list[Score]  # over the validation batches so far, after each of them
+Laps = list[Score]  # of the heat, and then over the validation batches so far, after each of them
 
 
 class Race:
     """The batches stay on the device, paths share their first blocks, and a path that lags is not run further.
 
-    A path lags if, after some batch, its loss is above the median that the `finalists` best had there.
+    A path begins with a heat: one validation batch, normalised by its own statistics, which needs no calibration.
+    It lags once `finalists` others have had a lower loss at the same point.
     """
 
     def __init__(
@@ -40,12 +42,14 @@ class Race:
         self.laps: dict[Architecture, Laps] = {}
         self.choices, self.amp_mode = labelled(model), amp_mode
         self.norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-        inputs = [*calibration, *(x for x, _ in validation)]
+        inputs = [validation[0][0], *calibration, *(x for x, _ in validation)]
         self._lane: tuple[Any, Any] = (None, None)  # the name of the batch that runs, and its pictures
+        x, y = validation[0]
+        self._heat = (x, y) if len(x) > 1 else (torch.cat([x, x]), torch.cat([y, y]))  # one picture has no variance
         self._room = memory / sum(map(len, inputs))
 
     def finished(self, path: Architecture) -> bool:
-        return len(self.laps[path]) == len(self.validation)
+        return len(self.laps[path]) > len(self.validation)
 
     def scores(self) -> dict[Architecture, float]:
         """Accuracy, with ties broken by the loss. Every path that was dropped is below every one that was not."""
@@ -83,26 +87,31 @@ class Race:
             vars(norm).update(attributes)
 
     def _run(self, path: Architecture, step: Callable[[Any], Any]) -> Laps:
+        laps: Laps = []
         select(self.choices, path)
+        for lap in self._laps(step):
+            ahead = sum(len(other) > len(laps) and not other[len(laps)].loss > lap.loss for other in self.laps.values())
+            laps.append(lap)
+            if ahead >= self.finalists:
+                break
+        self.laps[path] = laps
+        return laps
+
+    def _laps(self, step: Callable[[Any], Any]) -> Iterator[Score]:
+        def totals(name: Any, batch: Batch) -> np.ndarray:
+            self._lane = (name, batch[0])
+            outputs, labels = step(batch)
+            right = (class_scores(outputs).argmax(1) == labels).sum()
+            return np.array([*torch.stack([right, loss_of(outputs, labels) * len(labels)]).cpu().tolist(), len(labels)])
+
+        self._set_norms(training=True, momentum=0.0)
+        right, loss, count = totals("heat", self._heat).tolist()
+        yield Score(right / count, loss / count)
         seen = 0
         for index, x in enumerate(self.calibration if self.norms else ()):
             self._lane = (("calibration", index), x)
             self._set_norms(training=True, momentum=len(x) / (seen := seen + len(x)))
             step((x, None))
         self._set_norms(training=False)
-        scores = self.scores()
-        leaders = sorted(filter(self.finished, scores), key=scores.__getitem__)[-self.finalists :]
-        laps: Laps = []
-        totals: Any = 0
-        seen = 0
-        for batch in self.validation:
-            self._lane = (("validation", len(laps)), batch[0])
-            outputs, labels = step(batch)
-            right = (class_scores(outputs).argmax(1) == labels).sum()
-            totals, seen = totals + torch.stack([right, loss_of(outputs, labels) * len(labels)]), seen + len(labels)
-            laps.append(Score(*(total / seen for total in totals.cpu().tolist())))
-            pace = [self.laps[leader][len(laps) - 1].loss for leader in leaders]
-            if len(leaders) == self.finalists and not laps[-1].loss <= statistics.median(pace):
-                break
-        self.laps[path] = laps
-        return laps
+        for sums in itertools.accumulate(totals(index, batch) for index, batch in enumerate(self.validation)):
+            yield Score(*(sums[:2] / sums[2]).tolist())

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _TRAINING_SHARE = 0.8  # of the method's budget
 _FEWEST, _MOST = 12, 1050  # candidates scored
 _FINALISTS, _LAPS = 10, 8
-_CACHE = 256_000_000  # bytes of shared activations, at most
+_CACHE = 512_000_000  # bytes of shared activations, at most
 
 
 class _PaperTraining(Training):
@@ -128,7 +128,7 @@ class SinglePath(Method):
     def _evaluations(self) -> int:
         """As many as take about a quarter of the time that the training took."""
         context = self.context
-        each = scoring.cost_in_pictures(len(context.train), len(context.validation)) / 3
+        each = scoring.cost_in_pictures(len(context.train), len(context.validation)) / 4
         return self.options["evaluations"] or min(
             _MOST, max(_FEWEST, round(self.step * context.recipe.batch_size / 4 / each))
         )
@@ -148,7 +148,7 @@ class SinglePath(Method):
         searcher = (context.searcher or self.searcher)(
             self.choices, context.seed, evaluations, space.feasible, space.canonical
         )
-        race = self._race(min(_FINALISTS, max(3, evaluations // 10)))
+        race = self._race(min(_FINALISTS, max(3, evaluations // 30)))
 
         def enough() -> bool:
             if context.clock.timed and not self.options["evaluations"]:
@@ -164,7 +164,7 @@ class SinglePath(Method):
                 if not self._pending:
                     break
                 laps = score(self._pending[0])
-                entry, whole = self._entry(self._pending.pop(0)), len(laps) == len(race.validation)
+                entry, whole = self._entry(self._pending[0]), race.finished(self._pending.pop(0))
                 context.supervisor.emit("candidate", **entry, loss=laps[-1].loss, dropped=not whole)
                 context.supervisor.pause()
         best = ranked(race.scores())[0]
