@@ -15,7 +15,7 @@ from netcarve.models import shufflenet
 from netcarve.models.catalogue import read_architecture
 from netcarve.models.scaling import Limits, Task
 from netcarve.models.spos import BLOCKS, LABELS, Block, ShuffleNetSpace, Slot
-from netcarve.space import cost
+from netcarve.space import cost, extract
 
 ORACLES, IMAGENET = oracles("spos")["spos"], Task((3, 224, 224), 1000)
 
@@ -101,6 +101,15 @@ def test_paths_are_uniform_and_blocks_off_the_path_do_not_change(recipe):
     Watching(space, context_for(*shapes(8, (8, 8)), 4, 8), {**SinglePath.defaults, "recipe": recipe})._train()
     drawn = [block for path, _ in seen for block in path.values()]
     assert len(drawn) == 160 and all(25 <= drawn.count(block) <= 55 for block in BLOCKS)
+
+
+def test_the_paths_of_a_young_supernet_agree_unless_the_papers_recipe_is_asked_for():
+    space, x, likeness = ShuffleNetSpace(Task((1, 8, 8), 3), Limits(), {"width": 0.25}), torch.randn(8, 1, 8, 8), {}
+    for recipe in ("netcarve", "paper"):
+        method = SinglePath(space, context_for(*shapes(8, (8, 8)), 4, 8), {**SinglePath.defaults, "recipe": recipe})
+        outputs = [extract(method.model, dict.fromkeys(LABELS, block))[:-1](x).flatten() for block in ("k3", "k7")]
+        likeness[recipe] = torch.corrcoef(torch.stack(outputs))[0, 1]
+    assert likeness["netcarve"] > 0.7 > 0.3 > likeness["paper"]
 
 
 def test_a_search_ends_in_an_affine_network_within_the_limit_and_resumes(shapes_npz, quick, broken_up):

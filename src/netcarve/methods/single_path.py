@@ -78,7 +78,12 @@ class SinglePath(Method):
         self.choices = choices(self.model)
         self.state: dict[str, Any] = {}
         self._part = context.part(0, _TRAINING_SHARE if context.clock.timed else 1, 0)
-        self._training = (_PaperTraining if options["recipe"] == "paper" else Training)(self.model, self._part)
+        if options["recipe"] == "paper":
+            self._training: Training = _PaperTraining(self.model, self._part)
+        else:
+            gentler = space.start_alike(self.model)
+            self._training = Training(self.model, self._part)
+            self._training.optimizer.param_groups[0]["lr_scale"] *= gentler  # Muon's first group is the filters
         self._laps: dict[Architecture, list[Score]] = {}
         self._pending: list[Architecture] = []
         self._front: list[dict[str, Any]] = []

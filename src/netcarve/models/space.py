@@ -61,6 +61,10 @@ class Space:
         """One spelling for the picks that are the same network."""
         return Architecture(pick)
 
+    def start_alike(self, supernet: nn.Module) -> float:
+        """May make all paths begin as nearly one function. Gives the factor on the filters' rate that suits that."""
+        return 1.0
+
     def lighter(self) -> dict[str, Any]:
         """Options for a supernet that trains about twice as fast, if there are such."""
         return {}

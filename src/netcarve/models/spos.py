@@ -221,6 +221,17 @@ class ShuffleNetSpace(Space):
             "parameters. Raise the limit, or lower --image-size."
         )
 
+    @torch.no_grad()
+    def start_alike(self, supernet: nn.Module) -> float:
+        """Twenty random blocks in a row scramble their input anew on every path, and a short run learns nothing."""
+        for label in LABELS:
+            for weight in supernet.get_submodule(label).parameters():
+                outputs, inputs, kernel, _ = weight.shape
+                identity, places = torch.zeros_like(weight), torch.arange(outputs)
+                identity[places, places % inputs, kernel // 2, kernel // 2] = weight.norm() / math.sqrt(outputs)
+                weight.mul_(0.03).add_(identity)
+        return 0.25
+
     def heaviest_pick(self) -> Architecture:
         return Architecture({label: "k7" if label in ("layer_1", "layer_5") else "xcep" for label in LABELS})
 
