@@ -40,13 +40,16 @@ class Feed:
 
     def take(self, positions: np.ndarray) -> "Feed":
         """A feed of some of these pictures, which are not copied."""
-        part = copy.copy(self)
-        part.split = self.split.take(positions)
-        return part
+        return self._of(self.split.take(positions))
 
     def some(self, count: int) -> "Feed":
         """At most `count` pictures, the same every time."""
-        return self.take(np.random.default_rng(0).permutation(len(self))[:count])
+        return self._of(self.split.some(count))
+
+    def _of(self, split: Split) -> "Feed":
+        part = copy.copy(self)
+        part.split = split
+        return part
 
     def _upload(self, values: Tensor) -> Tensor:
         if self.device.type == "cuda" and values.is_cpu:

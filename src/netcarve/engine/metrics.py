@@ -10,6 +10,7 @@ from netcarve.engine.events import Events
 from netcarve.engine.loop import Engine
 from netcarve.engine.nested import batch_size
 from netcarve.errors import InputError
+from netcarve.outputs import class_scores
 
 Transform = Callable[[Any], Any] | None
 
@@ -56,10 +57,6 @@ class Metric:
         return self._total.cpu()
 
 
-def _scores(y_pred: Any) -> Tensor:
-    return y_pred[0] if isinstance(y_pred, tuple | list) else y_pred
-
-
 def _classes(y: Tensor, scores: Tensor) -> Tensor:
     """Targets as class indices, whether they come as those, as a column, or one-hot."""
     if y.ndim == scores.ndim:
@@ -73,7 +70,7 @@ class Accuracy(Metric):
     """Of class scores, or of one probability or 0/1 prediction per sample."""
 
     def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
-        scores = _scores(y_pred)
+        scores = class_scores(y_pred)
         if scores.numel() == y.numel() and (scores.ndim == 1 or scores.shape[1] == 1):
             return (scores.flatten().float().round() == y.flatten()).sum(), y.numel()
         y = _classes(y, scores)
@@ -86,7 +83,7 @@ class TopKCategoricalAccuracy(Metric):
         super().__init__(output_transform)
 
     def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
-        scores = _scores(y_pred)
+        scores = class_scores(y_pred)
         y = _classes(y, scores)
         return (scores.topk(min(self.k, scores.shape[1]), 1).indices == y.unsqueeze(1)).sum(), y.numel()
 
@@ -119,7 +116,7 @@ class ConfusionMatrix(Metric):
         super().__init__(output_transform)
 
     def _measure(self, y_pred: Any, y: Any, *more: Any) -> tuple[Tensor, int]:
-        scores, classes = _scores(y_pred), self.num_classes
+        scores, classes = class_scores(y_pred), self.num_classes
         if scores.shape[1] != classes:
             raise InputError(f"The confusion matrix has {classes} classes, but the scores have {scores.shape[1]}.")
         y = _classes(y, scores).flatten().long()

@@ -17,6 +17,7 @@ from netcarve.export import graph as graphs
 from netcarve.export import program
 from netcarve.export.source import write_source
 from netcarve.files import read_json, reading, write_bytes, write_json
+from netcarve.outputs import class_scores
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -33,8 +34,7 @@ class _Normalised(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = self.network((x - self.mean) / self.std)
-        return outputs[0] if isinstance(outputs, tuple | list) else outputs
+        return class_scores(self.network((x - self.mean) / self.std))
 
 
 def _prepared(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:

@@ -24,7 +24,8 @@ from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.settings import DataFacts
 from netcarve.kernels.views import lenient_views
 from netcarve.methods.context import Context, Recipe
-from netcarve.methods.training import Training, class_scores, loss_for
+from netcarve.methods.training import Training, loss_for
+from netcarve.outputs import class_scores
 from netcarve.units import format_bytes
 
 log = logging.getLogger(__name__)

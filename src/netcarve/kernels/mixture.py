@@ -40,12 +40,12 @@ def mixture(terms: Sequence[Term], weights: Tensor, dropout: float = 0.0) -> Ten
     return total if fused is None else total + fused
 
 
-def chain_of(x: Tensor, operation: nn.Module, term: int = 0) -> Chain | None:
+def chain_of(x: Tensor, operation: nn.Module, term: int) -> Chain | None:
     units = units_of(operation, x.shape[1]) if isinstance(x, Tensor) and x.ndim == 4 else None
     return None if units is None else Chain(x, units, term)
 
 
-def fuse(chains: Sequence[Chain], weights: Tensor | None, dropout: float = 0.0) -> Tensor | None:
+def fuse(chains: Sequence[Chain], weights: Tensor, dropout: float) -> Tensor | None:
     """None leaves the work, and any error, to the plain layers."""
     if len(shapes := {chain.shape for chain in chains}) != 1:
         return None

@@ -15,7 +15,7 @@ from netcarve.engine.snapshots import scratch_buffers
 from netcarve.kernels import accelerated
 from netcarve.methods.prefixes import Prefixes
 from netcarve.methods.scoring import Score, loss_of
-from netcarve.methods.training import class_scores
+from netcarve.outputs import class_scores
 from netcarve.space import Architecture
 from netcarve.space.paths import labelled, select, selected
 

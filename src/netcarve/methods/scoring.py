@@ -12,7 +12,7 @@ from netcarve.engine import Accuracy, Events, Loss, create_supervised_evaluator
 from netcarve.engine.snapshots import scratch_buffers
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
-from netcarve.methods.training import class_scores
+from netcarve.outputs import class_scores
 from netcarve.space.paths import selected
 
 CALIBRATION, SCORED = 256, 1000  # pictures for each candidate
@@ -45,9 +45,9 @@ def loss_of(outputs: Any, labels: Tensor) -> Tensor:
 
 def batches(feed: Feed, count: int, size: int) -> Iterator[Batch]:
     """The same pictures every time, in batches of like size and never of one, which batch norm refuses."""
-    positions = np.random.default_rng(0).permutation(len(feed))[:count]
-    pieces = min(-(-len(positions) // size), len(positions) // 2)
-    return map(feed.plain, np.array_split(positions, max(1, pieces)))
+    some = feed.some(count)
+    pieces = min(-(-len(some) // size), len(some) // 2)
+    return map(some.plain, np.array_split(np.arange(len(some)), max(1, pieces)))
 
 
 def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from netcarve.errors import InputError
+from netcarve.models.space import Values
 from netcarve.space import Architecture
 from netcarve.space.paths import Options, check
 
 ATTEMPTS = 300
 LISTABLE = 50_000  # a space up to this size is listed, to find the last candidates that draws miss
 Scores = Mapping[Architecture, float]
-Values = Mapping[str, Any]
 
 
 def ranked(scores: Scores) -> list[Architecture]:

@@ -13,8 +13,9 @@ from netcarve.data.batches import Batch, Feed
 from netcarve.engine import Accuracy, Loss, TopKCategoricalAccuracy, create_supervised_evaluator
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
-from netcarve.methods.training import Training, class_scores, loss_for
+from netcarve.methods.training import Training, loss_for
 from netcarve.models.space import Values
+from netcarve.outputs import class_scores
 from netcarve.schedules import cosine_decay
 
 SGD = {"rate": 0.025, "final_rate": 0.0, "momentum": 0.9, "weight_decay": 3e-4, "clip": 5.0, "report_every": 0}

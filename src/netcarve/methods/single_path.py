@@ -1,6 +1,5 @@
 """Single Path One-Shot (Guo et al., 2020): train one random path at each step, then search by evolution."""
 
-import logging
 import random
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -21,7 +20,6 @@ from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, activate, choices
 from netcarve.space.paths import labelled, narrow, select
 
-log = logging.getLogger(__name__)
 _TRAINING_SHARE = 0.8  # of the method's budget
 _FEWEST, _MOST = 12, 1050  # candidates scored
 _FINALISTS, _LAPS = 10, 8

@@ -14,10 +14,7 @@ from netcarve.engine.snapshots import random_state, set_random_state
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
 from netcarve.methods.muon import Muon
-
-
-def class_scores(outputs: Any) -> Tensor:
-    return outputs[0] if isinstance(outputs, tuple | list) else outputs
+from netcarve.outputs import class_scores
 
 
 class _CrossEntropy(nn.CrossEntropyLoss):

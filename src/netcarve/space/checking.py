@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.outputs import class_scores
 from netcarve.own_code import blamed
 from netcarve.space.architecture import Architecture
 from netcarve.space.choice import Choice, InputChoice, LayerChoice, Mixable, Repeat
@@ -86,8 +87,7 @@ def check_space(model: nn.Module, input_shape: Sequence[int], classes: int, mixe
     for path in covering(model):
         activate(model, path)
         try:
-            outputs = model(x)
-            scores = outputs[0] if isinstance(outputs, tuple | list) else outputs
+            scores = class_scores(model(x))
             problem = None if scores.shape == (2, classes) else f"gives {_shape(scores)} scores for {classes} classes"
         except Exception as error:  # the user's code may fail in any way
             problem = f"fails ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
@@ -106,7 +106,7 @@ def check_space(model: nn.Module, input_shape: Sequence[int], classes: int, mixe
         if inspect.ismethod(loss := getattr(model, "loss", None)):
             loss(x, outputs, labels)
         else:
-            nn.functional.cross_entropy(outputs[0] if isinstance(outputs, tuple | list) else outputs, labels)
+            nn.functional.cross_entropy(class_scores(outputs), labels)
     model.eval()
 
 
