@@ -74,6 +74,11 @@ def command(*arguments):
     return [sys.executable, "-m", "netcarve", *map(str, arguments)]
 
 
+def torchrun(count):
+    place = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return ["-m", "torch.distributed.run", *place, "--nproc-per-node", count]
+
+
 def python(*arguments, env=None, **options):
     environment = os.environ | (env or {})
     return subprocess.run(

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from netcarve.errors import Diverged, InputError, NetcarveError, OutOfMemory, StorageError
+from netcarve.errors import Diverged, InputError, NetcarveError, OutOfMemory, ProcessLost, StorageError
 from netcarve.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ __all__ = [
     "InputError",
     "NetcarveError",
     "OutOfMemory",
+    "ProcessLost",
     "Run",
     "StorageError",
     "__version__",

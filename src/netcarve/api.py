@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from netcarve.display.progress import showing_progress
+from netcarve.engine.processes import team
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import live_objects, make_request
 from netcarve.job.run import Run
@@ -29,6 +30,7 @@ def search(
     augment: str = "auto",
     seed: int = 0,
     device: Any = "auto",
+    devices: int | None = None,
     memory: str | int | None = None,
     resume: str | None = None,
     overwrite: bool = False,
@@ -60,6 +62,7 @@ def train(
     augment: str = "auto",
     seed: int = 0,
     device: Any = "auto",
+    devices: int | None = None,
     memory: str | int | None = None,
     resume: str | None = None,
     overwrite: bool = False,
@@ -76,7 +79,7 @@ def train(
 
 def _start(out: Place | None, resume: str | None, overwrite: bool, audit: bool, progress: bool, **asked: Any) -> Run:
     with showing_progress(progress) as listener:
-        return Job(listener, audit).start(make_request(**asked), out, resume, overwrite)
+        return Job(listener, audit).start(team().own(lambda: make_request(**asked)), out, resume, overwrite)
 
 
 def resume(
@@ -87,6 +90,7 @@ def resume(
     method: type | None = None,
     searcher: type | None = None,
     device: Any = None,
+    devices: int | None = None,
     memory: str | int | None = None,
     audit: bool = False,
     progress: bool = True,
@@ -102,6 +106,7 @@ def resume(
             memory,
             data,
             live_objects(space=space, method=method, searcher=searcher),
+            devices,
         )
 
 

@@ -19,3 +19,7 @@ class Diverged(NetcarveError, RuntimeError):
 
 class StorageError(NetcarveError, OSError):
     """A file could not be written. What was there before is intact."""
+
+
+class ProcessLost(NetcarveError, RuntimeError):
+    """Another of a run's processes has ended, failed or stopped answering."""

@@ -70,8 +70,8 @@ def test_scores_equal_plain_ones_and_the_supernet_is_left_as_it_was(space, memor
     paths = [first | {label: sample(model, k)[label] for label in labels[k * len(labels) // 8 :]} for k in range(8)]
     with race.running() as score, torch.no_grad():
         for path in race.in_order(paths):
-            laps = score(path)
-            assert score(path) is laps
+            laps = race.laps[score([path])[0]]
+            assert score([path]) == [path] and race.laps[path] is laps
             if len(laps) > 1:  # it got past its heat
                 wanted = plain_score(before, path, calibration, validation[: len(laps) - 1])
                 assert laps[-1] == pytest.approx(wanted, rel=2e-3)
@@ -87,7 +87,7 @@ def test_weak_paths_are_dropped_early_and_the_best_is_not():
         layer.weight.data = torch.stack([turn.cos(), turn.sin(), -turn.sin(), turn.cos()]).view(2, 2)
     race = Race(model, [], [(x, x.argmax(1)) for x in torch.randn(4, 100, 2)], 3, 1e6)
     with race.running() as score:
-        laps = [len(score(Architecture(gain=index))) for index in reversed(range(12))]
+        laps = [len(race.laps[score([Architecture(gain=index)])[0]]) for index in reversed(range(12))]
     assert ranked(race.scores())[0] == {"gain": 0} and laps[:3] == [5] * 3 and laps.count(1) >= 4
 
 

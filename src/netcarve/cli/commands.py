@@ -26,9 +26,11 @@ def _start(
     out: str | None, resume: str | None, overwrite: bool, audit: bool, options: list[str] | None, **asked: Any
 ) -> None:
     with started_job(audit) as job:
+        from netcarve.engine.processes import team
         from netcarve.job.request import make_request, parse_options
 
-        job.start(make_request(**asked, options=parse_options(options or ())), out, resume, overwrite)
+        request = team().own(lambda: make_request(**asked, options=parse_options(options or ())))
+        job.start(request, out, resume, overwrite)
 
 
 @app.callback(invoke_without_command=True)
@@ -59,6 +61,7 @@ def search(
     augment: o.Augment = "auto",
     seed: o.Seed = 0,
     device: o.Device = "auto",
+    devices: o.Devices = None,
     memory: o.Memory = None,
     resume: o.Resume = None,
     overwrite: o.Overwrite = False,
@@ -74,7 +77,7 @@ def train(
     arch: Annotated[
         str,
         typer.Option(
-            metavar="FILE|NAME", help="A file, a run folder, a genotype, PDARTS, DARTS_V2, SPOS... or 'default'."
+            metavar="FILE|NAME", help="A file, a run folder, a genotype, PDARTS, SPOS, capsnet... or 'default'."
         ),
     ],
     space: o.Space = None,
@@ -88,6 +91,7 @@ def train(
     augment: o.Augment = "auto",
     seed: o.Seed = 0,
     device: o.Device = "auto",
+    devices: o.Devices = None,
     memory: o.Memory = None,
     resume: o.Resume = None,
     overwrite: o.Overwrite = False,
@@ -102,6 +106,7 @@ def resume(
     run: o.RunPath,
     data: Annotated[str | None, typer.Option(metavar="PATH", help="The data's new place, if it has moved.")] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="By default, as the run began.")] = None,
+    devices: o.Devices = None,
     memory: o.Memory = None,
     audit: o.Audit = False,
 ) -> None:
@@ -109,7 +114,7 @@ def resume(
     with started_job(audit) as job:
         from netcarve.job.folder import RunFolder
 
-        job.resume(RunFolder(run), device, memory, data)
+        job.resume(RunFolder(run), device, memory, data, count=devices)
 
 
 @app.command()

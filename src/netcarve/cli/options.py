@@ -17,6 +17,7 @@ ImageSize = Annotated[str | None, Option(metavar="N|HxW", help="Resize the pictu
 Augment = Annotated[str, Option(metavar="KINDS", help="auto, none, or some of mirror,shift,erase.")]
 Seed = Annotated[int, Option(metavar="N", help="Decides the splits, the weights and the search.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:1 or mps.")]
+Devices = Annotated[int | None, Option(metavar="N", help="Train on N cards, or N processes of the CPU.")]
 Memory = Annotated[str | None, Option(metavar="4GB", help="The most memory to use. By default, what is free.")]
 Resume = Annotated[str | None, Option(metavar="auto", help="Carry on the run in --out if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is in --out.")]
@@ -24,7 +25,7 @@ Audit = Annotated[bool, Option("--audit", help="List a few steps' operations, de
 Method = Annotated[
     str | None, Option(metavar="NAME", help="carve (the default), spos, darts, pcdarts, pdarts or FILE.py:CLASS.")
 ]
-Space = Annotated[str | None, Option(metavar="NAME", help="elastic, shufflenet, darts or FILE.py:FACTORY.")]
+Space = Annotated[str | None, Option(metavar="NAME", help="elastic, shufflenet, darts, capsnet or FILE.py:FACTORY.")]
 Searcher = Annotated[
     str | None, Option(metavar="NAME", help="For spos: generations, evolution, random or FILE.py:CLASS.")
 ]

@@ -39,8 +39,9 @@ def _run(kind: str, given: dict[str, Any]) -> None:
     flags = SimpleNamespace(**given)
     with started_job(False) as job:
         from netcarve.compat import pdarts
+        from netcarve.engine.processes import team
 
-        request = pdarts.search_request(flags) if kind == "search" else pdarts.train_request(flags)
+        request = team().own(lambda: (pdarts.search_request if kind == "search" else pdarts.train_request)(flags))
         job.start(request, pdarts.run_folder(flags, kind), flags.resume, flags.overwrite)
 
 
@@ -79,6 +80,7 @@ def search(
     max_skips: Annotated[int, _flag("max_skips", "The most skips in the normal cell.")] = 2,
     precision: Precision = "fp32",
     device: o.Device = "auto",
+    devices: o.Devices = None,
     memory: o.Memory = None,
     out: Out = None,
     resume: o.Resume = None,
@@ -113,6 +115,7 @@ def train(
     seed: o.Seed = 0,
     precision: Precision = "fp32",
     device: o.Device = "auto",
+    devices: o.Devices = None,
     memory: o.Memory = None,
     out: Out = None,
     resume: o.Resume = None,

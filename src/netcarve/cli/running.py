@@ -10,6 +10,7 @@ from typing import Any
 import typer
 
 from netcarve.display.text import printable
+from netcarve.errors import NetcarveError
 
 _STARTED = time.monotonic()  # --time covers the imports too
 
@@ -23,11 +24,17 @@ def show(lines: Iterable[str], file: Any = None) -> None:
 def started_job(audit: bool) -> Iterator[Any]:
     try:
         from netcarve.display.progress import showing_progress
+        from netcarve.engine.processes import told_elsewhere
         from netcarve.job.runner import Job
 
         gc.freeze()  # a run collects garbage between its phases, and need not look through the libraries for it
-        with showing_progress() as listener:
-            yield Job(listener, audit, _STARTED)
+        try:
+            with showing_progress() as listener:
+                yield Job(listener, audit, _STARTED)
+        except (NetcarveError, KeyboardInterrupt) as error:
+            if told_elsewhere(error):
+                raise typer.Exit(2 if isinstance(error, NetcarveError) else 130) from None
+            raise
     except KeyboardInterrupt as interruption:
         show([str(interruption) or "Interrupted before any work was done. Repeat the command."], sys.stderr)
         raise typer.Exit(130) from None

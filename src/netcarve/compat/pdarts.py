@@ -94,7 +94,7 @@ def _request(flags: Flags, options: dict[str, Any], departures: list[str], **wha
         "classes": classes,
         "departures": departures,
     }
-    machine = {"seed": flags.seed, "device": flags.device, "memory": flags.memory}
+    machine = {"seed": flags.seed, "device": flags.device, "devices": flags.devices, "memory": flags.memory}
     return make_request(
         _data(flags.tmp_data_dir, classes), options=options, epochs=flags.epochs, paper=True, **machine, **what
     )

@@ -29,9 +29,14 @@ def _warnings(messages: list[str]) -> list[str]:
 def settings(facts: Facts) -> list[str]:
     runtime = facts["runtime"]
     device = f"{runtime['device']}, {runtime['precision']}"
+    batch = f"batch {facts['batch_size']}"
+    if (count := runtime["processes"]) > 1:
+        names = dict.fromkeys(facts["devices"])
+        device = f"{count} processes on {', '.join(names)}; {runtime['precision']}"
+        batch = f"global {batch}, {-(-facts['batch_size'] // count)} to a process"
     if runtime["device"] == "cpu":
         native = runtime["kernels"] != "plain" and runtime["precision"] == "fp32"
-        device += f", {runtime['threads']} thread{'s' * (runtime['threads'] > 1)}"
+        device += f", {runtime['threads']} thread{'s' * (runtime['threads'] > 1)}" + " each" * (count > 1)
         device += f", {runtime['kernels'] if native else 'PyTorch'} kernels"
     rows = [
         ("data", _pictures(facts["data"], facts["data"]["classes"])),
@@ -42,7 +47,7 @@ def settings(facts: Facts) -> list[str]:
             format_seconds(facts["time"]) if facts["time"] else f"{facts['epochs']} epoch{'s' * (facts['epochs'] > 1)}",
         ),
         ("device", device),
-        ("recipe", f"batch {facts['batch_size']}; augmentation: {facts['augmentation']}"),
+        ("recipe", f"{batch}; augmentation: {facts['augmentation']}"),
         ("memory", facts["memory"]),
     ]
     return [*facts["notes"], f"Run folder: {facts['folder']}", *labelled(rows)]
@@ -78,6 +83,8 @@ def result(facts: Facts, folder: Path) -> list[str]:
         ("accuracy", accuracy),
         ("model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"),
     ]
+    if (picture := folder / "reconstructions.png").exists():
+        rows.append(("picture", f"{picture} (validation pictures beside their reconstructions)"))
     verb = "Trained" if facts["method"] == "train" else "Found and trained"
     return [
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",

@@ -7,6 +7,7 @@ from netcarve.engine.events import Events
 from netcarve.engine.loop import Engine, State
 from netcarve.engine.memory import MemoryPlan, plan_memory
 from netcarve.engine.metrics import Accuracy, ConfusionMatrix, Loss, Metric, TopKCategoricalAccuracy
+from netcarve.engine.processes import alone
 from netcarve.engine.trainer import create_supervised_trainer
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Metric",
     "State",
     "TopKCategoricalAccuracy",
+    "alone",
     "audit_transfers",
     "create_supervised_evaluator",
     "create_supervised_trainer",

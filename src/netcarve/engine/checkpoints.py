@@ -2,14 +2,12 @@
 
 import logging
 import os
-import random
 import time
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,7 +15,8 @@ from netcarve.engine.events import Events
 from netcarve.engine.loop import Engine
 from netcarve.engine.nested import map_tensors
 from netcarve.engine.placement import own_device
-from netcarve.engine.snapshots import random_state, set_random_state
+from netcarve.engine.processes import team
+from netcarve.engine.snapshots import all_random_state, set_all_random_state
 from netcarve.errors import InputError, OutOfMemory
 from netcarve.files import atomic, check_format
 
@@ -41,7 +40,7 @@ def load_state(path: Path) -> dict[str, Any]:
 
 
 class Checkpoints:
-    """A folder with the two newest states of a run."""
+    """A folder with the two newest states of a run. Of several processes, only the first touches it."""
 
     def __init__(self, folder: str | os.PathLike[str], every_seconds: float = 30) -> None:
         self.folder, self.every_seconds = Path(folder), every_seconds
@@ -55,6 +54,9 @@ class Checkpoints:
         return time.monotonic() - self._saved_at >= self.every_seconds
 
     def save(self, state: dict[str, Any]) -> None:
+        if not team().leads:
+            self._saved_at = time.monotonic()
+            return
         earlier = self._files()
         number = int(earlier[-1].stem[-8:]) + 1 if earlier else 1
         save_state(self.folder / f"checkpoint-{number:08d}.pt", state)
@@ -65,6 +67,9 @@ class Checkpoints:
 
     def load(self) -> dict[str, Any] | None:
         """The newest state that is whole, or None if there is none."""
+        return team().first(self._newest)
+
+    def _newest(self) -> dict[str, Any] | None:
         for path in reversed(self._files()):
             try:
                 return load_state(path)
@@ -77,7 +82,7 @@ class Checkpoints:
         return None
 
     def clear(self) -> None:
-        for path in self._files():
+        for path in self._files() if team().leads else ():
             path.unlink()
 
     def attach(self, engine: Engine, **parts: Any) -> bool:
@@ -92,7 +97,7 @@ class Checkpoints:
 
         def save() -> None:
             states = {name: part.state_dict() for name, part in everything.items()}
-            self.save({"parts": states, "random": _all_random_state(device())})
+            self.save({"parts": states, "random": all_random_state(device())})
 
         def save_if_due() -> None:
             if self.due():
@@ -110,7 +115,7 @@ class Checkpoints:
                 )
             for name, part in everything.items():
                 part.load_state_dict(saved["parts"][name])
-            _set_all_random_state(saved["random"], device())
+            set_all_random_state(saved["random"], device())
         handlers: list[tuple[Any, Callable]] = [
             (Events.ITERATION_COMPLETED, save_if_due),
             (Events.COMPLETED, save),
@@ -119,14 +124,3 @@ class Checkpoints:
         for event, handler in handlers:
             engine.add_event_handler(event, handler)
         return saved is not None
-
-
-def _all_random_state(device: torch.device) -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    return {"torch": random_state(device), "python": random.getstate(), "numpy": (kind, [*map(int, keys)], *rest)}
-
-
-def _set_all_random_state(saved: dict[str, Any], device: torch.device) -> None:
-    set_random_state(saved["torch"], device)
-    random.setstate(saved["python"])
-    np.random.set_state(saved["numpy"])

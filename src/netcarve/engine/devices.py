@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from netcarve.engine import host
+from netcarve.engine import host, processes
 from netcarve.errors import InputError
 from netcarve.units import format_bytes
 
@@ -39,6 +39,15 @@ def present() -> list[torch.device]:
     return [*cards, torch.device("cpu")]
 
 
+def _own_card() -> int:
+    rank, count = processes.place()
+    if count > _count("cuda") > 0 and count > 1:
+        raise InputError(
+            f"{count} processes need a card each, but this machine has {_count('cuda')}. Start fewer, or use the CPU."
+        )
+    return rank if count > 1 else torch.cuda.current_device()
+
+
 def named(device: str | torch.device) -> torch.device:
     """The device with its index filled in, or an error that names those present."""
     try:
@@ -46,7 +55,7 @@ def named(device: str | torch.device) -> torch.device:
         if wanted.type in ("cpu", "meta"):
             return torch.device(wanted.type)
         if (wanted.index or 0) < _count(wanted.type):
-            index = torch.cuda.current_device() if wanted.type == "cuda" else 0
+            index = _own_card() if wanted.type == "cuda" and wanted.index is None else 0
             return torch.device(wanted.type, index if wanted.index is None else wanted.index)
     except (RuntimeError, TypeError):
         pass
@@ -68,7 +77,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "mps":
         own = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         return min(own, host.free_memory())
-    return host.free_memory()
+    return host.free_memory() // processes.place()[1]
 
 
 def probe(device: torch.device) -> Probe:
@@ -90,6 +99,8 @@ def probe(device: torch.device) -> Probe:
 
 def usable(device: Device) -> tuple[Probe, list[Probe]]:
     """The named device or, for "auto", the working card with most memory free. Also the cards passed over."""
+    if processes.place()[1] > 1 and device in (None, "auto"):
+        device = "cuda" if _count("cuda") else "cpu"
     if device not in (None, "auto"):
         found = probe(named(device or "cpu"))
         if found.problem:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from netcarve.engine import nested
 from netcarve.engine.devices import Device
@@ -13,7 +13,8 @@ from netcarve.engine.forward import Forward
 from netcarve.engine.loop import Engine
 from netcarve.engine.metrics import attach
 from netcarve.engine.placement import Placement, mode
-from netcarve.engine.recovery import Recovery
+from netcarve.engine.recovery import Recovery, has_batch_norm
+from netcarve.engine.sharing import NO_BATCH, Sharing
 
 
 def create_supervised_evaluator(
@@ -47,26 +48,68 @@ class _Step:
         self, forward: Forward, placement: Placement, recovery: Recovery, transform: Callable[..., Any] | None
     ) -> None:
         self.forward, self.placement, self.recovery, self.transform = forward, placement, recovery, transform
+        self.sharing = Sharing(forward.model)
+        self._seen = (0, 0)  # the epoch, and this process's samples in it
 
     @contextmanager
     def running(self, engine: Engine) -> Iterator[None]:
         self.placement.start()
-        with mode(self.forward.model, training=False):
+        self._seen = (0, 0)
+        with (
+            mode(self.forward.model, training=False),
+            self.sharing.running(self.placement.device, engine.state.dataloader),
+        ):
             yield
 
+    @torch.no_grad()
     def __call__(self, engine: Engine, batch: Any) -> Any:
         self.placement.hold()
         if self.forward.model.training:
             self.forward.model.eval()
-        device = self.placement.device
-        return self.recovery.run(
-            lambda: self._predict(batch, device), lambda: None, lambda: nested.batch_size(batch), device
-        )
+        if self.sharing.team.size > 1:
+            return self._shared(engine, batch)
+        return self._recovering(lambda: self._output(*self._predict(batch)), nested.batch_size(batch))
 
-    @torch.no_grad()
-    def _predict(self, batch: Any, device: torch.device) -> Any:
-        x, y = self.forward.prepare(batch, device)
-        pieces = self.recovery.pieces(nested.batch_size(x)) if self.recovery.micro_batch else 1
-        with self.forward.precision(device):
-            y_pred = self.forward(x) if pieces == 1 else nested.join([*map(self.forward, nested.split(x, pieces))])
+    def _recovering(self, work: Callable[[], Any], size: int) -> Any:
+        return self.recovery.run(work, lambda: None, lambda: size, self.placement.device)
+
+    def _output(self, x: Any, y: Any, y_pred: Any) -> Any:
         return self.transform(x, y, y_pred) if self.transform else (y_pred, y)
+
+    def _predict(self, batch: Any) -> tuple[Any, Any, Any]:
+        x, y = self.forward.prepare(batch, self.placement.device)
+        return x, y, self._forward(x)
+
+    def _forward(self, x: Any) -> Any:
+        pieces = self.recovery.pieces(nested.batch_size(x)) if self.recovery.micro_batch else 1
+        with self.forward.precision(self.placement.device):
+            return self.forward(x) if pieces == 1 else nested.join([*map(self.forward, nested.split(x, pieces))])
+
+    def _shared(self, engine: Engine, batch: Any) -> Any:
+        """Each process predicts its samples, and all get the output of them all. So any metric counts each once."""
+        sharing, device = self.sharing, self.placement.device
+        sharing.decide(batch)
+        x = y = sent = failure = None
+        try:
+            if batch is not NO_BATCH:
+                x, y = self.forward.prepare(batch, device)
+                rows = self._rows(engine.state.epoch, nested.batch_size(x))
+                if count := rows.stop - rows.start:
+                    own = nested.rows((x, y), rows)
+                    y_pred = self._recovering(lambda: self._forward(own[0]), count)
+                    sent = (y_pred,) if sharing.same else (own[0] if self.transform else None, own[1], y_pred)
+        except Exception as error:
+            failure = error
+        if sharing.agree([failure is not None])[0]:
+            sharing.team.raise_together(failure)
+        parts = [part for part in sharing.team.gather(nested.map_tensors(Tensor.cpu, sent)) if part]
+        whole = nested.to_device(nested.join(parts), device)
+        return self._output(x, y, *whole) if sharing.same else self._output(*whole)
+
+    def _rows(self, epoch: int, size: int) -> slice:
+        if self.sharing.same:
+            rows, counts = self.sharing.part(size, 2 if has_batch_norm(self.forward.model) else 1)
+            return rows if counts else slice(0, 0)
+        before = self._seen[1] if self._seen[0] == epoch else 0
+        self._seen, genuine = (epoch, before + size), self.sharing.genuine()
+        return slice(0, size if genuine is None else max(0, min(size, genuine - before)))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from netcarve.engine.events import Events, Filter, Trigger
+from netcarve.engine.sharing import Sharing
 from netcarve.errors import InputError
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -30,6 +31,7 @@ class State:
     output: Any = None
     batch: Any = None
     dataloader: Any = None
+    idle: bool = False  # of several processes, this one had no batch in this iteration, and `output` is an old one
     metrics: dict[str, Any] = field(default_factory=dict)
     times: dict[str, float] = field(default_factory=dict)  # seconds, for EPOCH_COMPLETED and COMPLETED
 
@@ -51,17 +53,19 @@ class Engine:
     """Runs `process_function(engine, batch)` over data.
 
     A process function may have a `running(engine)` context manager, which surrounds each run, and
-    `state_dict()` and `load_state_dict()`, which join the engine's own.
+    `state_dict()` and `load_state_dict()`, which join the engine's own. Its `sharing` keeps several processes in step.
     """
 
     def __init__(self, process_function: Callable[["Engine", Any], Any]) -> None:
         self.process_function = process_function
         self.state = State()
+        self._sharing: Sharing | None = getattr(process_function, "sharing", None)
         self.should_terminate = self.should_terminate_single_epoch = False
         self._handlers: dict[Hashable, list[tuple[Callable, Callable, Filter | None]]] = {e: [] for e in Events}
         self._fresh = True  # whether the next run starts from the beginning
         self._in_epoch: int | None = None  # batches done in the open epoch
         self._batches: Iterator[Any] | None = None
+        self._size: int | None = None  # of the data, in batches
         self._taken = 0  # batches done since the data's iterator was made
         self._shuffle: dict[str, torch.Tensor] = {}  # the random state that made it
         self._loaded: dict[str, torch.Tensor] = {}  # a checkpoint's state of the data's own generators
@@ -111,6 +115,9 @@ class Engine:
 
     def set_data(self, data: Iterable[Any]) -> None:
         self.state.dataloader, self._batches, self._taken = data, None, 0
+        self._size = self._shared_length(data)
+        if self._sharing:
+            self._sharing.data, self._sharing.same = data, None
 
     def state_dict(self) -> dict[str, Any]:
         state = self.state
@@ -195,8 +202,15 @@ class Engine:
             state.dataloader = itertools.repeat(None)
         for name, generator in _generators(state.dataloader).items():
             generator.set_state(self._loaded.pop(name, generator.get_state()))
-        state.epoch_length = length or state.epoch_length or _length(state.dataloader)
+        self._size = self._shared_length(state.dataloader)
+        state.epoch_length = length or state.epoch_length or self._size
         self.should_terminate = self.should_terminate_single_epoch = self._fresh = False
+
+    def _shared_length(self, data: Any) -> int | None:
+        return self._sharing.length(_length(data)) if self._sharing else _length(data)
+
+    def _iterate(self, data: Any) -> Iterator[Any]:
+        return self._sharing.batches(iter(data)) if self._sharing else iter(data)
 
     def _finished(self) -> bool:
         state = self.state
@@ -234,7 +248,7 @@ class Engine:
         if self.should_terminate_single_epoch:
             self.should_terminate_single_epoch = False
             fire(Events.TERMINATE_SINGLE_EPOCH)
-        if self._taken == _length(state.dataloader):
+        if self._taken == self._size:
             self._batches, self._taken = None, 0
         self._in_epoch = None
         state.times["EPOCH_COMPLETED"] = time.perf_counter() - started
@@ -261,13 +275,13 @@ class Engine:
         now = {name: generator.get_state() for name, generator in generators.items()}
         if self._taken == 0:
             self._shuffle = now
-            return iter(data)
+            return self._iterate(data)
         if isinstance(data, Iterator):
-            return data  # it cannot be replayed: the caller gives what is still to come
+            return self._iterate(data)  # it cannot be replayed: the caller gives what is still to come
         # Shuffle as before, and pass over the batches that are done.
         for name, generator in generators.items():
             generator.set_state(self._shuffle.get(name, now[name]))
-        batches = iter(data)
+        batches = self._iterate(data)
         for _ in itertools.islice(batches, self._taken):
             pass
         for name, generator in generators.items():

@@ -129,9 +129,7 @@ def _timeline(
     most: float,
 ) -> list[int]:
     given = nested.batch_size(example)
-    rows = [index % given for index in range(size)]
-    few = nested.map_tensors(lambda x: x[rows] if x.ndim and len(x) == given else x, example)
-    x, y = forward.prepare(few, device)
+    x, y = forward.prepare(nested.rows(example, [index % given for index in range(size)]), device)
     parameters = [p for p in forward.model.parameters() if p.requires_grad]
     with _LiveBytes(most) as live, recomputing(forward.model, device) if recompute else nullcontext():
         with forward.precision(device):

@@ -21,7 +21,9 @@ def attach(metric: Any, engine: Engine, name: str) -> None:
         raise InputError(f"The metric {name!r} needs the methods reset, update and compute. It lacks {missing[0]}.")
     transform = getattr(metric, "_output_transform", None) or (lambda output: output)
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: metric.reset())
-    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: metric.update(transform(engine.state.output)))
+    engine.add_event_handler(
+        Events.ITERATION_COMPLETED, lambda: engine.state.idle or metric.update(transform(engine.state.output))
+    )
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: engine.state.metrics.update({name: metric.compute()}))
 
 

@@ -43,18 +43,21 @@ def batch_size(batch: Any) -> int:
     return next((len(x) for x in tensors_in(batch) if x.ndim), 1)
 
 
-def split(batch: Any, pieces: int) -> list[Any]:
-    """Cut a batch into pieces whose sizes differ by at most one. Tensors of another length go whole."""
+def rows(batch: Any, which: slice | list[int]) -> Any:
+    """Some samples of a batch. Tensors of another length go whole."""
     size = batch_size(batch)
+    return map_tensors(lambda x: x[which] if x.ndim and len(x) == size else x, batch)
 
-    def piece(index: int) -> Any:
-        part = slice(size * index // pieces, size * (index + 1) // pieces)
-        return map_tensors(lambda x: x[part] if x.ndim and len(x) == size else x, batch)
 
-    return [piece(index) for index in range(pieces)]
+def split(batch: Any, pieces: int) -> list[Any]:
+    """Cut a batch into pieces whose sizes differ by at most one."""
+    size = batch_size(batch)
+    return [rows(batch, slice(size * index // pieces, size * (index + 1) // pieces)) for index in range(pieces)]
 
 
 def join(pieces: list[Any]) -> Any:
     """Undo `split` on the pieces' outputs. Scalars are averaged."""
+    if len(pieces) == 1:
+        return pieces[0]
     columns = zip(*map(tensors_in, pieces))
     return map_tensors(lambda x: torch.cat(next(columns)) if x.ndim else sum(next(columns)) / len(pieces), pieces[0])

@@ -1,4 +1,4 @@
-"""Keeps a model, its loss and its optimizer on one device, and sees through wrappers."""
+"""Keeps a model, its loss and its optimizer on one device."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,15 +10,7 @@ from torch import Tensor, nn
 
 from netcarve.engine.devices import Device, named
 from netcarve.errors import InputError
-
-
-def wrappers(model: nn.Module) -> Iterator[nn.Module]:
-    """The model, and what lies inside each DataParallel, DDP or `torch.compile` wrapper around it."""
-    yield model
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        yield from wrappers(model.module)
-    elif (inner := model._modules.get("_orig_mod")) is not None:
-        yield from wrappers(inner)
+from netcarve.wrappers import unwrapped, wrappers
 
 
 def own_loss(model: nn.Module) -> Any:
@@ -26,7 +18,7 @@ def own_loss(model: nn.Module) -> Any:
         if callable(loss := getattr(module, "loss", None)):
             return loss
     raise InputError(
-        f"There is no loss: pass loss_fn, or give {type(list(wrappers(model))[-1]).__name__} a method "
+        f"There is no loss: pass loss_fn, or give {type(unwrapped(model)).__name__} a method "
         "loss(inputs, outputs, targets)."
     )
 
@@ -39,6 +31,11 @@ def own_device(model: nn.Module) -> torch.device:
         places = ", ".join(f"{device} ({name})" for device, name in examples.items())
         raise InputError(f"The model is split across devices: {places}. Name one device to move it all there.")
     return next(iter(examples), torch.device("cpu"))
+
+
+def to_channels_last(model: nn.Module, device: torch.device) -> nn.Module:
+    """`Module.to` would fail on a tensor of five axes."""
+    return model.to(device)._apply(lambda x: x.to(memory_format=torch.channels_last) if x.ndim == 4 else x)
 
 
 class Placement:

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from netcarve.engine.placement import wrappers
 from netcarve.engine.snapshots import random_state, scratch_buffers, scratch_random, set_random_state
 from netcarve.kernels.units import overwrites_input
+from netcarve.wrappers import wrappers
 
 
 def can_recompute(model: nn.Module) -> bool:

@@ -18,10 +18,15 @@ class Runtime:
     threads: int
     kernels: str
     deterministic: bool
+    processes: int = 1
 
     @property
     def amp_mode(self) -> str | None:
         return "bf16" if self.precision == "bf16" else None
+
+    def share(self, batch_size: int) -> int:
+        """The most that one process takes of a batch."""
+        return max(min(batch_size, 2), -(-batch_size // self.processes))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """Copies of the state that a failed or non-finite step must not leave changed."""
 
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
@@ -36,6 +38,19 @@ class Snapshot:
                     continue
                 flat = torch.where(where, flat, _flatten_dense_tensors(group))
             torch._foreach_copy_(group, _unflatten_dense_tensors(flat, group))
+
+    def changes(self) -> list[Tensor]:
+        """How far the tensors have moved since, flat."""
+        pairs = ((_flatten_dense_tensors(group), flat) for group, flat in self._groups)
+        return [
+            torch.where(now == flat, 0, now - flat if flat.is_floating_point() else now.long() - flat.long()) * 1.0
+            for now, flat in pairs
+        ]
+
+    def restore_changed(self, changes: list[Tensor]) -> None:
+        for (group, flat), change in zip(self._groups, changes):
+            moved = flat + (change if flat.is_floating_point() else change.round().long())
+            torch._foreach_copy_(group, _unflatten_dense_tensors(moved.to(flat.dtype), group))
 
 
 @contextmanager
@@ -71,3 +86,14 @@ def scratch_random(device: torch.device) -> Iterator[None]:
         yield
     finally:
         set_random_state(before, device)
+
+
+def all_random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    return {"torch": random_state(device), "python": random.getstate(), "numpy": (kind, [*map(int, keys)], *rest)}
+
+
+def set_all_random_state(saved: Any, device: torch.device) -> None:
+    set_random_state(saved["torch"], device)
+    random.setstate(saved["python"])
+    np.random.set_state(saved["numpy"])

@@ -1,13 +1,13 @@
 """The supervised training step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from netcarve.engine import nested
 from netcarve.engine.devices import Device
@@ -15,10 +15,12 @@ from netcarve.engine.events import Events
 from netcarve.engine.finite import CHECK_EVERY, FiniteGuard
 from netcarve.engine.forward import Forward
 from netcarve.engine.loop import Engine
-from netcarve.engine.placement import Placement, own_loss
-from netcarve.engine.recompute import recomputing
+from netcarve.engine.passes import Passes, give_back, set_aside
+from netcarve.engine.placement import Placement
+from netcarve.engine.rates import Rates
 from netcarve.engine.recovery import Recovery, is_out_of_memory
-from netcarve.engine.snapshots import Slot, Snapshot, buffer_slots, random_state, set_random_state
+from netcarve.engine.replicas import Replicas
+from netcarve.engine.sharing import NO_BATCH, Sharing
 from netcarve.errors import InputError, NetcarveError
 from netcarve.schedules import Schedule
 
@@ -59,11 +61,11 @@ def create_supervised_trainer(
     if gradient_accumulation_steps < 1 or (micro_batch is not None and micro_batch < 1):
         raise InputError("gradient_accumulation_steps and micro_batch must be at least 1.")
     forward = Forward(model, non_blocking, prepare_batch, model_transform, amp_mode, model_fn)
-    rates = _Rates(optimizer, schedule, schedule_unit)
+    rates = Rates(optimizer, schedule, schedule_unit)
     recovery = Recovery(model, True, micro_batch, recompute)
     placement = Placement(model, device, (loss_fn,), optimizer)
     placement.move()
-    step = _Step(forward, loss_fn, placement, rates, recovery, output_transform, gradient_accumulation_steps)
+    step = _Step(Passes(forward, loss_fn, recovery, output_transform, gradient_accumulation_steps), placement, rates)
     step.max_grad_norm, step.differentiate = max_grad_norm, differentiate
     engine = Engine(step)
     engine.add_event_handler(Events.EPOCH_COMPLETED, rates.after_epoch)
@@ -72,77 +74,28 @@ def create_supervised_trainer(
     return engine
 
 
-class _Rates:
-    """Sets the learning rate before an update, or steps a torch scheduler after it."""
-
-    def __init__(self, optimizer: Optimizer, schedule: Any, unit: str) -> None:
-        if unit not in ("step", "epoch"):
-            raise InputError(f"schedule_unit must be 'step' or 'epoch', not {unit!r}.")
-        self.optimizer = optimizer
-        self.scheduler = schedule if hasattr(schedule, "step") else None
-        self.function = None if self.scheduler else schedule
-        self.on_plateau = isinstance(schedule, ReduceLROnPlateau)
-        self.by_epoch = unit == "epoch" or self.on_plateau
-        self.losses: list[Tensor] = []
-        if self.function is not None and not callable(self.function):
-            raise InputError(f"schedule must be a function of the step or a torch scheduler, not {schedule!r}.")
-
-    def before_update(self, step: int, epoch: int) -> None:
-        if self.function:
-            rate = self.function(epoch if self.by_epoch else step)
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate * group.get("lr_scale", 1)
-
-    def after_update(self, loss: Tensor) -> None:
-        if self.on_plateau:
-            self.losses.append(loss)
-        elif self.scheduler and not self.by_epoch:
-            self.scheduler.step()
-
-    def after_epoch(self) -> None:
-        if self.scheduler and self.on_plateau and self.losses:
-            self.scheduler.step(torch.stack([loss.cpu() for loss in self.losses]).nanmean().item())
-            self.losses = []
-        elif self.scheduler and self.by_epoch and not self.on_plateau:
-            self.scheduler.step()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"scheduler": self.scheduler and self.scheduler.state_dict(), "losses": list(self.losses)}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.losses = list(saved["losses"])
-        if self.scheduler and saved["scheduler"]:
-            self.scheduler.load_state_dict(saved["scheduler"])
-
-
 class _Step:
     max_grad_norm: float | None
     differentiate: Callable[..., Tensor] | None
 
-    def __init__(
-        self,
-        forward: Forward,
-        loss_fn: Any,
-        placement: Placement,
-        rates: _Rates,
-        recovery: Recovery,
-        output_transform: Callable[..., Any] | None,
-        accumulate: int,
-    ) -> None:
-        self.forward, self.loss_fn, self.placement, self.rates = forward, loss_fn, placement, rates
-        self.recovery, self.output_transform, self.accumulate = recovery, output_transform, accumulate
-        self.model, self.optimizer = forward.model, rates.optimizer
-        self.own_loss: Any = own_loss(self.model) if loss_fn is None else None
-        self.guard = FiniteGuard()
-        self.slots: list[Slot] = []
+    def __init__(self, passes: Passes, placement: Placement, rates: Rates) -> None:
+        self.passes, self.placement, self.rates = passes, placement, rates
+        self.model, self.optimizer = passes.forward.model, rates.optimizer
+        self.recovery, self.accumulate = passes.recovery, passes.accumulate
+        self.guard, self.sharing = FiniteGuard(), Sharing(self.model)
+        self.replicas: Replicas | None = None
 
     @contextmanager
     def running(self, engine: Engine) -> Iterator[None]:
         self.placement.start()
-        self.guard.start(self.placement.device)
-        self.slots = buffer_slots(self.model)
+        self.guard.start(device := self.placement.device)
+        self.passes.start(device)
         self.model.train()
-        with torch.enable_grad():
+        with torch.enable_grad(), self.sharing.running(device, engine.state.dataloader):
+            self.replicas = None
+            if self.sharing.team.size > 1:  # also those that another optimizer steps
+                others = (parameter for module in self.placement.modules for parameter in module.parameters())
+                self.replicas = Replicas(self.sharing, self.passes, list(dict.fromkeys([*self.parameters(), *others])))
             yield
 
     def parameters(self) -> list[Tensor]:
@@ -152,77 +105,33 @@ class _Step:
         self.placement.hold()
         if not self.model.training:
             self.model.train()
-        device, parameters = self.placement.device, self.parameters()
+        parameters, passes = self.parameters(), self.passes
         step, within = divmod(engine.state.iteration - 1, self.accumulate)
-        # Gradients of earlier batches are set aside, so that a failed attempt cannot spoil them.
-        held = [(p, p.grad) for p in parameters if p.grad is not None] if within else []
-        for parameter in parameters:
-            parameter.grad = None
-        buffers = Snapshot(table[name] for table, name in self.slots) if self.slots else None
-        drawn = random_state(device)
-
-        def undo() -> None:
-            for parameter in parameters:
-                parameter.grad = None
-            if buffers:
-                buffers.restore()
-            set_random_state(drawn, device)
+        held, buffers = set_aside(parameters), passes.buffers()
+        if not within:
+            held.clear()
 
         def work() -> tuple[Tensor, Any]:
+            whole = (self.replicas or passes).whole
             if self.differentiate is None:
-                return self._gradients(batch, device)
-            loss = self.differentiate(lambda other: self._gradients(other, device)[0], batch)
+                return whole(batch)
+            loss = self.differentiate(lambda other: whole(other)[0], batch)
             return loss, loss
 
         try:
-            loss, output = self.recovery.run(work, undo, lambda: nested.batch_size(batch), device)
+            if self.replicas:  # they retry each pass, since the others cannot go back over one that is done
+                loss, output = work()
+            else:
+                loss, output = passes.recovering(work, lambda: nested.batch_size(batch), parameters, buffers)
         finally:
-            for parameter, gradient in held:
-                parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+            give_back(held)
         self.guard.inspect(loss, [p.grad for p in parameters if p.grad is not None], buffers)
         if within == self.accumulate - 1:
             self.rates.before_update(step, engine.state.epoch - 1)
-            self._update(device)
+            self._update(self.placement.device)
             self.rates.after_update(loss)
-        return output
-
-    def _gradients(self, batch: Any, device: torch.device) -> tuple[Tensor, Any]:
-        x, y = self.forward.prepare(batch, device)
-        pieces = self.recovery.pieces(nested.batch_size((x, y))) if self.recovery.micro_batch else 1
-        with recomputing(self.model, device) if self.recovery.recompute else nullcontext():
-            if pieces == 1:
-                loss, y_pred = self._backward(x, y, None, device)
-            else:
-                parts = nested.split((x, y), pieces)
-                done = [self._backward(part[0], part[1], self._share(part, (x, y)), device) for part in parts]
-                loss = torch.stack([loss for loss, _ in done]).sum()
-                y_pred = nested.join([y_pred for _, y_pred in done])
-        return loss, self.output_transform(x, y, y_pred, loss) if self.output_transform else loss
-
-    def _backward(self, x: Any, y: Any, share: Any, device: torch.device) -> tuple[Tensor, Any]:
-        with self.forward.precision(device):
-            y_pred = self.forward(x)
-            loss = self.own_loss(x, y_pred, y) if self.loss_fn is None else self.loss_fn(y_pred, y)
-        if isinstance(share, Tensor):  # a piece whose targets are all ignored has the mean 0 / 0
-            loss = torch.where(share > 0, loss * share, 0)
-        elif share is not None:
-            loss = loss * share
-        (loss if self.accumulate == 1 else loss / self.accumulate).backward()
-        return loss.detach(), nested.map_tensors(Tensor.detach, y_pred) if self.output_transform else None
-
-    def _share(self, part: Any, whole: Any) -> Any:
-        """A piece's weight in the loss of the whole batch."""
-        loss = self.loss_fn
-        if getattr(loss, "reduction", None) == "sum":
-            return None
-        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not whole[1].is_floating_point():
-
-            def mass(targets: Tensor) -> Tensor:
-                counted = targets != loss.ignore_index
-                return (counted if loss.weight is None else loss.weight[targets * counted] * counted).sum()
-
-            return mass(part[1]) / mass(whole[1])
-        return nested.batch_size(part) / nested.batch_size(whole)
+        engine.state.idle = output is NO_BATCH
+        return engine.state.output if engine.state.idle else output
 
     def _update(self, device: torch.device) -> None:
         try:

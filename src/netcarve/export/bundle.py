@@ -105,10 +105,18 @@ def export(
     std: Sequence[float],
     classes: Sequence[str],
     examples: Tensor,
+    scores: str = "logits",
 ) -> None:
     """Write `network`, which moves to the CPU, and check what was written on `examples` (floats in 0..1)."""
     model, shape = _prepared(network, mean, std), list(examples.shape[1:])
-    about = {"format": FORMAT, "classes": classes, "input_shape": shape, "resize": RESIZE, "form": "code"}
+    about = {
+        "format": FORMAT,
+        "classes": classes,
+        "input_shape": shape,
+        "resize": RESIZE,
+        "scores": scores,
+        "form": "code",
+    }
     try:
         graph, tensors = _as_graph(model, examples)
         write_bytes(folder / "model.safetensors", safetensors.torch.save(tensors, {"netcarve_format": str(FORMAT)}))

@@ -24,6 +24,7 @@ class Budget:
     def __init__(self, stopwatch: Stopwatch, steps: int, seconds: float | None, reserve: float) -> None:
         self.stopwatch, self.steps, self.seconds, self.reserve = stopwatch, steps, seconds, reserve
         self.begin = stopwatch.spent
+        self.agreed: float | None = None  # several processes must go by one reading of the clock
 
     @property
     def timed(self) -> bool:
@@ -32,7 +33,8 @@ class Budget:
     def fraction(self, step: int) -> float:
         if self.seconds is None:
             return step / self.steps
-        return (self.stopwatch.spent - self.begin) / max(self.seconds - self.reserve - self.begin, 0.5)
+        spent = self.stopwatch.spent if self.agreed is None else self.agreed
+        return (spent - self.begin) / max(self.seconds - self.reserve - self.begin, 0.5)
 
     def seconds_left(self, step: int) -> float | None:
         if self.seconds is not None:

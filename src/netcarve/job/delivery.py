@@ -1,12 +1,14 @@
 """The end of a run: export the network, measure what was exported, and write the result."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from netcarve.data.dataset import Dataset
+from netcarve.data.dataset import Dataset, Split
+from netcarve.data.sheets import save_sheet
 from netcarve.engine import host
 from netcarve.errors import NetcarveError
 from netcarve.export.bundle import export, load_model
@@ -18,6 +20,7 @@ from netcarve.job.settings import Settings
 from netcarve.job.usage import as_input, measure_accuracy
 from netcarve.latency.measure import torch_latency_ms
 from netcarve.methods.context import Work
+from netcarve.models import CapsNet
 from netcarve.models.catalogue import space_called
 from netcarve.space import cost
 
@@ -62,7 +65,10 @@ def deliver(
 
 def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
     facts, device = settings.data, torch.device(settings.runtime.device)
-    export(folder.model, network, facts.mean, facts.std, facts.classes, as_input(data.train.some(_EXAMPLES).pixels()))
+    examples, kind = as_input(data.train.some(_EXAMPLES).pixels()), space_called(settings.space)
+    export(folder.model, network, facts.mean, facts.std, facts.classes, examples, kind.scores)
+    if isinstance(network, CapsNet):
+        _draw_reconstructions(folder.reconstructions, network, data.validation)
     model = load_model(folder.model)
     counted = cost(model, facts.input_shape)
     if settings.limits.use(counted) > 1:
@@ -75,6 +81,16 @@ def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Modu
     if accuracy["validation"] is not None:
         _warn_if_near_chance(accuracy["validation"], data, journal)
     return {**counted._asdict(), "latency_ms": latency, "latency_runtime": "torch", "accuracy": accuracy}
+
+
+@torch.no_grad()
+def _draw_reconstructions(path: Path, network: CapsNet, split: Split) -> None:
+    """Each picture has its reconstruction to its right."""
+    across = min(5, len(split))
+    inputs = as_input(split.some(across * min(6, len(split) // across)).pixels())
+    made = torch.cat([network.reconstruct(network(row)[1]) for row in inputs.split(across)])
+    pairs = torch.stack([inputs, made], 1).movedim(2, -1).mul(255).round().byte()
+    save_sheet(path, pairs.reshape(-1, 2 * across, *pairs.shape[2:]).numpy())
 
 
 def _warn_if_near_chance(accuracy: float, data: Dataset, journal: Journal) -> None:

@@ -28,6 +28,7 @@ class RunFolder:
         self.architecture, self.events = path / "architecture.json", path / "events.jsonl"
         self.checkpoints, self.settings = path / "checkpoints", path / "settings.json"
         self.genotype, self.log = path / "genotype.txt", path / "log.txt"
+        self.reconstructions = path / "reconstructions.png"
         self.will_log = False  # by a new run. Otherwise a log.txt here may be the user's own.
 
     @staticmethod
@@ -48,7 +49,7 @@ class RunFolder:
     def _contents(self) -> list[Path]:
         """The result comes first, so that a half-cleared folder never looks finished."""
         logs = self.will_log or self._stored("request", "paper")
-        written = [self.architecture, self.genotype, *[self.log] * bool(logs), self.events]
+        written = [self.architecture, self.genotype, self.reconstructions, *[self.log] * bool(logs), self.events]
         return [self.result, self.checkpoints, self.model, *written, self.settings]
 
     def _stored(self, part: str, key: str) -> object:

@@ -18,8 +18,9 @@ Transcript = Callable[[dict[str, Any]], list[str]]
 
 
 class Journal:
-    def __init__(self, stopwatch: Stopwatch, listener: Listener | None) -> None:
-        self.stopwatch, self.listener = stopwatch, listener
+    def __init__(self, stopwatch: Stopwatch, listener: Listener | None, keeps: bool = True) -> None:
+        """One that `keeps` nothing only collects warnings."""
+        self.stopwatch, self.listener, self.keeps = stopwatch, listener if keeps else None, keeps
         self.warnings: list[str] = []
         self._path: Path | None = None
         self._unwritten: list[dict[str, Any]] = []
@@ -35,7 +36,8 @@ class Journal:
     def emit(self, event: str, **fields: Any) -> None:
         fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
         record = {"format": FORMAT, "event": event, "seconds": round(self.stopwatch.spent, 2), **fields}
-        self._unwritten.append(record)
+        if self.keeps:
+            self._unwritten.append(record)
         if self._path:
             records, self._unwritten = self._unwritten, []
             with storing(self._path), self._path.open("a", encoding="ascii") as file:

@@ -81,7 +81,8 @@ class PaperLog:
         return [
             f"Experiment dir : {self.folder}",
             f"args = {options | settings.space_options | {'seed': settings.request.seed}}",
-            f"device: {runtime.device}, {runtime.precision}; pictures: {counts}; augmentation: {event['augmentation']}",
+            f"device: {', '.join(event['devices'])}, {runtime.precision}; global batch: {event['batch_size']}",
+            f"pictures: {counts}; augmentation: {event['augmentation']}",
             *(
                 f"memory{f', stage {n}' * self.searching}: {plan}"
                 for n, plan in enumerate(settings.stage_memory or settings.plans, 1)

@@ -42,6 +42,7 @@ class Request:
     searcher: str | None
     options: dict[str, Any]
     paper: bool = False  # follow the P-DARTS paper's protocol, not netcarve's
+    devices: int | None = None  # processes to start on this machine
     objects: dict[str, Any] = field(default_factory=dict)  # those given from Python, which alone are not stored
 
     def own(self, what: str) -> Any:
@@ -84,6 +85,7 @@ def make_request(
         searcher=searcher,
         objects=live_objects(**parts),
         options=_plain(options or {}),
+        devices=parsed("devices", lambda value, what: _whole(value, what, 1)),
         paper=given.get("paper", False),
     )
 
@@ -143,7 +145,7 @@ def _parts(arch: Any, method: Any, space: Any, searcher: Any) -> tuple[str, str,
         )
     if arch is not None:
         return "train", space or ElasticSpace.name, None
-    suited = "spos" if searcher else {None: DEFAULT, "elastic": DEFAULT, "darts": "pdarts"}.get(space, "spos")
+    suited = "spos" if searcher else space_called(space or ElasticSpace.name).method
     method = suited if method is None else _named(method, (DEFAULT, *METHODS), "method", "Method")
     own = ElasticSpace.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
     return method, space or own, searcher

@@ -19,14 +19,14 @@ FORMAT = 1
 class Run:
     """A finished run folder. Opening one runs none of its files."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], _result: dict[str, Any] | None = None) -> None:
         folder = RunFolder(path)
-        if not folder.finished:
+        if not (_result or folder.finished):  # a process on another machine may not see the folder
             folder.require_started()
             raise InputError(f"The run in {folder} is not finished. Carry on with `netcarve resume {folder.quoted}`.")
         self.path: Path = folder.path
         self._model_folder = folder.model.absolute()
-        self.result: dict[str, Any] = read_json(folder.result, FORMAT)
+        self.result: dict[str, Any] = _result or read_json(folder.result, FORMAT)
         with reading(folder.result):
             self.architecture = Architecture(self.result["architecture"])
             self.accuracy: dict[str, float] = {name: self.result["accuracy"][name] for name in ("validation", "test")}

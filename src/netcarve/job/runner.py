@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import socket
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,9 +12,10 @@ from netcarve import kernels
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset, Wanted, fingerprint
 from netcarve.data.sources import locate
-from netcarve.engine import MemoryPlan, devices, host
+from netcarve.engine import MemoryPlan, devices, host, processes
+from netcarve.engine.launch import launched
 from netcarve.engine.runtime import Runtime, seed_torch
-from netcarve.errors import InputError, OutOfMemory, StorageError
+from netcarve.errors import InputError, OutOfMemory, ProcessLost, StorageError
 from netcarve.job import resources
 from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.delivery import deliver
@@ -31,37 +33,47 @@ from netcarve.units import parse_bytes
 
 
 class Job:
+    """Every process of a run does all of this. The first alone plans, writes and shows."""
+
     def __init__(self, listener: Listener | None, audit: bool = False, started: float | None = None) -> None:
         """`started` is the `time.monotonic()` from which a time budget counts; by default, now."""
         self.stopwatch, self.audit = Stopwatch(started), audit
-        self.journal = Journal(self.stopwatch, listener)
+        self.journal = Journal(self.stopwatch, listener, processes.team().leads)
 
     def start(self, request: Request, out: str | os.PathLike[str] | None, resume: str | None, overwrite: bool) -> Run:
         if resume not in (None, "auto") or (resume and overwrite):
             raise InputError("--resume takes only the value auto, and does not go with --overwrite.")
-        planner = planner_for(request)
-        folder = RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
-        folder.will_log = request.paper
-        if resume and folder.started:
-            _require_same(Settings.load(folder.settings).request, request, folder)
-            return self.resume(folder, request.device, request.memory, request.data, request.objects)
+        with launched(request.devices, lambda: Job(None).start(request, out, resume, overwrite)):
+            folder, resumes = processes.team().first(lambda: _folder_for(request, out, resume, overwrite))
+            if resumes:
+                return self._resume(folder, request.device, request.memory, request.data, request.objects)
+            with self.journal.catching_warnings():
+                return self._begin(request, folder, overwrite)
+
+    def _begin(self, request: Request, folder: RunFolder, overwrite: bool) -> Run:
+        team = processes.team()
         with ExitStack() as stack:
-            stack.enter_context(self.journal.catching_warnings())
-            if early := folder.started:
-                stack.enter_context(folder.locked())
-            folder.require_free(overwrite)
-            runtime = planner.runtime()
+
+            def claim(lock: bool) -> bool:
+                if lock:
+                    stack.enter_context(folder.locked())
+                folder.require_free(overwrite)
+                return lock
+
+            def plan() -> Settings:
+                settings = planner.settings(data, facts, feeds[0], runtime, self.stopwatch)
+                claim(not locked)  # only now, with nothing left to refuse, is anything written or removed
+                folder.clear()
+                settings.save(folder.settings)
+                return settings.stored
+
+            planner = team.own(lambda: planner_for(request))
+            locked = team.first(lambda: claim(folder.started))
+            runtime = dataclasses.replace(team.own(planner.runtime), processes=team.size)
             stack.enter_context(runtime.applied())
             data, facts = self._load(planner, planner.wanted(), runtime)
             feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
-            settings = planner.settings(data, facts, feeds[0], runtime, self.stopwatch)
-            # Only now, with nothing left to refuse, is anything written or removed.
-            if not early:
-                stack.enter_context(folder.locked())
-            folder.require_free(overwrite)
-            folder.clear()
-            settings.save(folder.settings)
-            return self._carry_out(folder, planner, settings, data, feeds)
+            return self._carry_out(folder, planner, _as_here(team.first(plan), request, runtime), data, feeds)
 
     def resume(
         self,
@@ -70,45 +82,73 @@ class Job:
         memory: Any = None,
         data_path: Any = None,
         objects: Any = None,
+        count: int | None = None,
     ) -> Run:
-        folder.require_started()
-        if folder.finished:
+        """`count` is of the processes to start; by default, as many as the run began by starting."""
+
+        def started_with() -> int | None:
+            folder.require_started()
+            return 1 if folder.finished else count or Settings.load(folder.settings).request.devices
+
+        if count is not None and count < 1:
+            raise InputError(f"--devices is {count}, but must be a whole number from 1.")
+        stored = processes.team().first(started_with)
+        given = (folder, device, memory, data_path, objects)
+        with launched(stored if processes.team().size == 1 else count, lambda: Job(None)._resume(*given)):
+            return self._resume(*given)
+
+    def _resume(self, folder: RunFolder, device: str | None, memory: Any, data_path: Any, objects: Any) -> Run:
+        team = processes.team()
+        if team.first(lambda: folder.finished):
             return self._announce(folder)
-        with self.journal.catching_warnings(), folder.locked():
-            settings = Settings.load(folder.settings)
-            memory = settings.request.memory if memory is None else parse_bytes(memory, "--memory")
-            request = dataclasses.replace(
-                settings.request, data=locate(data_path or settings.request.data), memory=memory, objects=objects or {}
-            )
-            runtime, planner = self._runtime_for(settings, device), planner_for(request)
-            with runtime.applied():
-                channels, height, width = settings.data.input_shape
-                data, facts = self._load(planner, Wanted((height, width), channels), runtime)
-                if facts.fingerprint != settings.data.fingerprint:
+        with self.journal.catching_warnings(), ExitStack() as stack:
+
+            def claim() -> Settings:
+                stack.enter_context(folder.locked())
+                return Settings.load(folder.settings)
+
+            def prepare() -> tuple[Planner, Runtime]:
+                changes: Any = {"data": locate(data_path or stored.request.data), "objects": objects or {}}
+                if memory is not None:
+                    changes["memory"] = parse_bytes(memory, "--memory")
+                return planner_for(dataclasses.replace(stored.request, **changes)), self._runtime_for(
+                    stored, device, team.size
+                )
+
+            def replan() -> Settings:
+                if facts.fingerprint != stored.data.fingerprint:
                     raise InputError(
                         f"The data in {request.data} has changed since the run in {folder} began. Put it back "
                         "as it was, give its new place with --data, or start a new run."
                     )
-                feeds = resources.feeds((data.train, data.validation), settings.data, runtime, memory)
-                same_limit = memory == settings.request.memory
-                settings = dataclasses.replace(settings, request=request, runtime=runtime)
+                as_before = (request.memory, runtime.processes) == (stored.request.memory, stored.runtime.processes)
+                settings = dataclasses.replace(stored, request=request, runtime=runtime)
                 pairs = zip(settings.plans, planner.plans(settings, feeds[0]))
-                settings = settings.planned([self._replanned(stored, plan, same_limit) for stored, plan in pairs])
+                settings = settings.planned([self._replanned(old, plan, as_before) for old, plan in pairs])
                 settings.save(folder.settings)
-                return self._carry_out(folder, planner, settings, data, feeds)
+                return settings.stored
 
-    def _replanned(self, stored: MemoryPlan, plan: MemoryPlan, same_limit: bool) -> MemoryPlan:
-        if plan.micro_batch >= stored.micro_batch and same_limit:
+            stored = team.first(claim)
+            planner, runtime = team.own(prepare)
+            request, (channels, height, width) = planner.request, stored.data.input_shape
+            stack.enter_context(runtime.applied())
+            data, facts = self._load(planner, Wanted((height, width), channels), runtime)
+            feeds = resources.feeds((data.train, data.validation), stored.data, runtime, request.memory)
+            return self._carry_out(folder, planner, _as_here(team.first(replan), request, runtime), data, feeds)
+
+    def _replanned(self, stored: MemoryPlan, plan: MemoryPlan, as_before: bool) -> MemoryPlan:
+        if plan.micro_batch >= stored.micro_batch and as_before:
             # The pieces decide the batch-norm statistics, so they stay unless they must change.
             return dataclasses.replace(stored, recompute=stored.recompute or plan.recompute, budget=plan.budget)
         if plan.micro_batch != stored.micro_batch:
             self._warn_inexact(f"a micro-batch of {plan.micro_batch}, not {stored.micro_batch}")
         return plan
 
-    def _runtime_for(self, settings: Settings, device: str | None) -> Runtime:
+    def _runtime_for(self, settings: Settings, device: str | None, count: int) -> Runtime:
         """The stored runtime, as far as this machine has it."""
         stored = settings.runtime
         here = resources.choose_runtime(device or settings.request.device, stored.deterministic)
+        here = dataclasses.replace(here, processes=count)
         kind = torch.device(stored.device).type
         if kind == "cpu" and device in (None, "auto"):
             here = dataclasses.replace(here, device="cpu")
@@ -119,10 +159,12 @@ class Job:
             runtime = dataclasses.replace(
                 here,
                 precision=stored.precision if devices.has_bfloat16(torch.device(here.device)) else "fp32",
-                threads=min(stored.threads, host.cores()),
+                threads=min(stored.threads, resources.own_cores()) if count == stored.processes else here.threads,
                 kernels=stored.kernels if same_kernels else here.kernels,
             )
         before, now = vars(stored) | settings.versions, vars(runtime) | versions()
+        if processes.place()[0]:
+            before["device"] = now["device"]
         if changes := [f"{key} {now[key]}, not {before.get(key)}" for key in now if now[key] != before.get(key)]:
             self._warn_inexact("; ".join(changes))
         return runtime
@@ -133,7 +175,8 @@ class Job:
     def _load(self, planner: Planner, wanted: Wanted, runtime: Runtime) -> tuple[Dataset, DataFacts]:
         request = planner.request
         self.journal.emit("phase", phase="load")
-        with host.keeping_memory(False):
+
+        def load() -> tuple[Dataset, DataFacts]:
             source = resources.load(request.data, wanted, runtime, request.memory)
             data = planner.split_for(source, request)
             shape, classes = list(data.shape), list(data.classes)
@@ -141,11 +184,18 @@ class Job:
                 source.layout, fingerprint(source), shape, classes, data.samples, *planner.statistics(data)
             )
 
+        with host.keeping_memory(False):
+            data, facts = (team := processes.team()).own(load)
+        if len(set(team.gather((facts.fingerprint, request.seed)))) > 1:
+            team.raise_together(InputError("The processes have different data or seeds. Give them all the same."))
+        return data, facts
+
     def _carry_out(
         self, folder: RunFolder, planner: Planner, settings: Settings, data: Dataset, feeds: list[Feed]
     ) -> Run:
         journal, runtime, recipe = self.journal, settings.runtime, settings.recipe
         budget = Budget(self.stopwatch, recipe.steps, settings.seconds, settings.reserve)
+        team = processes.team()
         way_back = f"Carry on with `netcarve resume {folder.quoted}`."
         try:
             with (
@@ -154,8 +204,10 @@ class Job:
                     all(resources.spare_memory(plan, runtime, settings.space) for plan in settings.plans)
                 ),
             ):
-                journal.open(folder.events, PaperLog(folder, settings) if settings.request.paper else None)
-                journal.emit("settings", folder=str(folder), **_summary(settings))
+                team.first(
+                    lambda: journal.open(folder.events, PaperLog(folder, settings) if settings.request.paper else None)
+                )
+                journal.emit("settings", folder=str(folder), devices=_devices(team, runtime), **_summary(settings))
                 for warning in settings.warnings:
                     journal.warn(warning)
                 supervisor = RunSupervisor(folder, journal, budget, stop, self.audit)
@@ -170,16 +222,38 @@ class Job:
                 except OutOfMemory:
                     supervisor.save()
                     raise
-                deliver(folder, settings, data, work, network, journal)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"Interrupted. {way_back}") from None
-        except (OutOfMemory, StorageError) as error:
+                team.first(lambda: deliver(folder, settings, data, work, network, journal))
+        except KeyboardInterrupt as interruption:
+            interruption.args = (f"Interrupted. {way_back}",)
+            raise
+        except (OutOfMemory, ProcessLost, StorageError) as error:
             raise type(error)(f"{error} The run is safe. {way_back}") from error
         return self._announce(folder)
 
     def _announce(self, folder: RunFolder) -> Run:
-        self.journal.show("result", run=(run := Run(folder.path)))
+        run = Run(folder.path, processes.team().first(lambda: Run(folder.path).result))
+        self.journal.show("result", run=run)
         return run
+
+
+def _folder_for(request: Request, out: Any, resume: str | None, overwrite: bool) -> tuple[RunFolder, bool]:
+    """And whether it holds this run already."""
+    folder = RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
+    folder.will_log = request.paper
+    if resumes := bool(resume and folder.started):
+        _require_same(Settings.load(folder.settings).request, request, folder)
+    return folder, resumes
+
+
+def _as_here(settings: Settings, request: Request, runtime: Runtime) -> Settings:
+    """The first process's settings, with this one's device and the objects that it was given."""
+    own = dataclasses.replace(settings.runtime, device=runtime.device)
+    return dataclasses.replace(settings, request=request, runtime=own)
+
+
+def _devices(team: processes.Team, runtime: Runtime) -> list[str]:
+    places = team.gather((socket.gethostname(), runtime.device))
+    return [f"{device} of {name}" if len(dict(places)) > 1 else device for name, device in places]
 
 
 def _summary(settings: Settings) -> dict[str, Any]:
@@ -207,7 +281,7 @@ def _summary(settings: Settings) -> dict[str, Any]:
 def _require_same(stored: Request, asked: Request, folder: RunFolder) -> None:
     """Device and memory belong to the node, and the data is known by its content once it is read."""
     for name, value in vars(asked).items():
-        exempt = name in ("device", "memory", "objects") or (name == "data" and not folder.finished)
+        exempt = name in ("device", "devices", "memory", "objects") or (name == "data" and not folder.finished)
         if not exempt and value != getattr(stored, name):
             raise InputError(
                 f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "

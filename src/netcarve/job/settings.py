@@ -74,8 +74,13 @@ class Settings:
     def planned(self, plans: Sequence[MemoryPlan]) -> "Settings":
         return replace(self, stage_memory=list(plans[:-1]), memory=plans[-1])
 
+    @property
+    def stored(self) -> "Settings":
+        """Without the objects that were given from Python."""
+        return replace(self, request=replace(self.request, objects={}))
+
     def save(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, **asdict(replace(self, request=replace(self.request, objects={})))})
+        write_json(path, {"format": FORMAT, **asdict(self.stored)})
 
     @staticmethod
     def load(path: Path) -> "Settings":

@@ -23,7 +23,9 @@ def default_macs(task: Task) -> int:
 def batch_size(pictures: int, samples: float, task: Task, runtime: Runtime) -> int:
     """As large as keeps the hardware busy, while an epoch and the run still have steps enough."""
     on_cpu = runtime.device == "cpu"
-    most = (256 * max(1, runtime.threads // 4) if on_cpu else 1024) * min(1, 64**2 / task.side**2)
+    most = (256 * max(1, runtime.threads * runtime.processes // 4) if on_cpu else 1024 * runtime.processes) * min(
+        1, 64**2 / task.side**2
+    )
     wanted = max(16, min(most, pictures / (24 if on_cpu else 8), samples / 1200))
     return min(2 ** math.floor(math.log2(wanted)), max(pictures, 2))
 

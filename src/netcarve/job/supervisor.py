@@ -4,7 +4,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
-from netcarve.engine import Audit, Checkpoints, Engine, Events, audit_transfers
+from netcarve.engine import Audit, Checkpoints, Engine, Events, audit_transfers, processes
 from netcarve.engine.checkpoints import save_state
 from netcarve.engine.recovery import is_out_of_memory
 from netcarve.errors import InputError
@@ -23,11 +23,12 @@ class RunSupervisor(Supervisor):
     def __init__(self, folder: RunFolder, journal: Journal, budget: Budget, stop: threading.Event, audit: bool) -> None:
         self.folder, self.journal, self.budget, self.stop, self.audit = folder, journal, budget, stop, audit
         self.checkpoints = Checkpoints(folder.checkpoints, CHECKPOINT_SECONDS)
+        self.team, self._shared_warnings = processes.team(), 0
 
     def take_charge(self, method: Work) -> None:
         """Bring a fresh method to the newest checkpoint, if there is one."""
         self.method = method
-        self.budget.begin = self.budget.stopwatch.spent
+        self.budget.begin = self.team.most([self.budget.stopwatch.spent])[0]
         if (saved := self.checkpoints.load()) is not None:
             try:
                 method.load_state_dict(saved["method"])
@@ -41,24 +42,41 @@ class RunSupervisor(Supervisor):
             self.budget.load_state_dict(saved["budget"])
             self.journal.warnings = list(dict.fromkeys(saved["warnings"] + self.journal.warnings))
             self.emit("resumed", phase=method.phase, step=method.step)
+        self._agree()
+
+    def _agree(self) -> bool:
+        """Whether any process has been asked to stop. They also share their clock and their warnings."""
+        journal, stopwatch = self.journal, self.budget.stopwatch
+        if self.team.size == 1:
+            return self.stop.is_set()
+        news = journal.warnings[self._shared_warnings :]
+        stop, self.budget.agreed, any_news = self.team.most([self.stop.is_set(), stopwatch.spent, bool(news)])
+        for rank, warnings in enumerate(self.team.gather(news) if any_news else ()):
+            for warning in warnings if self.team.leads else ():
+                journal.warn(warning if warning in journal.warnings else f"Process {rank}: {warning}")
+        self._shared_warnings = len(journal.warnings)
+        return bool(stop)
 
     def emit(self, event: str, **fields: Any) -> None:
         self.journal.emit(event, **fields)
 
     def pause(self) -> None:
-        step = self.method.step
+        step, stop = self.method.step, self._agree()
         self.journal.show("progress", fraction=self.budget.fraction(step), left=self.budget.seconds_left(step))
-        if self.stop.is_set() or self.checkpoints.due():
+        if stop or self.checkpoints.due():
             self.save()
-        if self.stop.is_set():
-            raise KeyboardInterrupt
+        if stop:
+            self.team.raise_together(KeyboardInterrupt())  # so that none ends before the checkpoint is written
 
     def save(self) -> None:
+        if not self.team.leads:
+            return
         state = {"method": self.method.state_dict(), "budget": self.budget.state_dict()}
         self.checkpoints.save(state | {"warnings": self.journal.warnings})
 
     def keep(self, name: str, state: dict[str, Any]) -> None:
-        save_state(self.folder.checkpoints / f"{name}.pt", state)
+        if self.team.leads:
+            save_state(self.folder.checkpoints / f"{name}.pt", state)
 
     def watch(self, trainer: Engine) -> None:
         if not self.audit:

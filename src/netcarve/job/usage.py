@@ -103,11 +103,14 @@ def predict(run: Run, paths: Sequence[str | os.PathLike[str]], device: str) -> I
             if not (found := folders.picture_files(path) if os.path.isdir(path) else [path]):
                 raise InputError(f"There are no pictures in {path}. Give picture files, or a folder of them.")
             files += found
-    evaluator = create_supervised_evaluator(run.model, device=runtime.device)
+    are_lengths = read_json(RunFolder(run.path).model / "model.json", bundle.FORMAT).get("scores") == "lengths"
+    evaluator = create_supervised_evaluator(
+        run.model, device=runtime.device, model_transform=lambda scores: scores if are_lengths else scores.softmax(1)
+    )
     for start in range(0, len(files), size := _batch_size(shape)):
         with runtime.applied(), pictures.quiet_decoders():
             images, failed = folders.read_files(files[start : start + size], shape, runtime.threads)
-            rows = iter(evaluator.run([(as_input(images), None)]).output[0].softmax(1).cpu() if len(images) else ())
+            rows = iter(evaluator.run([(as_input(images), None)]).output[0].cpu() if len(images) else ())
         for index, file in enumerate(files[start : start + size]):
             if index in failed:
                 yield {"file": str(file), "error": failed[index]}

@@ -18,7 +18,7 @@ from netcarve.engine import Engine, host
 from netcarve.methods.context import Context
 from netcarve.methods.fixed import TrainOne
 from netcarve.methods.promise import Promise
-from netcarve.methods.scoring import Score, cost_in_pictures, front, score
+from netcarve.methods.scoring import Score, cost_in_pictures, divided, front, score
 from netcarve.methods.searchers import Evolution, mutated, ranked
 from netcarve.methods.training import Training
 from netcarve.models import elastic
@@ -92,6 +92,7 @@ class Carve(TrainOne):
             return self.promise(candidate) >= floor and elastic.activations(self.task.layout(candidate)) <= heaviest
 
         evolution = Evolution(self.options, context.seed, affordable, feasible, elastic.canonical)
+        evolution.generation = context.runtime.processes
         evolution.first = self.paths[: max(FEWEST // 2, affordable // 2)]
 
         def score_next(engine: Engine, _: None) -> None:
@@ -99,9 +100,9 @@ class Carve(TrainOne):
             enough = late or len(self.scores) >= MOST if context.clock.timed else len(self.scores) >= affordable
             if enough or not (proposed := evolution.propose(self._worth())):
                 return engine.terminate()
-            (candidate,) = proposed
-            self.scores[candidate] = result = score(self.training.model, context, candidate)
-            context.supervisor.emit("candidate", **self._entry(candidate), loss=result.loss)
+            for candidate, result in divided(lambda path: score(self.training.model, context, path), proposed).items():
+                self.scores[candidate] = result
+                context.supervisor.emit("candidate", **self._entry(candidate), loss=result.loss)
             return context.supervisor.pause()
 
         context.supervisor.emit("phase", phase=self.phase)

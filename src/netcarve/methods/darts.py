@@ -16,12 +16,11 @@ from netcarve.methods.base import Method
 from netcarve.methods.bilevel import Bilevel
 from netcarve.methods.context import Context
 from netcarve.methods.derivation import Pick
-from netcarve.methods.relaxation import Logits
+from netcarve.methods.relaxation import Logits, decisions
 from netcarve.methods.searchers import find_best
 from netcarve.methods.sgd import SGD
 from netcarve.models.space import Space, Values
 from netcarve.space import LayerChoice
-from netcarve.space.checking import check_space
 from netcarve.space.paths import labelled, narrow
 
 log = logging.getLogger(__name__)
@@ -71,9 +70,8 @@ class Darts(Method):
     def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
         for index, changes in enumerate(cls.rebuilds(space, options)):
             model = space.supernet(**changes)
-            if space.name == "own":
-                Logits(model)  # its refusals say more than a mismatch of shapes would
-                check_space(model, space.task.input_shape, space.task.classes, mixed=True)
+            decisions(model)  # its refusals say more than a mismatch of shapes would
+            space.require_mixable(model)
             if index:
                 keep = cls.keeps(model, options)[index]
                 layers = ((label, choice) for label, choice in labelled(model) if isinstance(choice, LayerChoice))

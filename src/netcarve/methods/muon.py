@@ -61,12 +61,15 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, model: nn.Module) -> None:
         kinds: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], OTHERS: []}
-        normalised = any(isinstance(module, _NORMS) for module in model.modules())
+        pace = getattr(model, "recipe_pace", None)
+        normalised = pace or any(isinstance(module, _NORMS) for module in model.modules())
         for parameter, module in {p: m for m in model.modules() for p in m.parameters(recurse=False)}.items():
             # A filter may keep its norm only if something else can set the scale, and if that norm is not zero.
             turns = normalised and parameter.ndim == 4 and bool(parameter.any())
             kinds[FILTERS if turns else NORMS if isinstance(module, _NORMS) else OTHERS].append(parameter)
-        groups = [{"params": kinds[scale], "lr_scale": scale, "fused": scale != FILTERS} for scale in kinds]
+        groups = [
+            {"params": kinds[scale], "lr_scale": scale * (pace or 1), "fused": scale != FILTERS} for scale in kinds
+        ]
         super().__init__(groups, {"lr": 0.0})
         self._owners = {m.full.weight: m for m in model.modules() if isinstance(m, Elastic)}
 

@@ -11,7 +11,6 @@ from netcarve.methods import derivation
 from netcarve.methods.darts import Darts
 from netcarve.methods.derivation import Pick
 from netcarve.models.space import Space, Values
-from netcarve.space.paths import choices
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,6 @@ class PDarts(Darts):
         "skip_dropout": (0.1, 0.4, 0.7),
         "keep": (),
     }
-    _FIRST_LAYERS = 5  # in the DARTS space
 
     @classmethod
     def rebuilds(cls, space: Space, options: Values) -> list[dict[str, Any]]:
@@ -43,7 +41,7 @@ class PDarts(Darts):
             raise InputError(f"Each of these needs one value for each stage, but {given}.")
         if not all(0 <= rate < 1 for rate in options["skip_dropout"]):
             raise InputError(f"The dropout rates are {list(options['skip_dropout'])}. Each must be from 0 to below 1.")
-        base = {**space.defaults, **({"layers": cls._FIRST_LAYERS} if space.name == "darts" else {}), **space.options}
+        base = {**space.defaults, **space.progressive_start, **space.options}
         stages: list[dict[str, Any]] = [{} for _ in range(min(counts))]
         for key in ("layers", "channels"):
             if isinstance(base.get(key), int):
@@ -51,9 +49,7 @@ class PDarts(Darts):
                     stage[key] = base[key] + added
             elif any(options[f"add_{key}"]):
                 log.warning("The space's factory has no option %r, so the stages prune but do not grow.", key)
-        if space.name == "own" and any(
-            set(choices(space.supernet(**s))) != set(choices(space.supernet())) for s in stages
-        ):
+        if not all(map(space.keeps_labels, stages)):
             log.warning("The space has other labels when it is deeper, so the stages prune but do not grow.")
             return [{} for _ in stages]
         return stages

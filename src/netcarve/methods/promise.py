@@ -21,6 +21,7 @@ _LEAST_SHARE = 50  # a resolution counts as having one part in this many of the 
 
 def step_seconds(layers: Sequence[Layer], batch_size: int, runtime: Runtime) -> float:
     """The rough time of a training step. Ratios between candidates are what it is good for."""
+    batch_size = runtime.share(batch_size)
     macs, weights = sum(layer.macs for layer in layers), sum(layer.weights for layer in layers)
     activations = sum(layer.outputs * layer.height * layer.width for layer in layers)
     if runtime.device != "cpu":  # launches, arithmetic, memory traffic

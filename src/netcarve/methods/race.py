@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from netcarve.data.batches import Batch
-from netcarve.engine import create_supervised_evaluator
+from netcarve.engine import alone, processes
 from netcarve.engine.snapshots import scratch_buffers
 from netcarve.kernels import accelerated
 from netcarve.methods.prefixes import Prefixes
-from netcarve.methods.scoring import Score, loss_of
-from netcarve.outputs import class_scores
+from netcarve.methods.scoring import Score, divided, judge, mean
 from netcarve.space import Architecture
 from netcarve.space.paths import labelled, select, selected
 
@@ -63,8 +61,11 @@ class Race:
         return sorted(paths, key=lambda path: [repr(path[label]) for label, _ in self.choices])
 
     @contextmanager
-    def running(self) -> Iterator[Callable[[Architecture], Laps]]:
-        """Gives the function that scores a path. The model is as it was afterwards."""
+    def running(self) -> Iterator[Callable[[list[Architecture]], list[Architecture]]]:
+        """Gives a function that takes one path for each process out of a list, scores those and returns them.
+
+        The model is as it was afterwards.
+        """
         self.prefixes = prefixes = Prefixes(self.model, self._room)
 
         def forward(model: nn.Module, x: Tensor) -> Any:
@@ -72,15 +73,24 @@ class Race:
             prefixes.begin(name if len(x) == len(whole) else None, len(x))  # not the pieces of one that did not fit
             return model(x)
 
-        evaluator = create_supervised_evaluator(self.model, amp_mode=self.amp_mode, model_fn=forward)
+        evaluator = judge(self.model, self.amp_mode, model_fn=forward)
         with ExitStack() as stack:
             for norm in self.norms:
                 stack.callback(setattr, norm, "momentum", norm.momentum)
             for manager in (scratch_buffers, lambda model: selected(model, None), accelerated):
                 stack.enter_context(manager(self.model))
             stack.enter_context(prefixes.sharing())
-            step = stack.enter_context(evaluator.stepping())
-            yield lambda path: self.laps.get(path) or self._run(path, step)
+            with alone():
+                step = stack.enter_context(evaluator.stepping())
+            yield lambda pending: self._next(pending, step)
+
+    def _next(self, pending: list[Architecture], step: Callable[[Any], Any]) -> list[Architecture]:
+        """Each process works down its own stretch of the list, whose paths begin alike."""
+        count = min(len(pending), processes.team().size)
+        paths = [pending[len(pending) * index // count] for index in range(count)]
+        self.laps.update(divided(lambda path: self.laps.get(path) or self._run(path, step), paths))
+        pending[:] = [path for path in pending if path not in paths]
+        return paths
 
     def _set_norms(self, **attributes: Any) -> None:
         for norm in self.norms:
@@ -94,19 +104,15 @@ class Race:
             laps.append(lap)
             if ahead >= self.finalists:
                 break
-        self.laps[path] = laps
         return laps
 
     def _laps(self, step: Callable[[Any], Any]) -> Iterator[Score]:
-        def totals(name: Any, batch: Batch) -> np.ndarray:
+        def totals(name: Any, batch: Batch) -> Tensor:
             self._lane = (name, batch[0])
-            outputs, labels = step(batch)
-            right = (class_scores(outputs).argmax(1) == labels).sum()
-            return np.array([*torch.stack([right, loss_of(outputs, labels) * len(labels)]).cpu().tolist(), len(labels)])
+            return step(batch)
 
         self._set_norms(training=True, momentum=0.0)
-        right, loss, count = totals("heat", self._heat).tolist()
-        yield Score(right / count, loss / count)
+        yield mean(totals("heat", self._heat))
         seen = 0
         for index, x in enumerate(self.calibration if self.norms else ()):
             self._lane = (("calibration", index), x)
@@ -114,4 +120,4 @@ class Race:
             step((x, None))
         self._set_norms(training=False)
         for sums in itertools.accumulate(totals(index, batch) for index, batch in enumerate(self.validation)):
-            yield Score(*(sums[:2] / sums[2]).tolist())
+            yield mean(sums)

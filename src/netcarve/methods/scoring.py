@@ -1,20 +1,26 @@
 """Scores a network, or a supernet's path, on the validation split with batch norm recalibrated."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from netcarve.data.batches import Batch, Feed
-from netcarve.engine import Accuracy, Events, Loss, create_supervised_evaluator
+from netcarve.engine import Engine, Events, alone, create_supervised_evaluator, processes
+from netcarve.engine.nested import map_tensors
+from netcarve.engine.placement import own_loss
 from netcarve.engine.snapshots import scratch_buffers
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
+from netcarve.methods.training import loss_for
 from netcarve.outputs import class_scores
+from netcarve.space import Architecture
 from netcarve.space.paths import selected
 
+Result = TypeVar("Result")
 CALIBRATION, SCORED = 256, 1000  # pictures for each candidate
 _SHARPEN = 1.5  # undoes the caution that label smoothing teaches, so that the loss follows the error
 
@@ -29,6 +35,13 @@ def cost_in_pictures(train: int, validation: int) -> float:
     return (min(CALIBRATION, train) + min(SCORED, validation)) / 3
 
 
+def divided(measure: Callable[[Architecture], Result], paths: Sequence[Architecture]) -> dict[Architecture, Result]:
+    """Each process measures one of the paths, and all get every result."""
+    team = processes.team()
+    own = team.own(lambda: measure(paths[team.rank]) if team.rank < len(paths) else None)
+    return dict(zip(paths, team.gather(own)))  # type: ignore[arg-type]
+
+
 def front(entries: Iterable[dict[str, Any]], picked: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The scored candidates that no cheaper one beat in the supernet, and the winner."""
     found, best = [], -1.0
@@ -39,8 +52,27 @@ def front(entries: Iterable[dict[str, Any]], picked: Mapping[str, Any]) -> list[
     return found
 
 
-def loss_of(outputs: Any, labels: Tensor) -> Tensor:
-    return F.cross_entropy(class_scores(outputs).float() * _SHARPEN, labels)
+def judge(model: nn.Module, amp_mode: str | None, **options: Any) -> Engine:
+    """An evaluator whose output is a batch's right answers, its summed loss and its size.
+
+    The loss is the model's own, if it has one.
+    """
+
+    def totals(x: Tensor, labels: Tensor | None, outputs: Any) -> Tensor | None:
+        if labels is None:
+            return None
+        outputs = map_tensors(lambda y: y.float() if y.is_floating_point() else y, outputs)
+        scores = class_scores(outputs)
+        loss = own(x, outputs, labels) if own else F.cross_entropy(scores * _SHARPEN, labels)
+        return torch.stack([(scores.argmax(1) == labels).sum(), loss * len(labels), loss.new_full((), len(labels))])
+
+    own = None if loss_for(model) else own_loss(model)
+    return create_supervised_evaluator(model, output_transform=totals, amp_mode=amp_mode, **options)
+
+
+def mean(totals: Tensor) -> Score:
+    right, loss, count = totals.cpu().tolist()
+    return Score(right / count, loss / count)
 
 
 def batches(feed: Feed, count: int, size: int) -> Iterator[Batch]:
@@ -64,7 +96,7 @@ def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) ->
             norm.training, norm.momentum = True, sizes[-1] / sum(sizes)
 
     try:
-        with accelerated(model):
+        with accelerated(model), alone():  # so that every process has the same statistics
             engine.run(batches(context.train, count, context.memory.micro_batch))
     finally:
         for norm, momentum in zip(norms, momenta):
@@ -75,9 +107,7 @@ def score(
     model: nn.Module, context: Context, architecture: Mapping[str, Any] | None = None, count: int = SCORED
 ) -> Score:
     """Weights, statistics, selections and mode are all as before afterwards."""
-    metrics = {"accuracy": Accuracy(), "loss": Loss(loss_of)}
     with scratch_buffers(model), selected(model, architecture):
         recalibrate(model, context)
-        evaluator = create_supervised_evaluator(model, metrics, amp_mode=context.runtime.amp_mode)
-        with accelerated(model):
-            return Score(**evaluator.run(batches(context.validation, count, context.memory.micro_batch)).metrics)
+        with accelerated(model), judge(model, context.runtime.amp_mode).stepping() as step:
+            return mean(sum(map(step, batches(context.validation, count, context.memory.micro_batch))))

@@ -18,7 +18,7 @@ from netcarve.methods.searchers import Generations, Searcher, ranked
 from netcarve.methods.training import Training, loss_for
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, activate, choices
-from netcarve.space.paths import labelled, narrow, select
+from netcarve.space.paths import labelled, select
 
 _TRAINING_SHARE = 0.8  # of the method's budget
 _FEWEST, _MOST = 12, 1050  # candidates scored
@@ -44,14 +44,6 @@ class _PaperTraining(Training):
         }
 
 
-def _supernet(space: Space) -> nn.Module:
-    """In the cell space a node drops its edges itself, and no genotype has `none`."""
-    model = space.supernet()
-    if space.name == "darts":
-        narrow(model, {label: [v for v in values if v != "none"] for label, values in choices(model).items()})
-    return model
-
-
 class SinglePath(Method):
     """For a method of your own, override `path`, and perhaps `after_step`, `defaults` and `searcher`.
 
@@ -72,7 +64,7 @@ class SinglePath(Method):
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
         super().__init__(space, context, options)
-        self.model = _supernet(space)
+        self.model = space.path_supernet()
         self.choices = choices(self.model)
         self.state: dict[str, Any] = {}
         self._part = context.part(0, _TRAINING_SHARE if context.clock.timed else 1, 0)
@@ -90,7 +82,7 @@ class SinglePath(Method):
     def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
         if options["recipe"] not in ("netcarve", "paper"):
             raise InputError(f"The recipe is {options['recipe']!r}, but must be netcarve or paper.")
-        model = _supernet(space)
+        model = space.path_supernet()
         if all(len(values) == 1 for values in choices(model).values()):
             raise InputError(
                 "The space has no choice to make. Put a LayerChoice in it, or train it with --arch default."
@@ -151,6 +143,7 @@ class SinglePath(Method):
         searcher = (context.searcher or self.searcher)(
             self.choices, context.seed, evaluations, space.feasible, space.canonical
         )
+        searcher.generation = max(searcher.generation, context.runtime.processes)
         race = self._race(min(_FINALISTS, max(3, evaluations // 30)))
 
         def enough() -> bool:
@@ -166,9 +159,11 @@ class SinglePath(Method):
                     self._pending = [space.canonical({label: space.typical()[label] for label in self.choices})]
                 if not self._pending:
                     break
-                laps = score(self._pending[0])
-                entry, whole = self._entry(self._pending[0]), race.finished(self._pending.pop(0))
-                context.supervisor.emit("candidate", **entry, loss=laps[-1].loss, dropped=not whole)
+                if self.options["evaluations"] or not context.clock.timed:
+                    del self._pending[evaluations - len(self._laps) :]
+                for path in score(self._pending):
+                    loss, whole = self._laps[path][-1].loss, race.finished(path)
+                    context.supervisor.emit("candidate", **self._entry(path), loss=loss, dropped=not whole)
                 context.supervisor.pause()
         best = ranked(race.scores())[0]
         self._front = scoring.front(

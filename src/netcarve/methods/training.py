@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from netcarve.data.batches import Batch
 from netcarve.engine import Events, create_supervised_trainer
+from netcarve.engine.placement import to_channels_last
 from netcarve.engine.snapshots import random_state, set_random_state
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
@@ -32,7 +33,7 @@ class Training:
 
     def __init__(self, model: nn.Module, context: Context, step: int = 0) -> None:
         self.context, self.step, self.device = context, step, context.train.device
-        self.model = model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = to_channels_last(model, self.device)
         self.optimizer = self._optimizer()
         self.trainer = create_supervised_trainer(model, self.optimizer, **self._trainer_options(), **self._fitting())
 

@@ -1,8 +1,9 @@
 """Search spaces and fixed networks."""
 
+from netcarve.models.capsules.network import CapsNet
 from netcarve.models.catalogue import genotype
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.networks import darts_network, darts_supernet
 from netcarve.models.spos import shufflenet
 
-__all__ = ["Genotype", "darts_network", "darts_supernet", "genotype", "shufflenet"]
+__all__ = ["CapsNet", "Genotype", "darts_network", "darts_supernet", "genotype", "shufflenet"]

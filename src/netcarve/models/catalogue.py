@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.errors import InputError
+from netcarve.models.capsules.space import PUBLISHED as CAPSNET
+from netcarve.models.capsules.space import CapsuleSpace
 from netcarve.models.darts import nni_files
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.published import PUBLISHED
@@ -18,8 +20,13 @@ from netcarve.models.spos import PUBLISHED as SPOS
 from netcarve.space import Architecture
 from netcarve.space.numbering import relabelled
 
-SPACES: dict[str, type[Space]] = {space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace)}
-NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()} | {"SPOS": SPOS}
+SPACES: dict[str, type[Space]] = {
+    space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace, CapsuleSpace)
+}
+NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()} | {
+    "SPOS": SPOS,
+    "CapsNet": CAPSNET,
+}
 _LARGEST_FILE = 100_000_000
 
 
@@ -29,6 +36,8 @@ def space_of(architecture: Values) -> type[Space]:
         return DartsSpace
     if len(set(LABELS) & set(relabelled(architecture, LABELS))) > len(LABELS) // 2:
         return ShuffleNetSpace
+    if {"primary.kinds", "routing.rounds"} & set(architecture):
+        return CapsuleSpace
     return ElasticSpace if {"stem.width", "stem.reduction", "stem.stride"} & set(architecture) else OwnSpace
 
 

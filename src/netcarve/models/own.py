@@ -55,6 +55,13 @@ class OwnSpace(Space):
             raise InputError(f"The space's factory must return an nn.Module, not a {type(model).__name__}.")
         return model.cpu()
 
+    def require_mixable(self, supernet: nn.Module) -> None:
+        check_space(supernet, self.task.input_shape, self.task.classes, mixed=True)
+
+    def keeps_labels(self, changes: Values) -> bool:
+        with torch.random.fork_rng(devices=[]):
+            return set(choices(self.supernet(**changes))) == set(choices(self._prototype))
+
     @functools.cached_property
     def _prototype(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):  # a resumed run builds it at another moment

@@ -27,6 +27,11 @@ class Space:
     for_search: tuple[str, ...] = ()  # those of them that mean nothing to a given network
     scales = True  # whether it sizes its networks to the limits
     published_for: Values = {}  # the input_shape and classes of its published networks
+    standardised = True  # whether its networks take pictures of mean 0 and deviation 1, or else in 0..1
+    scores = "logits"  # or "lengths", which are probabilities as they stand
+    method = "spos"  # the one that suits it
+    progressive_start: Values = {}  # the options of a first stage that later ones deepen
+    regular_steps = False  # whether the kernels ask for the same few blocks of memory at every step
 
     def __init__(self, task: Task, limits: Limits, options: Values | None = None) -> None:
         self.task, self.limits, self.options = task, limits, dict(options or {})
@@ -34,6 +39,17 @@ class Space:
     def supernet(self, **changes: Any) -> nn.Module:
         """`changes` are options."""
         raise NotImplementedError
+
+    def path_supernet(self) -> nn.Module:
+        """For a method that runs one path at a time."""
+        return self.supernet()
+
+    def require_mixable(self, supernet: nn.Module) -> None:
+        """May refuse a supernet whose candidates cannot be added up."""
+
+    def keeps_labels(self, changes: Values) -> bool:
+        """Whether a supernet with these options has the same choices."""
+        return True
 
     def network(self, architecture: Values) -> nn.Module:
         """Freshly initialised, with none of the settings that only a search needs."""
@@ -101,7 +117,7 @@ class Space:
 
 
 class ElasticSpace(Space):
-    name = "elastic"
+    name, method = "elastic", "carve"
 
     def supernet(self, **changes: Any) -> nn.Module:
         return elastic.build(self.task.input_shape, self.task.classes, scaling.options_around(self.typical()))

@@ -15,12 +15,13 @@ from netcarve.space.choice import Choice, LayerChoice
 from netcarve.space.layers import Elastic
 from netcarve.space.readers import interpreted
 from netcarve.space.values import Variable
+from netcarve.wrappers import unwrapped
 
 Options = Mapping[str, Sequence[Any]]
 
 
 def labelled(model: nn.Module) -> list[tuple[str, Choice]]:
-    return [(m.label or path or "root", m) for path, m in model.named_modules() if isinstance(m, Choice)]
+    return [(m.label or path or "root", m) for path, m in unwrapped(model).named_modules() if isinstance(m, Choice)]
 
 
 def choices(model: nn.Module) -> dict[str, tuple[Any, ...]]:
@@ -122,6 +123,7 @@ def extract(model: nn.Module, architecture: Mapping[str, Any] | None = None) -> 
     """
     # deepcopy takes whatever its memo holds for an object, so each choice turns into its plain form.
     memo: dict[int, Any] = {}
+    model = unwrapped(model)
     with selected(model, architecture):
         for module in live_modules(model):
             if isinstance(module, Choice) and isinstance(module.selection, torch.Tensor):

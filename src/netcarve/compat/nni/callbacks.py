@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from netcarve.engine.placement import wrappers
+from netcarve.engine.processes import team
 from netcarve.errors import InputError
 from netcarve.files import atomic
+from netcarve.wrappers import unwrapped
 
 
 class Callback:
@@ -55,5 +56,7 @@ class ArchitectureCheckpoint(_Checkpoint):
 
 class ModelCheckpoint(_Checkpoint):
     def on_epoch_end(self, epoch: int) -> None:
+        if not team().leads:
+            return
         with atomic(Path(self.checkpoint_dir, f"epoch_{epoch}.pth.tar")) as file:
-            torch.save(list(wrappers(self.model))[-1].state_dict(), file)
+            torch.save(unwrapped(self.model).state_dict(), file)

@@ -16,7 +16,7 @@ from netcarve.compat.nni.mutables import InputChoice, LayerChoice, Mutable
 from netcarve.compat.nni.mutator import Mutator
 from netcarve.compat.nni.random import RandomMutator
 from netcarve.compat.nni.trainer import Trainer, length, log, show_log
-from netcarve.engine import host, nested
+from netcarve.engine import host, nested, processes
 from netcarve.engine.placement import own_device
 from netcarve.errors import InputError
 from netcarve.files import write_json
@@ -157,7 +157,7 @@ class SPOSEvolution:
 
     def export_results(self, result: Sequence[dict[str, Any]]) -> None:
         """After each generation, the best so far go to checkpoints/GENERATION_RANK.json, as masks."""
-        for rank, candidate in enumerate(result):
+        for rank, candidate in enumerate(result if processes.team().leads else ()):
             masks = {key: [name == entry["_value"] for name in self._options[key]] for key, entry in candidate.items()}
             write_json(Path(os.fspath(self.checkpoint_dir), f"{self.epoch:03d}_{rank:03d}.json"), masks)
 
@@ -201,8 +201,9 @@ class SPOSEvolution:
         race = Race(model, [batch[0] for batch in calibration], validation, self.num_select, _CACHE)
 
         def score(generation: list[Architecture]) -> None:
-            for path in race.in_order(generation):
-                run(path)
+            pending = race.in_order(generation)
+            while pending:
+                run(pending)
             self.scores = race.scores()
 
         before = {module: module.direct for module in model.modules() if isinstance(module, Mutable)}

@@ -14,6 +14,7 @@ from netcarve.compat.nni.callbacks import Callback
 from netcarve.compat.nni.mutator import Mutator
 from netcarve.compat.nni.utils import AverageMeterGroup
 from netcarve.engine import Engine, create_supervised_evaluator, create_supervised_trainer, devices, host, nested
+from netcarve.engine.processes import team
 from netcarve.files import write_json
 from netcarve.kernels import accelerated
 
@@ -23,7 +24,7 @@ log = logging.getLogger(__package__)
 def show_log() -> None:
     """NNI prints its log unless the script has set logging up."""
     if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
+        log.setLevel(logging.INFO if team().leads else logging.WARNING)
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler(sys.stdout))
 
@@ -84,7 +85,9 @@ class Trainer:
         self.validate_one_epoch(-1)
 
     def export(self, file: str | os.PathLike[str]) -> None:
-        write_json(Path(file), dict(sorted(self.mutator.export().items())))
+        choices = dict(sorted(self.mutator.export().items()))
+        if team().leads:
+            write_json(Path(file), choices)
 
     def checkpoint(self) -> None:
         raise NotImplementedError(

@@ -80,7 +80,7 @@ class CarvePlanner(Planner):
             evaluated = min(FINAL_CALIBRATION, pictures) + len(data.validation) + len(data.test)
             reserve = 1.2 + 0.6 * evaluated / speed
             require_time(seconds, stopwatch.spent + reserve, max(1, 5 * batch / speed))
-            samples = speed * (seconds - stopwatch.spent - reserve)
+            samples = runtime.processes * speed * (seconds - stopwatch.spent - reserve)
         steps = max(1, math.ceil(samples / batch))
 
         least_scoring = carve.FEWEST * cost_in_pictures(pictures, len(data.validation))

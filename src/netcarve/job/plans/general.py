@@ -79,6 +79,9 @@ class GeneralPlanner(Planner):
         family = reversed(self.method.__mro__) if self.method else ()
         return {key: value for kind in family for key, value in vars(kind).get("defaults", {}).items()}
 
+    def statistics(self, data: Dataset) -> tuple[list[float], list[float]]:
+        return data.statistics() if self.space_class.standardised else ([0.0] * data.shape[0], [1.0] * data.shape[0])
+
     def space(self, settings: Settings) -> Space:
         return self._space(settings.data.task, settings.limits, settings.space_options)
 
@@ -118,7 +121,7 @@ class GeneralPlanner(Planner):
             samples = speed * (seconds - stopwatch.spent)
         if self.method and not issubclass(self.method, SinglePath):  # all candidates run, and steps are few
             most = 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256
-            batch = min(sizing.batch_size(pictures, samples, facts.task, runtime), most)
+            batch = min(sizing.batch_size(pictures, samples, facts.task, runtime), most * runtime.processes)
         else:
             batch = sizing.batch_size(pictures, _DEEP * samples, facts.task, runtime)
         settings = dataclasses.replace(settings, recipe=Recipe(batch, 1, Augmentation()))
@@ -137,7 +140,7 @@ class GeneralPlanner(Planner):
             require_time(
                 seconds, stopwatch.spent + reserve, max(searching / (share or 1), 5 * batch / speed / (1 - share))
             )
-            samples = speed * (seconds - stopwatch.spent - reserve)
+            samples = runtime.processes * speed * (seconds - stopwatch.spent - reserve)
         recipe = Recipe(
             batch, max(1, math.ceil(samples / batch)), self.augmentation(data, (1 - share) * samples / pictures)
         )
@@ -163,6 +166,7 @@ class GeneralPlanner(Planner):
         while True:
             space, architecture = self.space(settings), self._network(settings)
             speed = size / resources.seconds_per_pass(space.network(architecture), train, size, settings.runtime, True)
+            speed *= settings.runtime.processes
             lacking = speed * seconds / sizing.enough_pictures(len(train))
             macs, floor = space.cost(architecture).macs, sizing.default_macs(task) / 4
             if lacking >= 0.5 or macs <= floor or isinstance(self.request.arch, dict) or not space.scales:
@@ -191,7 +195,7 @@ class GeneralPlanner(Planner):
                 resources.seconds_per_pass(net, train, size, settings.runtime, True)
                 for net in self._supernets(settings)
             ]
-            return len(times) * max(times) * settings.recipe.batch_size / size
+            return len(times) * max(times) * settings.runtime.share(settings.recipe.batch_size) / size
 
         step = least(settings) * self.method.passes(options)
         if step * _ENOUGH_STEPS > seconds and (lighter := self.space(settings).lighter()):

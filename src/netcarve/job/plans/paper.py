@@ -92,7 +92,8 @@ class PaperPlanner(GeneralPlanner):
         if not self._like_cifar(data):
             departures.append("the data is not CIFAR, so it is normalised by its own mean and deviation")
         if (piece := settings.heaviest.micro_batch) < options["batch_size"]:
-            departures.append(f"to fit the memory, batch norm sees {piece} pictures at a time in the heaviest stage")
+            why = "to fit the memory" if piece < runtime.share(options["batch_size"]) else "on several devices"
+            departures.append(f"{why}, batch norm sees {piece} pictures at a time in the heaviest stage")
         settings.notes.extend(f"Departure from the authors: {text}." for text in departures)
         return settings
 

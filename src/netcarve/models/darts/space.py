@@ -14,6 +14,7 @@ from netcarve.models.darts.operations import NONE, SKIP, STANDARD, kind_and_kern
 from netcarve.models.elastic import shrunk
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, Cost, choices
+from netcarve.space.paths import narrow
 from netcarve.units import format_count
 
 _PUBLISHED_SIZE = {"cifar": (36, 20), "strided": (36, 20), "imagenet": (48, 14)}  # channels and layers
@@ -63,13 +64,20 @@ def network_cost(genotype: Genotype, input_shape: Sequence[int], classes: int, s
 class DartsSpace(Space):
     """`channels` and `layers` are the supernet's or, where a genotype is given, its network's."""
 
-    name = "darts"
+    name, method, regular_steps = "darts", "pdarts", True
+    progressive_start: Values = {"layers": 5}
     for_search = ("operations", "nodes", "partial")
     published_for: Values = {"input_shape": [3, 32, 32], "classes": 10}
     defaults: Values = {"channels": 16, "layers": 8, "operations": STANDARD, "nodes": 4, "partial": 1}
 
     def supernet(self, **changes: Any) -> nn.Module:
         return networks.darts_supernet(self.task.input_shape, self.task.classes, **self.options | changes)
+
+    def path_supernet(self) -> nn.Module:
+        """A node drops its edges itself, and no genotype has `none`."""
+        model = self.supernet()
+        narrow(model, {label: [value for value in values if value != NONE] for label, values in choices(model).items()})
+        return model
 
     def network(self, architecture: Values, auxiliary: bool = False) -> networks.CellNetwork:
         size, task = {key: architecture[key] for key in _SIZE}, self.task

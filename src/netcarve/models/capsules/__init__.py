@@ -1,0 +1,1 @@
+"""Capsule networks (Sabour, Frosst and Hinton, 2017), and a space of them."""
