@@ -1,9 +1,9 @@
 """Training speed of two single-thread processes against one, and what they send each other.
 
-    python benchmarks/processes.py DATA [--macs 17e6] [--epochs 1] [--rounds 3] [--device cpu]
+    python benchmarks/processes.py DATA [--macs 17e6] [--epochs 10] [--steps 200] [--rounds 3] [--device cpu]
 
-Both train the default network at the same global batch. The time is that of the whole training phase, with its
-batches, updates, progress scores and checkpoints.
+Both run `netcarve train --arch default` at the same global batch, and are stopped after some steps. Those steps are
+timed whole, with their batches, updates, progress scores and checkpoints.
 """
 
 import argparse
@@ -16,15 +16,24 @@ from pathlib import Path
 from measuring import measure
 
 RUN = """
-import sys, netcarve
+import contextlib, sys, time, netcarve
 from netcarve.engine.processes import Team
-sent, add_up = [], Team.add_up
-Team.add_up = lambda self, flat: sent.append(flat.nbytes) or add_up(self, flat)
-data, macs, epochs, device, count, out = sys.argv[1:]
-netcarve.train(
-    data, "default", max_macs=macs, epochs=int(epochs), device=device, devices=int(count), out=out, progress=False
-)
-print(sum(sent))
+from netcarve.job.supervisor import RunSupervisor
+
+data, macs, epochs, steps, device, count, out = sys.argv[1:]
+sent, ends, add_up, pause = [0], [], Team.add_up, RunSupervisor.pause
+
+def timed(self):
+    ends.append(time.perf_counter())
+    if len(ends) > int(steps):
+        self.stop.set()
+    pause(self)
+
+Team.add_up, RunSupervisor.pause = lambda self, flat: sent.append(flat.nbytes) or add_up(self, flat), timed
+with contextlib.suppress(KeyboardInterrupt):
+    given = {"max_macs": macs, "epochs": int(epochs), "device": device, "devices": int(count), "out": out}
+    netcarve.train(data, "default", progress=False, **given)
+print((ends[-1] - ends[0]) / (len(ends) - 1), sum(sent) / len(ends))
 """
 
 
@@ -32,7 +41,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--macs", default="17e6")
-    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
@@ -41,15 +51,11 @@ def main() -> None:
     for _ in range(args.rounds):
         for count, found in speeds.items():
             with tempfile.TemporaryDirectory() as out:
-                sent = int(measure("-c", RUN, args.data, args.macs, args.epochs, args.device, count, out).output)
-                events = map(json.loads, Path(out, "events.jsonl").read_text().splitlines())
-                began = {event["phase"]: event["seconds"] for event in events if event["event"] == "phase"}
-                recipe = json.loads(Path(out, "settings.json").read_text())["recipe"]
-            steps, batch = recipe["steps"], recipe["batch_size"]
-            found.append(steps * batch / (began["export"] - began["train"]))
-            print(
-                f"{count}: {found[-1]:,.0f} pictures/s at batch {batch}, {sent / steps / 1e6:.2f} MB a step", flush=True
-            )
+                done = measure("-c", RUN, args.data, args.macs, args.epochs, args.steps, args.device, count, out)
+                batch = json.loads(Path(out, "settings.json").read_text())["recipe"]["batch_size"]
+            seconds, sent = map(float, done.output.split())
+            found.append(batch / seconds)
+            print(f"{count}: {found[-1]:,.0f} pictures/s at batch {batch}, {sent / 1e6:.2f} MB a step", flush=True)
     print(f"ratio of the medians: {statistics.median(speeds[2]) / statistics.median(speeds[1]):.2f}x")
 
 

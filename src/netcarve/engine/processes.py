@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -162,8 +163,20 @@ def team() -> Team:
         _teams.clear()
         size = distributed.get_world_size()
         hosts = distributed.new_group(backend="gloo", timeout=patience()) if size > 1 else None
+        _calm_gloo()
         _teams[world] = Team(distributed.get_rank(), size, hosts)
     return _teams[world]
+
+
+def _calm_gloo() -> None:
+    """On Linux, keep gloo's socket threads from taking a core as they wake.
+
+    With every core busy, one displaces the thread whose lock it then spins on, and a message takes three times as long.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name.read_bytes().startswith(b"gloo_tcp"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def join(**where: Any) -> None:
