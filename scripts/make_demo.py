@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from netcarve.data.dataset import Wanted
-from netcarve.data.sources import KNOWN, read_source
+from netcarve.data.known import DEMO
+from netcarve.data.sources import read_source
 
 CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 PER_CLASS = {"train": 400, "test": 100}
@@ -27,7 +28,7 @@ def main() -> None:
         part = parts[split]
         rows = np.sort(np.concatenate([np.flatnonzero(part.labels == c)[:count] for c in range(len(CLASSES))]))
         arrays |= {f"x_{split}": part.images[rows, :, :, 0], f"y_{split}": part.labels[rows].astype(np.uint8)}
-    with zipfile.ZipFile(KNOWN["demo"], "w") as archive:
+    with zipfile.ZipFile(DEMO, "w") as archive:
         for name, array in arrays.items():  # ZipInfo's fixed date makes the file repeatable
             np.save(content := io.BytesIO(), array)
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), content.getvalue(), zipfile.ZIP_DEFLATED, 9)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import netcarve
 from netcarve.engine import create_supervised_trainer
 from netcarve.job import usage
+from netcarve.job.accuracy import as_input
 from netcarve.kernels.wide import toom_cook
 from netcarve.methods.scoring import judge, mean
 from netcarve.models import CapsNet
@@ -159,9 +160,7 @@ def test_a_search_learns_by_that_loss_and_draws_its_reconstructions(shapes_npz):
     assert abs(given_.mean() - made.mean()) < 35  # an untrained decoder gives 128 everywhere
     Image.fromarray(shapes(1, seed=9)[0][0, ..., 0]).save("new.png")
     (answer,) = usage.predict(run, ["new.png"], "cpu")
-    assert answer["probability"] == pytest.approx(
-        run.model(usage.as_input(shapes(1, seed=9)[0])).max().item(), abs=1e-3
-    )
+    assert answer["probability"] == pytest.approx(run.model(as_input(shapes(1, seed=9)[0])).max().item(), abs=1e-3)
 
 
 def test_the_published_network_trains_from_the_command_line(tmp_path):

@@ -20,7 +20,7 @@ def run_examples(page):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", ["darts.md", "engine.md", "spaces.md", "usage.md"])
+@pytest.mark.parametrize("page", ["capsnet.md", "darts.md", "engine.md", "spaces.md", "usage.md"])
 def test_a_pages_examples_run_as_one_script(page):
     assert run_examples(page)
 

@@ -15,7 +15,7 @@ Place = str | os.PathLike[str]
 
 
 def search(
-    data: Place,
+    data: Any,
     *,
     method: str | type | None = None,
     space: Any = None,
@@ -27,7 +27,11 @@ def search(
     max_macs: str | float | None = None,
     max_params: str | float | None = None,
     image_size: str | int | tuple[int, int] | None = None,
+    resize: str = "stretch",
     augment: str = "auto",
+    group: str | None = None,
+    metric: str = "auto",
+    pretrained: Place | bool | None = "auto",
     seed: int = 0,
     device: Any = "auto",
     devices: int | None = None,
@@ -41,6 +45,7 @@ def search(
 
     The arguments are the flags of `netcarve search`, and `options` is its --set. `space` may also be a module with
     choices in it or a factory of one, and `method` and `searcher` may be classes.
+    `data` may also be (pictures, labels), a Dataset, or a dict from the splits' names to those.
     Amounts may be text ("10m", "15M", "4GB") or numbers
     (seconds, counts, bytes). Bad input raises `netcarve.InputError`.
     """
@@ -48,7 +53,7 @@ def search(
 
 
 def train(
-    data: Place,
+    data: Any,
     arch: Place | Mapping[str, Any] | tuple,
     *,
     space: Any = None,
@@ -59,7 +64,11 @@ def train(
     max_macs: str | float | None = None,
     max_params: str | float | None = None,
     image_size: str | int | tuple[int, int] | None = None,
+    resize: str = "stretch",
     augment: str = "auto",
+    group: str | None = None,
+    metric: str = "auto",
+    pretrained: Place | bool | None = "auto",
     seed: int = 0,
     device: Any = "auto",
     devices: int | None = None,
@@ -69,7 +78,7 @@ def train(
     audit: bool = False,
     progress: bool = True,
 ) -> Run:
-    """Train one network from scratch and export it.
+    """Train one network and export it.
 
     `arch` is an `Architecture`, its file, a run folder, a genotype, a published name such as "PDARTS", or
     "default" for a sound network scaled to the limits. The other arguments are those of `search`.
@@ -85,7 +94,7 @@ def _start(out: Place | None, resume: str | None, overwrite: bool, audit: bool, 
 def resume(
     run: Place,
     *,
-    data: Place | None = None,
+    data: Any = None,
     space: Any = None,
     method: type | None = None,
     searcher: type | None = None,
@@ -97,7 +106,7 @@ def resume(
 ) -> Run:
     """Carry on an interrupted run. `data` is its data's new place, if that has moved.
 
-    A space, method or searcher that the run was given as a Python object must be given again.
+    Data, a space, a method or a searcher that the run was given as a Python object must be given again.
     """
     with showing_progress(progress) as listener:
         return Job(listener, audit).resume(

@@ -58,7 +58,11 @@ def search(
     max_macs: o.MaxMacs = None,
     max_params: o.MaxParams = None,
     image_size: o.ImageSize = None,
+    resize: o.Resize = "stretch",
     augment: o.Augment = "auto",
+    group: o.Group = None,
+    metric: o.Metric = "auto",
+    pretrained: o.Pretrained = "auto",
     seed: o.Seed = 0,
     device: o.Device = "auto",
     devices: o.Devices = None,
@@ -88,7 +92,11 @@ def train(
     max_macs: o.MaxMacs = None,
     max_params: o.MaxParams = None,
     image_size: o.ImageSize = None,
+    resize: o.Resize = "stretch",
     augment: o.Augment = "auto",
+    group: o.Group = None,
+    metric: o.Metric = "auto",
+    pretrained: o.Pretrained = "auto",
     seed: o.Seed = 0,
     device: o.Device = "auto",
     devices: o.Devices = None,
@@ -97,7 +105,7 @@ def train(
     overwrite: o.Overwrite = False,
     audit: o.Audit = False,
 ) -> None:
-    """Train one given network from scratch and export it."""
+    """Train one given network and export it."""
     _start(**locals())
 
 
@@ -128,13 +136,15 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Measure a run's model on labelled data."""
+    from netcarve.display import summaries
+    from netcarve.display.loading import showing_loading
     from netcarve.job import usage
     from netcarve.job.run import Run
 
-    found = usage.evaluate(Run(run), data, split, device)
+    with showing_loading() as progress:
+        found = usage.evaluate(Run(run), data, split, device, progress)
     show((f"Warning: {warning}" for warning in found["warnings"]), sys.stderr)
-    line = f"Accuracy {found['accuracy']:.2%} on {found['samples']:,} pictures (split: {found['split']})."
-    print(json.dumps(found) if as_json else line)
+    show([json.dumps(found)] if as_json else summaries.evaluation(found))
 
 
 @app.command()
@@ -168,13 +178,16 @@ def predict(
 @app.command()
 def inspect(
     target: Annotated[str, typer.Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder, or what --arch takes.")],
+    group: o.Group = None,
     as_json: o.Json = False,
 ) -> None:
     """Show what netcarve sees in data, a run or an architecture."""
     from netcarve.display import summaries
+    from netcarve.display.loading import showing_loading
     from netcarve.job import inspection
 
-    facts = inspection.inspect(target)
+    with showing_loading() as progress:
+        facts = inspection.inspect(target, group, progress)
     show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.inspected(facts, target))
 
 

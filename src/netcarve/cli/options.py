@@ -5,7 +5,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 Data = Annotated[
-    str, Argument(metavar="DATA", help="A folder of class folders, IDX or CIFAR files, an .npz file, or 'demo'.")
+    str,
+    Argument(
+        metavar="DATA", help="Class folders, a CSV of labels, an archive, arrays, or a name such as demo or cifar10."
+    ),
 ]
 RunPath = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")]
@@ -14,6 +17,14 @@ Epochs = Annotated[int | None, Option(metavar="N", help="Epochs in place of --ti
 MaxMacs = Annotated[str | None, Option(metavar="15M", help="Hard limit on multiply-accumulates per picture.")]
 MaxParams = Annotated[str | None, Option(metavar="200k", help="Hard limit on parameters.")]
 ImageSize = Annotated[str | None, Option(metavar="N|HxW", help="Resize the pictures to this.")]
+Resize = Annotated[str, Option(metavar="HOW", help="stretch or pad the whole frame, or crop its middle.")]
+Group = Annotated[
+    str | None, Option(metavar="COLUMN|REGEX", help="Keeps the shots of one object on one side of every split.")
+]
+Metric = Annotated[str, Option(metavar="NAME", help="accuracy, or balanced. auto is balanced if the classes are not.")]
+Pretrained = Annotated[
+    str, Option(metavar="NAME", help="resnet18, resnet50, a timm repository, a path, or none. auto: for few photos.")
+]
 Augment = Annotated[str, Option(metavar="KINDS", help="auto, none, or some of mirror,shift,erase.")]
 Seed = Annotated[int, Option(metavar="N", help="Decides the splits, the weights and the search.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:1 or mps.")]
@@ -23,9 +34,12 @@ Resume = Annotated[str | None, Option(metavar="auto", help="Carry on the run in 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is in --out.")]
 Audit = Annotated[bool, Option("--audit", help="List a few steps' operations, device copies and waits.")]
 Method = Annotated[
-    str | None, Option(metavar="NAME", help="carve (the default), spos, darts, pcdarts, pdarts or FILE.py:CLASS.")
+    str | None,
+    Option(metavar="NAME", help="carve (the default), transfer, spos, darts, pcdarts, pdarts or FILE.py:CLASS."),
 ]
-Space = Annotated[str | None, Option(metavar="NAME", help="elastic, shufflenet, darts, capsnet or FILE.py:FACTORY.")]
+Space = Annotated[
+    str | None, Option(metavar="NAME", help="elastic, shufflenet, darts, capsnet, resnet or FILE.py:FACTORY.")
+]
 Searcher = Annotated[
     str | None, Option(metavar="NAME", help="For spos: generations, evolution, random or FILE.py:CLASS.")
 ]

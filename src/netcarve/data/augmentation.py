@@ -12,6 +12,7 @@ from netcarve.errors import InputError
 
 KINDS = ("mirror", "shift", "erase")
 ERASED_SIDE = 0.4
+_LOSS, _GLYPH_LOSS = 0.4, 0.05  # of the judge's skill, that mirroring may cost
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,24 @@ def survives_mirroring(data: Dataset) -> bool:
         return float((labels[likeness.argmax(1)] == labels).float().mean()) - chance
 
     upright = skill(small)
-    return upright - skill(small.flip(3)) <= max(0.4 * upright, 1 / math.sqrt(len(some)))
+    bearable = _GLYPH_LOSS if _look_like_glyphs(pixels) else _LOSS
+    return upright - skill(small.flip(3)) <= max(bearable * upright, 1 / math.sqrt(len(some)))
+
+
+def _look_like_glyphs(pixels: torch.Tensor) -> bool:
+    """Thin strokes on a plain ground. Many of those are symmetric, so mirroring harms less of them than it seems to."""
+    gray = F.adaptive_avg_pool2d(pixels[:200].float().mean(1, keepdim=True), min(32, *pixels.shape[2:]))
+    contrast = (gray - gray.flatten(1).median(1).values.view(-1, 1, 1, 1)).abs()
+    ink = contrast > 0.3 * contrast.amax((2, 3), keepdim=True)
+    return bool(ink.float().mean() < 0.3)
+
+
+def are_photographs(sample: np.ndarray) -> bool:
+    """Of N x 32 x 32 x 3 bytes: whether most have many colours, and change smoothly from one pixel to the next."""
+
+    def is_one(picture: np.ndarray) -> bool:
+        values = picture.astype(np.float32)
+        is_smooth = np.diff(values, axis=1).var() < values.var((0, 1)).mean()
+        return is_smooth and len(np.unique(picture.reshape(-1, 3), axis=0)) > 256
+
+    return len(sample) > 0 and 2 * sum(map(is_one, sample)) > len(sample)

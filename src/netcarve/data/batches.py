@@ -1,4 +1,4 @@
-"""Batches, made whole from pictures that stay resident as bytes."""
+"""Batches, made whole from pictures that are kept as bytes."""
 
 import copy
 import functools
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from netcarve.data.augmentation import ERASED_SIDE, Augmentation
 from netcarve.data.dataset import Split
+from netcarve.data.stores import Mapped
 
 Batch = tuple[Tensor, Tensor]
 
@@ -26,8 +27,8 @@ class Feed:
         self, split: Split, device: torch.device, mean: Sequence[float], std: Sequence[float], resident: bool
     ) -> None:
         self.split, self.device = split, device
-        self._store = torch.from_numpy(split.store)
-        if resident and device.type != "cpu":
+        self._store = None if isinstance(split.store, Mapped) else torch.from_numpy(split.store)
+        if resident and device.type != "cpu" and self._store is not None:
             self._store = torch.from_numpy(split.pixels()).to(device)
             self.split = Split(split.store, np.arange(len(split)), split.labels)
         # Whole rows of factors, because a loop along three channels cannot be vectorised.
@@ -46,6 +47,21 @@ class Feed:
         """At most `count` pictures, the same every time."""
         return self._of(self.split.some(count))
 
+    def balanced(self) -> "Feed":
+        """One in which all classes come equally often."""
+        return self._of(self.split.balanced())
+
+    def _rows(self, positions: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """A tensor that has these pictures, and their rows in it."""
+        rows = self.split.rows[positions]
+        if self._store is None:
+            return torch.from_numpy(self.split.store[rows]), np.arange(len(rows))
+        return self._store, rows
+
+    def _prefetch(self, positions: np.ndarray) -> None:
+        if isinstance(self.split.store, Mapped):
+            self.split.store.prefetch(self.split.rows[positions])
+
     def _of(self, split: Split) -> "Feed":
         part = copy.copy(self)
         part.split = split
@@ -60,12 +76,13 @@ class Feed:
         return lines.float().mul_(self._scale).add_(self._offset)
 
     def _pictures(self, lines: Tensor) -> Tensor:
-        return lines.view(-1, *self._store.shape[1:]).permute(0, 3, 1, 2)
+        return lines.view(-1, *self.split.store.shape[1:]).permute(0, 3, 1, 2)
 
     def plain(self, positions: np.ndarray) -> Batch:
-        plan = torch.from_numpy(np.stack([self.split.rows[positions], self.split.labels[positions]]))
+        store, rows = self._rows(positions)
+        plan = torch.from_numpy(np.stack([rows, self.split.labels[positions]]))
         sent = self._upload(plan)
-        pixels = self._upload(self._store.index_select(0, (plan if self._store.is_cpu else sent)[0]))
+        pixels = self._upload(store.index_select(0, (plan if store.is_cpu else sent)[0]))
         return self._pictures(self._normalise(pixels.flatten(2))), sent[1]
 
     def in_order(self, size: int) -> Iterator[Batch]:
@@ -84,6 +101,7 @@ class Feed:
         for step in itertools.count(first_step):
             epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
             positions = np.concatenate([order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)])
+            self._prefetch(order(epochs[-1])[places[-1] + 1 : places[-1] + 1 + size])
             # Mirroring a picture in every other epoch shows more variety than tossing a coin (Jordan, 2024).
             mirrored = (starts_mirrored[positions] + epochs) % 2 * augmentation.mirror
             yield self._augmented(positions, mirrored, augmentation, np.random.default_rng([seed, 4, step]))
@@ -97,6 +115,7 @@ class Feed:
         lap, index = divmod(index, count := self.batches_per_epoch(size))
         order = np.random.default_rng([*seed, 6, epoch, lap]).permutation(len(self))
         positions = order[index * size : (index + 1) * size if index + 1 < count else None]
+        self._prefetch(order[(index + 1) * size : (index + 2) * size])
         random = np.random.default_rng([*seed, 7, epoch, lap, index])
         return self._augmented(
             positions, random.integers(2, size=len(positions)) * augmentation.mirror, augmentation, random
@@ -105,7 +124,8 @@ class Feed:
     def _augmented(
         self, positions: np.ndarray, mirrored: np.ndarray, augmentation: Augmentation, random: np.random.Generator
     ) -> Batch:
-        count, (_, height, width, channels) = len(positions), self._store.shape
+        store, stored = self._rows(positions)
+        count, (_, height, width, channels) = len(positions), store.shape
         erased = random.random((count, 1)) < augmentation.erase
 
         def shifted(side: int) -> np.ndarray:
@@ -122,7 +142,7 @@ class Feed:
 
         down, across = shifted(height), shifted(width)
         across = np.where(mirrored[:, None], across[:, ::-1], across)
-        lines = self.split.rows[positions, None] * height + reflected(down)
+        lines = stored[:, None] * height + reflected(down)
         columns = (reflected(across)[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
         parts = [self.split.labels[positions, None], lines, columns]
         if augmentation.classic:
@@ -133,8 +153,8 @@ class Feed:
         labels, sent_lines, sent_columns, *edges = plan.split([part.shape[1] for part in parts], 1)
         masks = [rows.float()[:, :, None] * along.float()[:, None] for rows, along in zip(edges[::2], edges[1::2])]
 
-        wanted = torch.from_numpy(lines) if self._store.is_cpu else sent_lines
-        pixels = self._upload(self._store.view(-1, width * channels).index_select(0, wanted.flatten()))
+        wanted = torch.from_numpy(lines) if store.is_cpu else sent_lines
+        pixels = self._upload(store.view(-1, width * channels).index_select(0, wanted.flatten()))
         pixels = pixels.view(count, height, -1).gather(2, sent_columns[:, None].expand(-1, height, -1))
         x = self._normalise(masks.pop(0).mul_(pixels) if augmentation.classic else pixels)
         if masks:

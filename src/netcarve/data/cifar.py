@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netcarve.data.arrays import to_parts
+from netcarve.data.arrays import to_source
 from netcarve.data.dataset import Source, Wanted
 from netcarve.data.pickles import read_table, text
 from netcarve.errors import InputError
@@ -30,7 +30,7 @@ def read_cifar(files: list[Path], wanted: Wanted) -> Source:
         names = _listed_names(folder, hundred) if binary else _pickled_names(folder, hundred)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return Source(f"CIFAR {'binary' if binary else 'Python'} files", to_parts(pairs, names or None, wanted, folder))
+    return to_source(f"CIFAR {'binary' if binary else 'Python'} files", pairs, names or None, wanted, folder)
 
 
 def _listed_names(folder: Path, hundred: bool) -> list[str]:

@@ -1,12 +1,17 @@
 """Data as read, and data as split for a run."""
 
+import functools
 import hashlib
+import math
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
+from netcarve.data.stores import Store, digests
 from netcarve.errors import InputError
 from netcarve.units import format_bytes
 
@@ -17,7 +22,72 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing", "t10k"], "test"),
 }
 MAX_CLASSES = 10_000
+_MOST_GROWTH = 20  # of a split, by balancing
 Shape = tuple[int, int, int]  # channels, height, width
+
+
+Progress = Callable[[str, float], None]  # what is being done, and the share of it that is
+RESIZES = ("stretch", "pad", "crop")
+_KEPT_AREA, _SHRUNK_AREA = 128 * 128, 64 * 64
+
+
+def split_in(name: str) -> str | None:
+    """The split that a word of a name stands for, as in seg_train or test-00001."""
+    return next((SPLIT_NAMES[word] for word in re.split(r"[\W_]+", name.lower()) if word in SPLIT_NAMES), None)
+
+
+def paced(show: Progress) -> Progress:
+    """At most four times a second, and not at all for what is quickly done."""
+    last = time.monotonic()
+
+    def progress(doing: str, fraction: float) -> None:
+        nonlocal last
+        if time.monotonic() - last >= 0.25:
+            last = time.monotonic()
+            show(doing, fraction)
+
+    return progress
+
+
+def imbalance(labels: np.ndarray) -> float:
+    """How many times as large the largest class is as the smallest."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return float(counts.max() / counts.min())
+
+
+def some_of(total: int, count: int) -> np.ndarray:
+    """At most `count` positions, drawn the same way every time."""
+    return np.random.default_rng(0).permutation(total)[:count]
+
+
+@dataclass(frozen=True)
+class Glance:
+    """What is known of the training pictures before they are decoded."""
+
+    SAMPLE: ClassVar = 24
+    count: int
+    classes: int
+    channels: int
+    sizes: dict[str, list[int]]  # the "smallest", "median" and "largest" height and width
+    sample: Callable[[int], np.ndarray]  # a few of them, as RGB squares of a side
+
+    @staticmethod
+    def of(shapes: np.ndarray, classes: int, sample: Callable[[int], np.ndarray], count: int = 0) -> "Glance":
+        ordered = np.sort(shapes[:, 1:], 0)[[0, (len(shapes) - 1) // 2, -1]].tolist()
+        sizes = dict(zip(("smallest", "median", "largest"), ordered))
+        return Glance(count or len(shapes), classes, int(shapes[:, 0].max()), sizes, sample)
+
+    def shrunk(self, area: float) -> tuple[int, int]:
+        """The median size, or its proportions within an area."""
+        height, width = self.sizes["median"]
+        scale = min(1, math.sqrt(area / (height * width)))
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+    @property
+    def usual_size(self) -> tuple[int, int]:
+        """Small pictures of one size stay as they are."""
+        stays = self.sizes["smallest"] == self.sizes["largest"] and math.prod(self.sizes["median"]) <= _KEPT_AREA
+        return self.shrunk(_KEPT_AREA if stays else _SHRUNK_AREA)
 
 
 @dataclass(frozen=True)
@@ -26,15 +96,37 @@ class Wanted:
 
     size: tuple[int, int] | None = None
     channels: int | None = None
+    resize: str = RESIZES[0]
+    group: str | None = None  # a column to read, if there is one of this name
     max_bytes: int | None = None
-    vet: Callable[[Shape, int], None] | None = None  # may refuse a shape and a count of classes, before slow decoding
+    threads: int = 1
+    choose: Callable[[Glance], Shape] | None = None  # in place of size and channels. It may refuse the data.
+    progress: Progress = lambda doing, fraction: None
+
+    def shape_for(self, glance: Glance) -> Shape:
+        if self.choose:
+            return self.choose(glance)
+        return self.channels or glance.channels, *(self.size or glance.usual_size)
+
+    def has_room(self, needed: int) -> bool:
+        """Whether pictures may stay in memory, and leave enough of it to train in."""
+        return self.max_bytes is None or needed <= self.max_bytes / 4
 
     def require_room(self, needed: int) -> None:
+        """For a file that can only be read whole."""
         if self.max_bytes is not None and needed > self.max_bytes:
             raise InputError(
                 f"The pictures need {format_bytes(needed)} of memory, but only "
                 f"{format_bytes(max(self.max_bytes, 0))} is left for them. Allow more with --memory, "
-                "or use a smaller --image-size or fewer pictures."
+                "or store them as .npy, Parquet or picture files, which are read a piece at a time."
+            )
+
+    @staticmethod
+    def require_few(classes: int) -> None:
+        if classes > MAX_CLASSES:
+            raise InputError(
+                f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the data has {classes:,}. Check that the "
+                "labels are classes, and not names or measurements."
             )
 
 
@@ -42,9 +134,16 @@ class Wanted:
 class Part:
     """One split as it was stored. Its labels index its own class names."""
 
-    images: np.ndarray  # N x H x W x C, uint8
+    images: Store  # N x H x W x C, uint8
     labels: np.ndarray
     names: Sequence[str]
+    files: Sequence[str] | None = None
+    groups: Sequence[str | None] | None = None
+    known_digests: np.ndarray | None = None
+
+    @functools.cached_property
+    def digests(self) -> np.ndarray:
+        return digests(self.images) if self.known_digests is None else self.known_digests
 
 
 @dataclass
@@ -52,13 +151,15 @@ class Source:
     layout: str
     parts: dict[str, Part]  # data without splits is all "train"
     warnings: list[str] = field(default_factory=list)
+    sizes: dict[str, list[int]] = field(default_factory=dict)  # as in `Glance`
+    skipped: list[str] = field(default_factory=list)  # each unreadable picture, with the cause
 
 
 @dataclass(frozen=True)
 class Split:
     """Some rows of a store of pictures, which splits share so that none is copied."""
 
-    store: np.ndarray
+    store: Store
     rows: np.ndarray
     labels: np.ndarray
 
@@ -70,7 +171,14 @@ class Split:
 
     def some(self, count: int) -> "Split":
         """At most `count` pictures, drawn the same way every time."""
-        return self.take(np.random.default_rng(0).permutation(len(self))[:count])
+        return self.take(some_of(len(self), count))
+
+    def balanced(self) -> "Split":
+        """The pictures of the smaller classes repeat until each class has as many."""
+        members = np.split(np.argsort(self.labels, kind="stable"), np.cumsum(np.bincount(self.labels))[:-1])
+        members = [rows for rows in members if len(rows)]
+        each = min(max(map(len, members)), _MOST_GROWTH * len(self) // len(members))
+        return self.take(np.concatenate([np.resize(rows, max(each, len(rows))) for rows in members]))
 
     def pixels(self) -> np.ndarray:
         return self.store[self.rows]
@@ -95,7 +203,7 @@ class Dataset:
 
     def statistics(self) -> tuple[list[float], list[float]]:
         """Each channel's mean and deviation in the training split, on a scale of 0 to 1."""
-        pixels = self.train.some(max(16, 4_000_000 // self.train.store[0].size)).pixels()
+        pixels = self.train.some(max(16, 4_000_000 // math.prod(self.shape))).pixels()
         levels, means, deviations = np.arange(256) / 255, [], []
         for channel in range(self.shape[0]):
             shares = np.bincount(pixels[..., channel].ravel(), minlength=256) / pixels[..., channel].size
@@ -109,7 +217,8 @@ def fingerprint(source: Source) -> str:
     digest = hashlib.sha256()
     for name, part in sorted(source.parts.items()):
         digest.update(ascii((name, part.images.shape, list(part.names))).encode())
-        digest.update(part.images.data)
+        digest.update(part.digests.astype("<i8").tobytes())
+        digest.update(ascii(part.groups).encode())
         digest.update(part.labels.astype("<i8").tobytes())
     return digest.hexdigest()
 

@@ -2,153 +2,128 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from netcarve.data import pictures
-from netcarve.data.dataset import SPLIT_NAMES, Part, Shape, Source, Wanted, listing, natural_order
+from netcarve.data.dataset import SPLIT_NAMES, listing, natural_order, split_in
+from netcarve.data.decoding import Item
 from netcarve.errors import InputError
 
-_STRAYS = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
-_CHUNK = 64
+OF_LABELS = ("labels", "annotations", "meta", "metadata", "csv", "splits")  # folders that lie beside the pictures
+_STRAYS = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
+
+
+def _scan(folder: Path) -> list[os.DirEntry]:
+    try:
+        with os.scandir(folder) as listed:
+            found = [
+                entry
+                for entry in listed
+                if not entry.name.startswith((".", "~$")) and entry.name.lower() not in _STRAYS
+            ]
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+    return sorted(found, key=lambda entry: entry.name)
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder holds, in order, less hidden files and the system's droppings."""
-    try:
-        names = sorted(os.listdir(folder))
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
-    return [folder / name for name in names if not name.startswith(".") and name.lower() not in _STRAYS]
+    """What a folder holds, in order, less pictures, hidden files and the system's droppings."""
+    return [Path(entry) for entry in _scan(folder) if os.path.splitext(entry.name)[1].lower() not in pictures.SUFFIXES]
 
 
-def picture_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+def picture_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     """Every picture below a folder. One without a picture's suffix is known by its content."""
-    if (real := folder.resolve()) in above:  # a link back to a parent
+    if (real := folder.resolve()) in above or (above and _holds_runs(folder)):  # a link back to a parent
         return []
     found = []
-    for path in entries(folder):
-        if path.is_dir():
-            found += picture_files(path, (*above, real))
-        elif _is_picture(path):
-            found.append(path)
+    for entry in _scan(folder):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            found += picture_files(Path(entry), (*above, real))
+        elif _is_picture(entry.path):
+            found.append(entry.path)
     return found
 
 
-def _is_picture(path: Path) -> bool:
-    if path.suffix.lower() in pictures.SUFFIXES:
-        return True
-    return path.is_file() and not isinstance(_attempt(pictures.peek, path), InputError)
+def _is_picture(path: str) -> bool:
+    if not os.path.isfile(path) and os.path.exists(path):  # a pipe would never end
+        return False
+    with suppress(InputError):
+        return os.path.splitext(path)[1].lower() in pictures.SUFFIXES or bool(pictures.peek(Item(path, "")))
+    return False
 
 
-def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except InputError as error:
-        return error.with_traceback(None)
-
-
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     # A run folder, or a folder of them, is never a class: it appears when the data is given as ".".
-    return [path for path in entries(folder) if path.is_dir() and not _holds_runs(path)]
+    inside = (Path(entry) for entry in _scan(folder) if not entry.is_file(follow_symlinks=False))
+    return [path for path in inside if os.path.isdir(path) and not _holds_runs(path)]
 
 
 def _holds_runs(folder: Path) -> bool:
-    return (folder / "events.jsonl").exists() or (folder.name == "runs" and any(folder.glob("*/events.jsonl")))
+    return os.path.exists(folder / "events.jsonl") or (folder.name == "runs" and any(folder.glob("*/events.jsonl")))
 
 
-def _split_folders(root: Path, warnings: list[str]) -> dict[str, Path]:
-    inside = _subfolders(root)
-    named = [path for path in inside if path.name.lower() in SPLIT_NAMES]
-    if not any(_subfolders(path) for path in named):  # "train" may be a class, beside "car" and "ship"
-        if len(inside) == 1 and _subfolders(inside[0]):  # an archive unpacked into a folder of its own
-            return _split_folders(inside[0], warnings)
-        if len(named) == len(inside) > 1:
-            raise InputError(f"{named[0]} has no class folders. Put each class's pictures in a folder inside it.")
-        return {"train": root}
+def _unwrapped(folder: Path) -> Path:
+    """An archive often unpacks into a folder of its own, as in train/train/cat."""
+    inside = subfolders(folder)
+    return (
+        _unwrapped(inside[0]) if len(inside) == 1 and not inside[0].is_symlink() and subfolders(inside[0]) else folder
+    )
+
+
+def _by_split(folders: list[Path]) -> dict[str, Path]:
+    """A word such as train within a longer name counts only beside another split, or it might be a class."""
+    loosely = len({split_in(path.name) for path in folders} - {None}) > 1
     splits: dict[str, Path] = {}
-    for path in named:
-        if (other := splits.setdefault(SPLIT_NAMES[path.name.lower()], path)) != path:
+    for path in folders:
+        split = split_in(path.name) if loosely else SPLIT_NAMES.get(path.name.lower())
+        if split and (other := splits.setdefault(split, path)) != path:
             raise InputError(f"{other} and {path} name the same split. Merge them, or rename one.")
-    if others := [path.name for path in inside if path not in named]:
-        warnings.append(f"Folders beside the splits are not used: {listing(others)}.")
     return splits
 
 
-def _labelled_files(folder: Path, warnings: list[str]) -> dict[str, list[Path]]:
-    classes: dict[str, list[Path]] = {}
-    for path in _subfolders(folder):  # macOS stores an accent apart from its letter
-        classes.setdefault(unicodedata.normalize("NFC", path.name), []).extend(picture_files(path))
-    if loose := sum(not path.is_dir() and _is_picture(path) for path in entries(folder)):
+def _holds_only_splits(folder: Path) -> bool:
+    return bool(inside := subfolders(folder)) and all(path.name.lower() in SPLIT_NAMES for path in inside)
+
+
+def _class_folders(root: Path, warnings: list[str]) -> dict[str, list[tuple[str, Path]]]:
+    """For each split, the classes with their folders."""
+    inside = subfolders(root)
+    are_splits = all(path.name.lower() in SPLIT_NAMES for path in inside)
+    if len(inside) > 1 and not are_splits and all(map(_holds_only_splits, inside)):  # cat/train, cat/test
+        found: dict[str, list[tuple[str, Path]]] = {}
+        for folder in inside:
+            for split, path in _by_split(subfolders(folder)).items():
+                found.setdefault(split, []).append((folder.name, path))
+            _warn_of_loose(folder, warnings)
+        return found
+    if any(subfolders(path) for path in inside if split_in(path.name)) and (splits := _by_split(inside)):
+        if others := [path.name for path in inside if path not in splits.values()]:
+            warnings.append(f"Folders beside the splits are not used: {listing(others)}.")
+        tops = {split: _unwrapped(path) for split, path in splits.items()}
+    elif _unwrapped(root) != root:
+        return _class_folders(inside[0], warnings)
+    elif len(inside) > 1 and are_splits:
+        raise InputError(f"{inside[0]} has no class folders. Put each class's pictures in a folder inside it.")
+    else:
+        tops = {"train": root}  # "train" may be a class, beside "car" and "ship"
+    for top in tops.values():
+        _warn_of_loose(top, warnings)
+    return {split: [(path.name, path) for path in subfolders(top)] for split, top in tops.items()}
+
+
+def _warn_of_loose(folder: Path, warnings: list[str]) -> None:
+    if loose := sum(_is_picture(entry.path) for entry in _scan(folder)):
         warnings.append(f"Pictures directly in {folder} have no class and are not used: {loose}.")
-    if empty := [name for name, files in classes.items() if not files]:
-        warnings.append(f"Folders in {folder} without pictures are not classes: {listing(empty)}.")
-    return {name: classes[name] for name in natural_order(classes) if classes[name]}
 
 
-def read_folders(root: Path, wanted: Wanted, threads: int) -> Source:
-    warnings: list[str] = []
-    with pictures.quiet_decoders():
-        found = {split: _labelled_files(path, warnings) for split, path in _split_folders(root, warnings).items()}
-        files = {split: [f for group in classes.values() for f in group] for split, classes in found.items()}
-        if not any(files.values()):
-            raise InputError(
-                f"No labelled pictures in {root}. Give it one folder per class, such as {root / 'cat' / '1.jpg'}, "
-                "or use IDX files, CIFAR's binary files or an .npz file."
-            )
-        shape = _shape(files.get("train") or max(files.values(), key=len), wanted)
-        if wanted.vet and found.get("train"):
-            wanted.vet(shape, len(found["train"]))
-        wanted.require_room(sum(map(len, files.values())) * int(np.prod(shape)))
-        parts: dict[str, Part] = {}
-        problems: list[str] = []
-        for split, classes in found.items():
-            images, failed = read_files(files[split], shape, threads)
-            labels = np.repeat(np.arange(len(classes)), [len(group) for group in classes.values()])
-            problems += failed.values()
-            if len(images):
-                parts[split] = Part(images, np.delete(labels, list(failed)), list(classes))
-    if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        warnings.append(f"Unreadable pictures skipped: {len(problems)}. {'; '.join(problems[:5])}{more}.")
-    if not parts:
-        raise InputError(f"{warnings[-1]} None is left: convert them to JPEG or PNG.")
-    return Source("class folders", parts, warnings)
-
-
-def _shape(files: Sequence[Path], wanted: Wanted) -> Shape:
-    if wanted.size and wanted.channels:
-        return wanted.channels, *wanted.size
-    seen = [_attempt(pictures.peek, path) for path in files]
-    if not (shapes := [shape for shape in seen if not isinstance(shape, InputError)]):
-        raise InputError(f"No picture can be read: {seen[0]}. Convert them to JPEG or PNG.")
-    size = wanted.size or pictures.default_size([shape[1:] for shape in shapes])
-    return wanted.channels or max(shape[0] for shape in shapes), *size
-
-
-def read_files(files: Sequence[Path], shape: Shape, threads: int) -> tuple[np.ndarray, dict[int, str]]:
-    """The pictures that can be read, in order, and why each of the others cannot, by its position."""
-    images = np.empty((len(files), shape[1], shape[2], shape[0]), np.uint8)
-    failed: dict[int, str] = {}
-
-    def read_chunk(first: int) -> None:
-        for index in range(first, min(first + _CHUNK, len(files))):
-            try:
-                images[index] = pictures.read(files[index], shape)
-            except InputError as error:
-                failed[index] = str(error)
-
-    pool = ThreadPoolExecutor(threads)
-    try:
-        list(pool.map(read_chunk, range(0, len(files), _CHUNK)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    kept = [index for index in range(len(files)) if index not in failed]
-    for position, index in enumerate(kept):  # close the gaps in place, as a copy would double the memory
-        if position != index:
-            images[position] = images[index]
-    return images[: len(kept)], dict(sorted(failed.items()))
+def by_folders(root: Path, warnings: list[str]) -> dict[str, list[Item]]:
+    found = {}
+    for split, folders in _class_folders(root, warnings).items():
+        classes: dict[str, list[str]] = {}
+        for name, path in folders:  # macOS stores an accent apart from its letter
+            classes.setdefault(unicodedata.normalize("NFC", name), []).extend(picture_files(path))
+        if empty := [name for name, files in classes.items() if not files]:
+            warnings.append(f"Folders of the {split} split without pictures are not classes: {listing(empty)}.")
+        found[split] = [Item(file, name) for name in natural_order(classes) for file in classes[name]]
+    return found

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from netcarve.data.arrays import to_parts
-from netcarve.data.dataset import SPLIT_NAMES, Source, Wanted
+from netcarve.data.arrays import to_source
+from netcarve.data.dataset import Source, Wanted, split_in
 from netcarve.errors import InputError
 
 _IDX_IMAGES = re.compile(r"(.*?)images([-._]?idx)\d(.*)", re.IGNORECASE)
@@ -24,12 +24,11 @@ def is_idx(path: Path) -> bool:
 def read_idx(files: list[Path], wanted: Wanted) -> Source:
     found: dict[str, Path] = {}
     for path in files:
-        words = re.split(r"[-._ ]", path.name.lower())
-        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
+        split = split_in(path.name) or "train"
         if _stem(other := found.setdefault(split, path)) != _stem(path):  # a file and its .gz are one
             raise InputError(f"{other} and {path} are both {split} pictures. Keep one data set in a folder.")
     pairs = {split: (_idx(path, wanted), _idx(_labels_of(path), wanted)) for split, path in found.items()}
-    return Source("IDX files", to_parts(pairs, None, wanted, files[0].parent))
+    return to_source("IDX files", pairs, None, wanted, files[0].parent)
 
 
 def _stem(path: Path) -> str:

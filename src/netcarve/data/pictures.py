@@ -1,13 +1,13 @@
 """Turns a picture into the network's input. Training and prediction both come through here."""
 
 import math
-import statistics
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
+import PIL
 from PIL import Image, ImageOps
 
 from netcarve.data.dataset import Shape
@@ -18,34 +18,57 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 SUFFIXES |= {".heic", ".heif", ".avif"}  # not read, but pictures to their owner, so they are reported
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-KEPT_AREA, SHRUNK_AREA = 128 * 128, 64 * 64
-RESIZE = {"mode": "stretch", "filter": "bilinear", "exif_rotation": True, "background": "white"}
+MAX_PIXELS = 250_000_000
+DECODER = PIL.__version__
 _ORIENTATION = 0x0112
 
 
+class File(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def open(self) -> BinaryIO: ...
+
+
+def resize_rule(mode: str) -> dict[str, Any]:
+    """For an exported model's description."""
+    return {"mode": mode, "filter": "bilinear", "exif_rotation": True, "background": "white", "padding": "black"}
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(picture: File | Image.Image) -> Iterator[Image.Image]:
+    if isinstance(picture, Image.Image):
+        yield picture.copy()
+        return
     try:
         # Given a path, Pillow maps the file into memory, and then garbles a TIFF that is tagged as turned.
-        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
+        with picture.open() as file, Image.open(file, formats=FORMATS) as image:
+            if math.prod(image.size) > MAX_PIXELS:
+                raise Image.DecompressionBombError
             yield image
     except Image.UnidentifiedImageError as error:
-        raise InputError(f"{path} is not a picture in a known format ({', '.join(FORMATS)})") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from error
+        raise InputError(f"{picture.name} is not a picture in a known format ({', '.join(FORMATS)})") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{picture.name} is past the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # a damaged file makes a decoder fail in any way
+        raise InputError(f"{picture.name} cannot be read ({getattr(error, 'strerror', None) or error})") from error
 
 
 @contextmanager
-def quiet_decoders() -> Iterator[None]:
-    """Pillow warns of odd metadata, which does not touch the pixels. Enter this outside any threads."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL")
-        yield
+def decoding() -> Iterator[None]:
+    """Enter this outside any threads. Pillow warns of odd metadata, and has a limit below the largest cameras'."""
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
 
 
-def peek(path: Path) -> Shape:
+def peek(picture: File | Image.Image) -> Shape:
     """A picture's upright shape, with one channel if it is gray and three if not."""
-    with _opened(path) as image:
+    with _opened(picture) as image:
         width, height = image.size[::-1] if _is_turned(image) else image.size
         if image.mode == "P":
             colours = np.array(image.getpalette() or [0, 0, 0]).reshape(-1, 3)
@@ -58,23 +81,14 @@ def _is_turned(image: Image.Image) -> bool:
     return "exif" in image.info and image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
 
 
-def default_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
-    """Small pictures of one size stay as they are. Others take the median size, shrunk to about 64 x 64."""
-    height, width = (statistics.median_low(side) for side in zip(*sizes))
-    if height * width <= KEPT_AREA and len(set(sizes)) == 1:
-        return height, width
-    scale = min(1, math.sqrt(SHRUNK_AREA / (height * width)))
-    return max(1, round(height * scale)), max(1, round(width * scale))
-
-
-def read(path: Path, shape: Shape) -> np.ndarray:
+def read(picture: File | Image.Image, shape: Shape, resize: str = "stretch") -> np.ndarray:
     """H x W x C, uint8."""
     if shape[0] not in MODES:
-        raise InputError(f"{path} cannot give {shape[0]} channels; put such data in an .npz file")
-    with _opened(path) as image:
+        raise InputError(f"A picture file cannot give {shape[0]} channels; put such data in an .npz file")
+    with _opened(picture) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes at a fraction of its size
         ImageOps.exif_transpose(image, in_place=True)
-        return _fit(_eight_bits(image), shape)
+        return _fit(_eight_bits(image), shape, resize)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
@@ -85,15 +99,22 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
 
 
-def _fit(image: Image.Image, shape: Shape) -> np.ndarray:
+def _fit(image: Image.Image, shape: Shape, resize: str) -> np.ndarray:
     channels, height, width = shape
     if channels in (1, 3) and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    image, bilinear = image.convert(MODES[channels]), Image.Resampling.BILINEAR
+    if resize == "pad":
+        scale = min(width / image.width, height / image.height)
+        inner = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), bilinear)
+        image = Image.new(image.mode, (width, height))
+        image.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
+    else:
+        image = (ImageOps.fit if resize == "crop" else Image.Image.resize)(image, (width, height), bilinear)
     return np.asarray(image).reshape(height, width, channels)
 
 
-def conform(images: np.ndarray, shape: Shape) -> np.ndarray:
+def conform(images: np.ndarray, shape: Shape, resize: str = "stretch") -> np.ndarray:
     """Bring an N x H x W x C array to `shape`, as `read` would its pictures."""
     channels, height, width = shape
     if images.shape[1:] == (height, width, channels):
@@ -104,7 +125,7 @@ def conform(images: np.ndarray, shape: Shape) -> np.ndarray:
     for target, pixels in zip(result, images):
         if pixels.shape[2] == channels not in (1, 3):  # bands of measurements, not colours and opacity
             for band in range(channels):
-                target[..., band : band + 1] = _fit(Image.fromarray(pixels[..., band]), (1, height, width))
+                target[..., band : band + 1] = _fit(Image.fromarray(pixels[..., band]), (1, height, width), resize)
         else:
-            target[:] = _fit(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), shape)
+            target[:] = _fit(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), shape, resize)
     return result

@@ -1,9 +1,11 @@
-"""Seeded, stratified splits under one label map."""
+"""Seeded, stratified splits under one label map. Duplicates, and pictures of one group, stay on one side."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
+from netcarve.data import groups
 from netcarve.data.dataset import MAX_CLASSES, Dataset, Part, Source, Split, listing
 from netcarve.errors import InputError
 
@@ -11,7 +13,7 @@ from netcarve.errors import InputError
 HELD_OUT = {"test": (0.15, 10_000), "validation": (0.12, 2_000)}
 
 
-def make_splits(source: Source, seed: int) -> Dataset:
+def make_splits(source: Source, seed: int, group: str | None = None) -> Dataset:
     """Only the training part names the classes, so a given test split can change nothing in a run."""
     if "train" not in source.parts:
         raise InputError(f"The data has only a {' and a '.join(source.parts)} split. Add a train split.")
@@ -22,18 +24,21 @@ def make_splits(source: Source, seed: int) -> Dataset:
             f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the training data has {len(classes):,}: "
             f"{listing(classes)}. Give each class a folder, or a label, of its own."
         )
-    warnings = list(source.warnings)
+    warnings = [*source.warnings, *groups.leaks(source, group)]
     splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
+    together = groups.together(given, group, warnings)
     for stream, name in enumerate(HELD_OUT):  # the test split first
         if name not in splits:
-            random = np.random.default_rng([seed, stream])
-            splits["train"], splits[name], small = _hold_out(splits["train"], *HELD_OUT[name], random)
-            if small:
+            train, random = splits["train"], np.random.default_rng([seed, stream])
+            held = _hold_out(train.labels, together[train.rows], *HELD_OUT[name], random)
+            splits["train"], splits[name] = train.take(~held), train.take(held)
+            if small := sorted(set(range(len(classes))) - set(splits[name].labels.tolist())):
                 names = listing([classes[label] for label in small], 20)
                 warnings.append(f"Classes too small to give the {name} split a picture: {names}.")
         if not len(splits[name]) and name == "validation":
             raise InputError(
-                f"No picture is left for the validation split. {warnings[-1]} Each class needs at least three."
+                f"No picture is left for the validation split. {warnings[-1]} Each class needs at least three "
+                f"{'groups' if group else 'different pictures'}."
             )
     return Dataset(splits["train"], splits["validation"], splits["test"], classes, tuple(warnings))
 
@@ -49,15 +54,30 @@ def relabel(part: Part, classes: Sequence[str], name: str, warnings: list[str]) 
     return Split(part.images, rows, labels[rows])
 
 
-def _hold_out(split: Split, share: float, most: int, random: np.random.Generator) -> tuple[Split, Split, list[int]]:
-    """What stays, what is held out, and the classes with nothing to spare."""
-    share = min(share, most / len(split))
-    order = random.permutation(len(split))
-    order = order[np.argsort(split.labels[order], kind="stable")]
-    held, small = np.zeros(len(split), bool), []
-    for label, members in enumerate(np.split(order, np.cumsum(np.bincount(split.labels))[:-1])):
-        if len(members) > 1:
-            held[members[: max(1, round(share * len(members)))]] = True
-        else:
-            small.append(label)
-    return split.take(~held), split.take(held), small
+def _hold_out(
+    labels: np.ndarray, together: np.ndarray, share: float, most: int, random: np.random.Generator
+) -> np.ndarray:
+    """Which pictures. Groups are taken in a random order while they bring the classes nearer to their shares."""
+    left = np.bincount(labels).tolist()
+    quota = [max(1, round(min(share, most / len(labels)) * count)) for count in left]
+    order = np.argsort(together, kind="stable")
+    bounds = [0, *(np.flatnonzero(np.diff(together[order])) + 1).tolist(), len(order)]
+    held, taken, ordered = np.zeros(len(labels), bool), [0] * len(left), labels[order].tolist()
+    shuffled = random.permutation(len(bounds) - 1).tolist()
+
+    def helps(counts: Counter[int]) -> bool:
+        return sum((abs(taken[c] + n - quota[c]) - abs(taken[c] - quota[c])) / quota[c] for c, n in counts.items()) < 0
+
+    def fills_a_gap(counts: Counter[int]) -> bool:
+        return not all(taken[c] for c in counts)
+
+    for wanted, turns in ((helps, shuffled), (fills_a_gap, sorted(shuffled, key=lambda i: bounds[i + 1] - bounds[i]))):
+        for index in turns:
+            members = slice(bounds[index], bounds[index + 1])
+            if all(taken[c] >= quota[c] for c in ordered[members]) or held[order[members.start]]:
+                continue
+            if wanted(counts := Counter(ordered[members])) and all(n < left[c] for c, n in counts.items()):
+                held[order[members]] = True
+                for label, count in counts.items():
+                    taken[label], left[label] = taken[label] + count, left[label] - count
+    return held

@@ -31,7 +31,7 @@ class Progress:
         self.screen, self.phase, self.fraction = screen, "load", 0.0
         self.accuracy: float | None = None
         self.left: float | None = None
-        self._shown_at = -math.inf
+        self._shown_at = self._loading_at = -math.inf
         self.worded = False  # by the run itself, whose lines then say how far it is
 
     def __call__(self, event: dict[str, Any]) -> None:
@@ -66,6 +66,10 @@ class Progress:
             self.accuracy = event["accuracy"]
         elif kind == "candidate" and not event.get("dropped"):
             self.accuracy = max(self.accuracy or 0, event["supernet_accuracy"])
+        elif kind == "loading":
+            if event["seconds"] - max(self._loading_at, 0) >= self.screen.refresh_seconds:
+                self._loading_at = event["seconds"]
+                self.screen.status(event["doing"], event["fraction"])
         elif kind == "progress":
             self.fraction, self.left = min(1, event["fraction"]), event["left"]
         for line in lines:

@@ -9,6 +9,7 @@ from netcarve.models.catalogue import space_called
 from netcarve.units import format_bytes, format_count, format_seconds
 
 Facts = dict[str, Any]
+_NARROW, _RECALLS = 0.03, 12
 
 
 def _pictures(facts: Facts, classes: int) -> str:
@@ -41,6 +42,7 @@ def settings(facts: Facts) -> list[str]:
     rows = [
         ("data", _pictures(facts["data"], facts["data"]["classes"])),
         *[("method", f"{facts['method']} in the {facts['space']} space")] * (facts["method"] not in ("carve", "train")),
+        ("inputs", f"{Path(facts['folder'], 'inputs.png')} shows them as the network sees them"),
         ("limit", facts["limits"]),
         (
             "budget",
@@ -64,6 +66,64 @@ def _layers(facts: Facts) -> list[tuple[str, str]]:
     return space_called(facts["space"]).describe(facts["architecture"])
 
 
+def _figure(value: float, interval: list[float], split: str, count: int) -> str:
+    """With its 95% interval, unless that is narrow."""
+    low, high = interval
+    return (
+        f"{value:.1%} {split} ({count:,} pictures"
+        + f"; 95% interval {low:.0%} to {high:.0%}" * (high - low > _NARROW)
+        + ")"
+    )
+
+
+def _recall(classes: list[str], recall: list[float | None]) -> str:
+    known = sorted((share, name) for name, share in zip(classes, recall) if share is not None)
+    return ", ".join(f"{name} {share:.0%}" for share, name in known[:_RECALLS]) + ", the rest higher" * (
+        len(known) > _RECALLS
+    )
+
+
+def _accuracy(facts: Facts) -> list[tuple[str, str]]:
+    splits, rows = [split for split, value in facts["accuracy"].items() if value is not None], []
+    for label, key in [("accuracy", "accuracy"), ("balanced", "balanced_accuracy")][
+        : 1 + (facts["metric"] == "balanced")
+    ]:
+        for split in splits:
+            text = _figure(facts[key][split], facts[f"{key}_interval"][split], split, facts["samples"][split])
+            rows.append((label if split == splits[0] else "", text))
+    if splits and facts["metric"] == "balanced":
+        rows.append(("recall", f"{_recall(facts['classes'], facts['recall'][splits[-1]])} ({splits[-1]})"))
+    return rows
+
+
+def evaluation(facts: Facts) -> list[str]:
+    def figure(key: str) -> str:
+        return "{:.2%} (95% interval {:.1%} to {:.1%})".format(facts[key], *facts[f"{key}_interval"])
+
+    rows = [("balanced", figure("balanced_accuracy")), ("recall", _recall(facts["classes"], facts["recall"]))]
+    return [
+        f"Accuracy {figure('accuracy')} on {facts['samples']:,} pictures (split: {facts['split']}).",
+        *labelled(rows),
+    ]
+
+
+def _quality(facts: Facts) -> list[tuple[str, str]]:
+    smallest, median, largest = ("x".join(map(str, size)) for size in facts["sizes"].values())
+    copies, ratio = facts["duplicates"], facts["imbalance"]
+    kinds = (("all", "pictures with copies"), ("across_splits", "across splits"), ("across_classes", "across classes"))
+    rows = [
+        (
+            "sizes",
+            f"all {median}" if smallest == largest else f"from {smallest} to {largest}, with a median of {median}",
+        ),
+        ("imbalance", "none" if ratio == 1 else f"the largest class is {ratio:.3g} times the smallest"),
+        ("duplicates", ", ".join(f"{text}: {len(copies[key]):,}" for key, text in kinds) if copies["all"] else "none"),
+    ]
+    if facts["mirror"] is not None:
+        rows.append(("mirroring", "suits these pictures" if facts["mirror"] else "does not suit these pictures"))
+    return rows
+
+
 def result(facts: Facts, folder: Path) -> list[str]:
     if not facts["trained"]:
         return [
@@ -72,19 +132,16 @@ def result(facts: Facts, folder: Path) -> list[str]:
             *_warnings(facts["warnings"]),
             f"Next: netcarve pdarts train --arch {shlex.quote(str(folder))} --tmp_data_dir DATA --auxiliary --cutout",
         ]
-    accuracy = ", ".join(
-        f"{value:.1%} {split} ({facts['samples'][split]:,} pictures)"
-        for split, value in facts["accuracy"].items()
-        if value is not None
-    )
     rows = [
         *_layers(facts),
         ("cost", f"{_cost(facts)}, {facts['latency_ms']:.2g} ms a picture in PyTorch on one CPU thread"),
-        ("accuracy", accuracy),
+        *_accuracy(facts),
         ("model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"),
     ]
     if (picture := folder / "reconstructions.png").exists():
         rows.append(("picture", f"{picture} (validation pictures beside their reconstructions)"))
+    if weights := facts["pretrained"]:
+        rows.append(("weights", f"fine-tuned from {weights['source']} (licence: {weights['licence']})"))
     verb = "Trained" if facts["method"] == "train" else "Found and trained"
     return [
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
@@ -109,6 +166,7 @@ def inspected(facts: Facts, target: str) -> list[str]:
     return [
         f"{facts['layout']}: {_pictures(facts, len(facts['classes']))}",
         *table(counts),
+        *labelled(_quality(facts)),
         *([f"A run sets the {aside} pictures aside by its seed."] if aside else []),
         *_warnings(facts["warnings"]),
     ]

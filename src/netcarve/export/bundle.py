@@ -4,14 +4,14 @@ import logging
 import runpy
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from netcarve.data.pictures import RESIZE
 from netcarve.errors import InputError, NetcarveError
 from netcarve.export import graph as graphs
 from netcarve.export import program
@@ -105,16 +105,18 @@ def export(
     std: Sequence[float],
     classes: Sequence[str],
     examples: Tensor,
-    scores: str = "logits",
+    more: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write `network`, which moves to the CPU, and check what was written on `examples` (floats in 0..1)."""
+    """Write `network`, which moves to the CPU, and check what was written on `examples` (floats in 0..1).
+
+    `more` goes into model.json.
+    """
     model, shape = _prepared(network, mean, std), list(examples.shape[1:])
     about = {
         "format": FORMAT,
         "classes": classes,
         "input_shape": shape,
-        "resize": RESIZE,
-        "scores": scores,
+        **(more or {}),
         "form": "code",
     }
     try:

@@ -1,23 +1,23 @@
 """The end of a run: export the network, measure what was exported, and write the result."""
 
-import math
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from netcarve.data.dataset import Dataset, Split
-from netcarve.data.sheets import save_sheet
+from netcarve.data.dataset import Dataset
+from netcarve.data.pictures import resize_rule
 from netcarve.engine import host
 from netcarve.errors import NetcarveError
 from netcarve.export.bundle import export, load_model
 from netcarve.files import write_bytes, write_json
 from netcarve.job import run
+from netcarve.job.accuracy import FIGURES, as_input, figures, tally
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
 from netcarve.job.settings import Settings
-from netcarve.job.usage import as_input, measure_accuracy
+from netcarve.job.sheets import draw_reconstructions
 from netcarve.latency.measure import torch_latency_ms
 from netcarve.methods.context import Work
 from netcarve.models import CapsNet
@@ -47,6 +47,8 @@ def deliver(
         "format": run.FORMAT,
         "method": settings.method,
         "space": settings.space,
+        "pretrained": settings.pretrained,
+        "metric": facts.metric,
         "trained": network is not None,
         "architecture": dict(work.architecture),
         **spelling,
@@ -66,38 +68,34 @@ def deliver(
 def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
     facts, device = settings.data, torch.device(settings.runtime.device)
     examples, kind = as_input(data.train.some(_EXAMPLES).pixels()), space_called(settings.space)
-    export(folder.model, network, facts.mean, facts.std, facts.classes, examples, kind.scores)
+    about = {"resize": resize_rule(settings.request.resize), "scores": kind.scores, "pretrained": settings.pretrained}
+    export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about)
     if isinstance(network, CapsNet):
-        _draw_reconstructions(folder.reconstructions, network, data.validation)
+        draw_reconstructions(folder.reconstructions, network, data.validation)
     model = load_model(folder.model)
     counted = cost(model, facts.input_shape)
     if settings.limits.use(counted) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
     latency = torch_latency_ms(model, facts.input_shape)
-    accuracy = {
-        name: measure_accuracy(model, split, device, settings.memory.micro_batch) if len(split) else None
+    found = {
+        name: figures(tally(model, split, len(facts.classes), device, settings.memory.micro_batch))
+        if len(split)
+        else {}
         for name, split in (("validation", data.validation), ("test", data.test))
     }
-    if accuracy["validation"] is not None:
-        _warn_if_near_chance(accuracy["validation"], data, journal)
-    return {**counted._asdict(), "latency_ms": latency, "latency_runtime": "torch", "accuracy": accuracy}
+    if found["validation"]:
+        _warn_if_near_chance(found["validation"], facts.metric, data, journal)
+    by_figure = {key: {name: found[name].get(key) for name in found} for key in FIGURES}
+    return {**counted._asdict(), "latency_ms": latency, "latency_runtime": "torch", **by_figure}
 
 
-@torch.no_grad()
-def _draw_reconstructions(path: Path, network: CapsNet, split: Split) -> None:
-    """Each picture has its reconstruction to its right."""
-    across = min(5, len(split))
-    inputs = as_input(split.some(across * min(6, len(split) // across)).pixels())
-    made = torch.cat([network.reconstruct(network(row)[1]) for row in inputs.split(across)])
-    pairs = torch.stack([inputs, made], 1).movedim(2, -1).mul(255).round().byte()
-    save_sheet(path, pairs.reshape(-1, 2 * across, *pairs.shape[2:]).numpy())
-
-
-def _warn_if_near_chance(accuracy: float, data: Dataset, journal: Journal) -> None:
-    count = len(data.validation)
-    guess = int(torch.from_numpy(data.validation.labels).bincount().max()) / count
-    if accuracy <= guess + 2 * math.sqrt(guess * (1 - guess) / count) and accuracy < 1:
+def _warn_if_near_chance(found: dict[str, Any], metric: str, data: Dataset, journal: Journal) -> None:
+    counts = np.unique(data.validation.labels, return_counts=True)[1]
+    name, guess = (
+        ("accuracy", counts.max() / counts.sum()) if metric == "accuracy" else ("balanced_accuracy", 1 / len(counts))
+    )
+    if found[f"{name}_interval"][0] <= guess and found[name] < 1:
         journal.warn(
-            f"Validation accuracy ({accuracy:.1%} of {count}) is not clearly above always naming the largest "
-            f"class ({guess:.1%}). Check the labels, or give the run more pictures or time."
+            f"Validation {name.replace('_', ' ')} ({found[name]:.1%} of {counts.sum()}) is not clearly above "
+            f"always naming the largest class ({guess:.1%}). Check the labels, or give the run more pictures or time."
         )

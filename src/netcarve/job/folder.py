@@ -28,13 +28,16 @@ class RunFolder:
         self.architecture, self.events = path / "architecture.json", path / "events.jsonl"
         self.checkpoints, self.settings = path / "checkpoints", path / "settings.json"
         self.genotype, self.log = path / "genotype.txt", path / "log.txt"
-        self.reconstructions = path / "reconstructions.png"
+        self.inputs, self.reconstructions = path / "inputs.png", path / "reconstructions.png"
         self.will_log = False  # by a new run. Otherwise a log.txt here may be the user's own.
 
     @staticmethod
     def for_data(data: str, fresh: bool) -> "RunFolder":
         """runs/NAME or, for a `fresh` one, the first of runs/NAME-2, runs/NAME-3... that is not there."""
-        name = re.sub(r"[^\w.-]+", "-", Path(data).name.removesuffix(".npz")).strip("-.") or "run"
+        name = (
+            re.sub(r"[^\w.-]+", "-", re.sub(r"^python:|(\.tar)?\.[a-z]\w{1,6}$", "", Path(data).name)).strip("-.")
+            or "run"
+        )
         paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
         return RunFolder(next(path for path in paths if not (fresh and os.path.exists(path))))
 
@@ -49,7 +52,14 @@ class RunFolder:
     def _contents(self) -> list[Path]:
         """The result comes first, so that a half-cleared folder never looks finished."""
         logs = self.will_log or self._stored("request", "paper")
-        written = [self.architecture, self.genotype, self.reconstructions, *[self.log] * bool(logs), self.events]
+        written = [
+            self.architecture,
+            self.genotype,
+            self.inputs,
+            self.reconstructions,
+            *[self.log] * bool(logs),
+            self.events,
+        ]
         return [self.result, self.checkpoints, self.model, *written, self.settings]
 
     def _stored(self, part: str, key: str) -> object:

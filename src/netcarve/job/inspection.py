@@ -1,6 +1,7 @@
 """Facts about data, a run, an architecture or this machine, as plain values."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 
 from netcarve import kernels
-from netcarve.data.dataset import SPLITS, Wanted
-from netcarve.data.sources import KNOWN
+from netcarve.data import groups
+from netcarve.data.augmentation import survives_mirroring
+from netcarve.data.dataset import SPLITS, Progress, Wanted, imbalance
+from netcarve.data.pictures import SUFFIXES
 from netcarve.data.splits import make_splits, relabel
 from netcarve.engine import devices
 from netcarve.files import read_json, reading
@@ -22,18 +25,25 @@ from netcarve.models.scaling import Limits, Task
 from netcarve.space import architecture
 
 
-def inspect(target: str) -> dict[str, Any]:
+def inspect(target: str, group: str | None = None, progress: Progress = Wanted.progress) -> dict[str, Any]:
     folder = RunFolder(target)
-    if target not in KNOWN and folder.started:
+    if target != "demo" and folder.started:
         if folder.finished:
             return {"kind": "run", "finished": True, **Run(target).result}
         return {"kind": "run", "finished": False, "request": vars(Settings.load(folder.settings).request)}
     is_text = Path(target).suffix.lower() in (".json", ".txt", ".py", ".log") or ".py:" in target
-    if (is_text and not os.path.isdir(target)) or (
+    if (is_text and not os.path.isdir(target) and not _lists_pictures(target)) or (
         not os.path.exists(target) and (named(target) or "Genotype" in target)
     ):
         return _architecture(target)
-    return _data(target)
+    return _data(target, Wanted(group=group, progress=progress))
+
+
+def _lists_pictures(target: str) -> bool:
+    with suppress(OSError), open(target, "rb") as file:
+        start = file.read(4096).lower().replace(b"\0", b"")
+        return target.lower().endswith(".txt") and any(suffix.encode() in start for suffix in SUFFIXES)
+    return False
 
 
 def _architecture(source: str) -> dict[str, Any]:
@@ -51,16 +61,18 @@ def _architecture(source: str) -> dict[str, Any]:
     return facts | {key: about[key] for key in ("input_shape", "classes")}
 
 
-def _data(target: str) -> dict[str, Any]:
-    source = resources.load(target, Wanted(), resources.choose_runtime("cpu", False), None)
+def _data(target: str, wanted: Wanted) -> dict[str, Any]:
+    source = resources.load(target, wanted, resources.choose_runtime("cpu", False), None)
     first = source.parts.get("train") or next(iter(source.parts.values()))
     _, height, width, channels = first.images.shape
     if "train" in source.parts:
-        data = make_splits(source, seed=0)
+        data = make_splits(source, 0, wanted.group)
+        mirror: bool | None = survives_mirroring(data)
         classes, warnings, splits = (list(data.classes), list(data.warnings), {s: getattr(data, s) for s in SPLITS})
     else:
-        classes, warnings = list(first.names), list(source.warnings)
+        classes, warnings, mirror = list(first.names), list(source.warnings), None
         splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
+    copies = groups.duplicates(source)
     return {
         "kind": "data",
         "layout": source.layout,
@@ -69,6 +81,18 @@ def _data(target: str) -> dict[str, Any]:
         "samples": {name: len(split) for name, split in splits.items()},
         "counts": {name: np.bincount(split.labels, minlength=len(classes)).tolist() for name, split in splits.items()},
         "set_aside": [name for name in splits if name not in source.parts],
+        "sizes": source.sizes,
+        "imbalance": round(imbalance(first.labels), 2),
+        "mirror": mirror,
+        "duplicates": {
+            name: [[copy.name for copy in alike] for alike in found]
+            for name, found in (
+                ("all", copies),
+                ("across_splits", groups.across(copies, "split")),
+                ("across_classes", groups.across(copies, "label")),
+            )
+        },
+        "unreadable": source.skipped,
         "warnings": warnings,
     }
 

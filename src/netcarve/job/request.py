@@ -3,23 +3,27 @@
 import json
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from netcarve.data.augmentation import parse_kinds
-from netcarve.data.dataset import listing
+from netcarve.data.dataset import RESIZES, listing
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
-from netcarve.methods.catalogue import DEFAULT, METHODS
+from netcarve.methods.catalogue import DEFAULT, METHODS, TRANSFER
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
 from netcarve.models.own import OwnSpace
+from netcarve.models.resnet import weights
+from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import ElasticSpace
 from netcarve.own_code import is_reference, load, reference_to
 from netcarve.space import Architecture
 from netcarve.units import parse_bytes, parse_count, parse_seconds, parse_size
+
+METRICS = ("accuracy", "balanced")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class Request:
     options: dict[str, Any]
     paper: bool = False  # follow the P-DARTS paper's protocol, not netcarve's
     devices: int | None = None  # processes to start on this machine
+    resize: str = RESIZES[0]
+    group: str | None = None
+    metric: str | None = None
+    pretrained: str | None = None  # where the weights are, or "auto" if the data is to decide
     objects: dict[str, Any] = field(default_factory=dict)  # those given from Python, which alone are not stored
 
     def own(self, what: str) -> Any:
@@ -68,6 +76,19 @@ def make_request(
     arch = arch if arch is None or arch == "default" else read_architecture(arch)
     parts = {"method": method, "space": space, "searcher": given.get("searcher")}
     method, space, searcher = _parts(arch, **parts)
+    is_plain = arch is None and not options and all(part is None for part in parts.values())
+    pretrained = _weights(given.get("pretrained", "auto"), is_plain, arch, method, space, parts["method"])
+    if pretrained not in (None, "auto"):
+        if space != ResNetSpace.name and (parts["space"] is not None or isinstance(arch, Mapping)):
+            raise InputError(f"Pretrained weights fit only the resnet space, not {space}. Leave --pretrained out.")
+        if searcher or (parts["method"] is not None and method != TRANSFER):
+            raise InputError(
+                f"Only the method {TRANSFER} starts from pretrained weights. Leave out --method and --searcher."
+            )
+        method, space = "train" if arch else TRANSFER, ResNetSpace.name
+    elif method == TRANSFER:
+        raise InputError(f"The method {TRANSFER} needs pretrained weights. Leave out --pretrained none.")
+    metric = _one_of(given.get("metric") or "auto", ("auto", *METRICS), "--metric")
     return Request(
         time=parsed("time", parse_seconds),
         epochs=parsed("epochs", lambda value, what: _whole(value, what, 1)),
@@ -83,11 +104,34 @@ def make_request(
         method=method,
         space=space,
         searcher=searcher,
-        objects=live_objects(**parts),
+        resize=_one_of(given.get("resize") or RESIZES[0], RESIZES, "--resize"),
+        group=parsed("group", lambda value, _: str(getattr(value, "pattern", value)) or None),
+        metric=None if metric == "auto" else metric,
+        pretrained=pretrained,
+        objects=live_objects(**parts, data=data),
         options=_plain(options or {}),
         devices=parsed("devices", lambda value, what: _whole(value, what, 1)),
         paper=given.get("paper", False),
     )
+
+
+def _one_of(value: Any, allowed: Sequence[str], what: str) -> str:
+    if (word := str(value).lower().replace("-", "_").replace("balanced_accuracy", "balanced")) not in allowed:
+        raise InputError(f"{what} is {value!r}, but must be {', '.join(allowed[:-1])} or {allowed[-1]}.")
+    return word
+
+
+def _weights(given: Any, is_plain: bool, arch: Any, method: str, space: str, named_method: Any) -> str | None:
+    """Under "auto", a plain search goes by its data, and the resnet space takes the weights of its kind."""
+    if given in (None, False) or str(given).lower() == "none":
+        return None
+    if given is not True and str(given).lower() != "auto":
+        return weights.source_of(given)
+    if given is True or method == TRANSFER or (space == ResNetSpace.name and named_method is None):
+        return weights.source_of(
+            "resnet50" if isinstance(arch, Mapping) and arch.get("block") == "bottleneck" else "resnet18"
+        )
+    return "auto" if is_plain else None
 
 
 def _limit(value: Any, what: str) -> int:
@@ -146,6 +190,6 @@ def _parts(arch: Any, method: Any, space: Any, searcher: Any) -> tuple[str, str,
     if arch is not None:
         return "train", space or ElasticSpace.name, None
     suited = "spos" if searcher else space_called(space or ElasticSpace.name).method
-    method = suited if method is None else _named(method, (DEFAULT, *METHODS), "method", "Method")
+    method = suited if method is None else _named(method, (DEFAULT, TRANSFER, *METHODS), "method", "Method")
     own = ElasticSpace.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
     return method, space or own, searcher

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,17 +60,20 @@ def choose_runtime(device: str, deterministic: bool) -> Runtime:
     )
 
 
-def load(data: str, wanted: Wanted, runtime: Runtime, memory: int | None) -> Source:
-    """Read the data, unless it would leave no memory to train in."""
+def load(data: Any, wanted: Wanted, runtime: Runtime, memory: int | None) -> Source:
+    """Read the data: into memory, if that leaves enough to train in."""
     used, room = host.resident_memory(), devices.free_memory(torch.device("cpu"))
     if memory is not None and runtime.device == "cpu":
         if memory < used + _LEAST_TO_TRAIN:
             raise InputError(
                 f"--memory {format_bytes(memory)} is too little: Python and PyTorch take {format_bytes(used)} "
-                f"before any work. Allow at least {format_bytes(1.02 * (used + _LEAST_TO_TRAIN))}, and the data's size."
+                f"before any work. Allow at least {format_bytes(1.02 * (used + _LEAST_TO_TRAIN))}."
             )
         room = min(room, memory - used)
-    return read_source(data, dataclasses.replace(wanted, max_bytes=room - _LEAST_TO_TRAIN // 2), runtime.threads)
+    threads = max(
+        runtime.threads, min(host.cores(), MOST_THREADS) if runtime.processes > 1 else 1
+    )  # one decodes for all
+    return read_source(data, dataclasses.replace(wanted, max_bytes=room - _LEAST_TO_TRAIN // 2, threads=threads))
 
 
 def feeds(splits: Sequence[Split], facts: DataFacts, runtime: Runtime, memory: int | None) -> list[Feed]:
@@ -86,7 +90,9 @@ def plan(
     to_channels_last(network, train.device)
     if runtime.device == "cpu":  # a transformed filter is four times the filter, and each thread sums its own
         reserve += 4 * runtime.threads * max((p.nbytes for p in network.parameters() if p.ndim == 4), default=0)
-    reserve += 4 * (batch - runtime.share(batch)) * train.split.store[0].size  # the others' part of a batch
+    reserve += (
+        4 * (batch - runtime.share(batch)) * math.prod(train.split.store.shape[1:])
+    )  # the others' part of a batch
     if runtime.processes > 1:  # the message of the gradients
         reserve += sum(p.nbytes for p in network.parameters())
     # A heap that grew here would be refilled by training, and its pages never returned.

@@ -10,7 +10,7 @@ import torch
 
 from netcarve import kernels
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Wanted, fingerprint
+from netcarve.data.dataset import Dataset, Glance, Shape, Wanted, fingerprint, paced
 from netcarve.data.sources import locate
 from netcarve.engine import MemoryPlan, devices, host, processes
 from netcarve.engine.launch import launched
@@ -24,9 +24,10 @@ from netcarve.job.interrupts import deferred_stop
 from netcarve.job.journal import Journal, Listener
 from netcarve.job.paper_log import PaperLog
 from netcarve.job.plans import Planner, planner_for
-from netcarve.job.request import Request
+from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import DataFacts, Settings, versions
+from netcarve.job.sheets import draw_inputs
 from netcarve.job.supervisor import RunSupervisor
 from netcarve.methods.context import Context
 from netcarve.units import parse_bytes
@@ -46,7 +47,9 @@ class Job:
         with launched(request.devices, lambda: Job(None).start(request, out, resume, overwrite)):
             folder, resumes = processes.team().first(lambda: _folder_for(request, out, resume, overwrite))
             if resumes:
-                return self._resume(folder, request.device, request.memory, request.data, request.objects)
+                return self._resume(
+                    folder, request.device, request.memory, request.objects.get("data", request.data), request.objects
+                )
             with self.journal.catching_warnings():
                 return self._begin(request, folder, overwrite)
 
@@ -62,16 +65,18 @@ class Job:
 
             def plan() -> Settings:
                 settings = planner.settings(data, facts, feeds[0], runtime, self.stopwatch)
+                settings.notes[:0] = planner.notes
                 claim(not locked)  # only now, with nothing left to refuse, is anything written or removed
                 folder.clear()
                 settings.save(folder.settings)
+                draw_inputs(folder.inputs, data.train, settings.recipe.augmentation)
                 return settings.stored
 
             planner = team.own(lambda: planner_for(request))
             locked = team.first(lambda: claim(folder.started))
             runtime = dataclasses.replace(team.own(planner.runtime), processes=team.size)
             stack.enter_context(runtime.applied())
-            data, facts = self._load(planner, planner.wanted(), runtime)
+            planner, data, facts = self._load(planner, runtime)
             feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
             return self._carry_out(folder, planner, _as_here(team.first(plan), request, runtime), data, feeds)
 
@@ -108,10 +113,11 @@ class Job:
                 return Settings.load(folder.settings)
 
             def prepare() -> tuple[Planner, Runtime]:
-                changes: Any = {"data": locate(data_path or stored.request.data), "objects": objects or {}}
+                changes: Any = {"data": locate(stored.request.data if data_path is None else data_path)}
+                changes["objects"] = (objects or {}) | live_objects(data=data_path)
                 if memory is not None:
                     changes["memory"] = parse_bytes(memory, "--memory")
-                return planner_for(dataclasses.replace(stored.request, **changes)), self._runtime_for(
+                return planner_for(dataclasses.replace(stored.request, **changes), stored), self._runtime_for(
                     stored, device, team.size
                 )
 
@@ -130,9 +136,9 @@ class Job:
 
             stored = team.first(claim)
             planner, runtime = team.own(prepare)
-            request, (channels, height, width) = planner.request, stored.data.input_shape
+            request = planner.request
             stack.enter_context(runtime.applied())
-            data, facts = self._load(planner, Wanted((height, width), channels), runtime)
+            _, data, facts = self._load(planner, runtime, stored.data.input_shape)
             feeds = resources.feeds((data.train, data.validation), stored.data, runtime, request.memory)
             return self._carry_out(folder, planner, _as_here(team.first(replan), request, runtime), data, feeds)
 
@@ -172,23 +178,30 @@ class Job:
     def _warn_inexact(self, change: str) -> None:
         self.journal.warn(f"Resumed with {change}, so the weights may differ from those of an unbroken run.")
 
-    def _load(self, planner: Planner, wanted: Wanted, runtime: Runtime) -> tuple[Dataset, DataFacts]:
+    def _load(self, planner: Planner, runtime: Runtime, shape: Any = None) -> tuple[Planner, Dataset, DataFacts]:
+        """Unless the `shape` is settled, a first glance at the data may call for another planner."""
         request = planner.request
         self.journal.emit("phase", phase="load")
 
+        def choose(glance: Glance) -> Shape:
+            nonlocal planner
+            return tuple(shape) if shape else (planner := planner.suited_to(glance)).shape_for(glance, runtime)
+
         def load() -> tuple[Dataset, DataFacts]:
-            source = resources.load(request.data, wanted, runtime, request.memory)
+            progress = paced(lambda doing, fraction: self.journal.show("loading", doing=doing, fraction=fraction))
+            wanted = Wanted(resize=request.resize, group=request.group, choose=choose, progress=progress)
+            source = resources.load(request.objects.get("data", request.data), wanted, runtime, request.memory)
             data = planner.split_for(source, request)
-            shape, classes = list(data.shape), list(data.classes)
-            return data, DataFacts(
-                source.layout, fingerprint(source), shape, classes, data.samples, *planner.statistics(data)
-            )
+            about = (source.layout, fingerprint(source), list(data.shape), list(data.classes), data.samples)
+            return data, DataFacts(*about, *planner.statistics(data), planner.metric(data))
 
         with host.keeping_memory(False):
             data, facts = (team := processes.team()).own(load)
-        if len(set(team.gather((facts.fingerprint, request.seed)))) > 1:
-            team.raise_together(InputError("The processes have different data or seeds. Give them all the same."))
-        return data, facts
+        if len(set(team.gather((facts.fingerprint, request.seed, type(planner))))) > 1:
+            team.raise_together(
+                InputError("The processes have different data, seeds or weights. Give them all the same.")
+            )
+        return planner, data, facts
 
     def _carry_out(
         self, folder: RunFolder, planner: Planner, settings: Settings, data: Dataset, feeds: list[Feed]
@@ -211,7 +224,8 @@ class Job:
                 for warning in settings.warnings:
                     journal.warn(warning)
                 supervisor = RunSupervisor(folder, journal, budget, stop, self.audit)
-                (train, validation), seed = feeds, settings.request.seed
+                train, validation = (feed.balanced() if settings.data.metric == "balanced" else feed for feed in feeds)
+                seed = settings.request.seed
                 context = Context(
                     train, validation, runtime, recipe, settings.memory, seed, budget, supervisor, settings.stage_memory
                 )

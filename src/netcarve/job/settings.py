@@ -36,6 +36,7 @@ class DataFacts:
     samples: dict[str, int]
     mean: list[float]
     std: list[float]
+    metric: str  # "balanced" trains and searches with every class as frequent as any other
 
     @property
     def task(self) -> Task:
@@ -60,6 +61,7 @@ class Settings:
     architectures: list[dict[str, Any]]
     options: dict[str, Any] = field(default_factory=dict)  # the method's
     space_options: dict[str, Any] = field(default_factory=dict)
+    pretrained: dict[str, str] | None = None  # the weights' source, licence and checksum
     stage_memory: list[MemoryPlan] = field(default_factory=list)  # of a search that comes before the last phase
     versions: dict[str, str] = field(default_factory=versions)
 

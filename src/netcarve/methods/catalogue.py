@@ -11,7 +11,7 @@ from netcarve.methods.pdarts import PDarts
 from netcarve.methods.single_path import SinglePath
 from netcarve.models.space import Values
 
-DEFAULT = "carve"
+DEFAULT, TRANSFER = "carve", "transfer"  # their winners keep their weights
 METHODS: dict[str, type[Method]] = {"darts": Darts, "pcdarts": PcDarts, "pdarts": PDarts, "spos": SinglePath}
 
 

@@ -96,9 +96,10 @@ class Darts(Method):
         train = self.context.train
         if self.options["portion"] == 1:
             return train, self.context.validation
-        order = np.random.default_rng([self.context.seed, 5]).permutation(len(train))
-        cut = min(max(int(self.options["portion"] * len(train)), 1), len(train) - 1)
-        return train.take(order[:cut]), train.take(order[cut:])
+        pictures = np.random.default_rng([self.context.seed, 5]).permutation(np.unique(train.split.rows))
+        cut = min(max(int(self.options["portion"] * len(pictures)), 1), len(pictures) - 1)
+        first = np.isin(train.split.rows, pictures[:cut])  # a balanced feed repeats some
+        return train.take(first), train.take(~first)
 
     def _new_stage(self) -> Bilevel:
         model, count = self.space.supernet(**self.stages[self.index]), len(self.stages)

@@ -10,15 +10,18 @@ from netcarve.methods.training import Training
 from netcarve.models.space import Space
 from netcarve.space import Architecture
 
-REPORTS = 10  # of validation accuracy, over a run
 FINAL_CALIBRATION = 1024
 
 
 class TrainOne:
+    trainer: type[Training] = Training
+    reports = 10  # of validation accuracy, over a run
+    calibration = FINAL_CALIBRATION
+
     def __init__(self, context: Context, space: Space, architecture: Architecture) -> None:
         self.context, self.space, self.architecture = context, space, architecture
         self.phase = "train"
-        self.training = Training(self._first_model(), context)
+        self.training = self.trainer(self._first_model(), context)
         self._reported = -1
 
     def _first_model(self) -> nn.Module:
@@ -36,17 +39,17 @@ class TrainOne:
         self.context.supervisor.emit("phase", phase=self.phase)
         self.training.run(1, self._after_step)
         self.context.supervisor.save()
-        recalibrate(self.training.model, self.context, FINAL_CALIBRATION)
+        recalibrate(self.training.model, self.context, self.calibration)
         return self.training.model.eval()
 
     def _after_step(self, path: Architecture | None = None) -> None:
         context, step = self.context, self.training.step
         fraction = context.clock.fraction(step)
-        if (tenth := int(fraction * REPORTS)) > self._reported:
+        if (part := int(fraction * self.reports)) > self._reported:
             if self._reported >= 0 and fraction < 1:
                 accuracy = score(self.training.model, context, path).accuracy
                 context.supervisor.emit("accuracy", step=step, fraction=fraction, accuracy=accuracy)
-            self._reported = tenth
+            self._reported = part
         context.supervisor.pause()
 
     def findings(self) -> dict[str, Any]:

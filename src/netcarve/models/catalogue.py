@@ -14,6 +14,7 @@ from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.published import PUBLISHED
 from netcarve.models.darts.space import DartsSpace
 from netcarve.models.own import OwnSpace
+from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import ElasticSpace, Space, Values
 from netcarve.models.spos import LABELS, ShuffleNetSpace
 from netcarve.models.spos import PUBLISHED as SPOS
@@ -21,7 +22,7 @@ from netcarve.space import Architecture
 from netcarve.space.numbering import relabelled
 
 SPACES: dict[str, type[Space]] = {
-    space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace, CapsuleSpace)
+    space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace, CapsuleSpace, ResNetSpace)
 }
 NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()} | {
     "SPOS": SPOS,
@@ -38,6 +39,8 @@ def space_of(architecture: Values) -> type[Space]:
         return ShuffleNetSpace
     if {"primary.kinds", "routing.rounds"} & set(architecture):
         return CapsuleSpace
+    if {"block", "resolution", "stages"} <= set(architecture):
+        return ResNetSpace
     return ElasticSpace if {"stem.width", "stem.reduction", "stem.stride"} & set(architecture) else OwnSpace
 
 

@@ -4,7 +4,7 @@ import math
 
 from netcarve.data import augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Source, Wanted
+from netcarve.data.dataset import Dataset, Glance, Shape, Source, imbalance
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
@@ -16,32 +16,56 @@ from netcarve.job.settings import DataFacts, Settings
 from netcarve.methods.context import Context, Work
 from netcarve.models.scaling import Task
 
+IMBALANCED = 3  # times
+
 
 class Planner:
     """Making one refuses what can be refused without the data."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.notes: list[str] = []  # of what it chose before there were settings
 
     def runtime(self) -> Runtime:
         return resources.choose_runtime(self.request.device, self.request.epochs is not None)
 
-    def wanted(self) -> Wanted:
-        size = self.request.image_size
-        return Wanted((size[0], size[1]) if size else None, vet=lambda shape, classes: self.vet(Task(shape, classes)))
+    def suited_to(self, glance: Glance) -> "Planner":
+        """This one, unless the data calls for another."""
+        return self
+
+    def shape_for(self, glance: Glance, runtime: Runtime) -> Shape:
+        height, width = self.request.image_size or glance.usual_size
+        self.vet(Task(shape := (glance.channels, height, width), glance.classes))
+        return shape
 
     def vet(self, task: Task) -> None:
         """May refuse a task before its pictures are decoded."""
 
     @staticmethod
     def split_for(source: Source, request: Request) -> Dataset:
-        return make_splits(source, request.seed)
+        return make_splits(source, request.seed, request.group)
 
     def statistics(self, data: Dataset) -> tuple[list[float], list[float]]:
         return data.statistics()
 
+    def metric(self, data: Dataset) -> str:
+        if self.request.metric or (ratio := imbalance(data.train.labels)) < IMBALANCED:
+            return self.request.metric or "accuracy"
+        self.notes.append(
+            f"The largest class is {ratio:.3g} times the smallest, so the run trains and searches for balanced "
+            "accuracy. --metric accuracy would not."
+        )
+        return "balanced"
+
     def augmentation(self, data: Dataset, epochs: float) -> augmentation.Augmentation:
-        return augmentation.choose(data, epochs, None if self.request.augment is None else tuple(self.request.augment))
+        chosen = augmentation.choose(
+            data, epochs, None if self.request.augment is None else tuple(self.request.augment)
+        )
+        if self.request.augment is None and not chosen.mirror:
+            self.notes.append(
+                "Not mirroring: mirrored pictures look less like their own class. --augment overrides that."
+            )
+        return chosen
 
     def settings(
         self, data: Dataset, facts: DataFacts, train: Feed, runtime: Runtime, stopwatch: Stopwatch

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset
+from netcarve.data.dataset import Dataset, Glance
 from netcarve.engine import MemoryPlan, devices, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.job import resources, sizing
 from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.base import Planner, require_time
+from netcarve.job.plans.transfer import TransferPlanner, is_small_set_of_photographs
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.methods import carve
@@ -43,6 +44,17 @@ class CarvePlanner(Planner):
             raise InputError(
                 f"The method {request.method} has a searcher of its own. Give --searcher with --method spos."
             )
+
+    def suited_to(self, glance: Glance) -> Planner:
+        if self.request.pretrained != "auto" or not is_small_set_of_photographs(glance):
+            return self
+        try:
+            return TransferPlanner.by_default(self.request, glance)
+        except InputError as error:
+            self.notes.append(
+                f"Searching from scratch, although pretrained weights would suit so few photographs. {error}"
+            )
+            return self
 
     def vet(self, task: Task) -> None:
         if not isinstance(self.request.arch, dict):

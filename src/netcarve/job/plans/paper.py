@@ -71,6 +71,9 @@ class PaperPlanner(GeneralPlanner):
     def statistics(self, data: Dataset) -> tuple[list[float], list[float]]:
         return _STATISTICS[self.options["classes"]] if self._like_cifar(data) else data.statistics()
 
+    def metric(self, data: Dataset) -> str:
+        return "accuracy"
+
     def _like_cifar(self, data: Dataset) -> bool:
         return data.shape == (3, 32, 32) and len(data.classes) == self.options["classes"]
 

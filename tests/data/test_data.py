@@ -15,12 +15,14 @@ from netcarve.data import pictures
 from netcarve.data.augmentation import Augmentation, survives_mirroring
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Part, Source, Split, Wanted
-from netcarve.data.sources import KNOWN, read_source
+from netcarve.data.decoding import Item
+from netcarve.data.known import DEMO
+from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 
 
 def read(path, **wanted):
-    return read_source(path, Wanted(**wanted), threads=2)
+    return read_source(path, Wanted(**wanted, threads=2))
 
 
 def holds(part, images, names):
@@ -55,7 +57,7 @@ def test_split_folders_share_one_label_map():
     data = make_splits(read("d"), 0)
     assert data.classes == ("a", "b", "c") and data.shape == (1, 12, 12) and len(data.train) == 30
     assert data.validation.labels.tolist() == [1, 2] and data.test.labels.tolist() == [2]
-    assert "'z'" in data.warnings[0]
+    assert "'z'" in data.warnings[-1]
 
 
 def test_every_mode_gives_the_same_pixels():
@@ -69,10 +71,10 @@ def test_every_mode_gives_the_same_pixels():
     for mode in ("P", "RGBA", "LA", "RGB"):
         plain.convert(mode).save(f"{mode}.png")
     for path in Path().iterdir():
-        assert np.array_equal(pictures.read(path, (1, 12, 20))[..., 0], gray), path
-        assert pictures.peek(path)[1:] == (12, 20), path
+        assert np.array_equal(pictures.read(Item(str(path), ""), (1, 12, 20))[..., 0], gray), path
+        assert pictures.peek(Item(str(path), ""))[1:] == (12, 20), path
     Image.new("RGBA", (3, 3), (9, 9, 9, 0)).save("clear.png")
-    assert pictures.read(Path("clear.png"), (3, 2, 2)).min() == 255
+    assert pictures.read(Item("clear.png", ""), (3, 2, 2)).min() == 255
 
 
 def test_large_pictures_shrink_and_keep_their_proportions():
@@ -171,7 +173,7 @@ def test_data_that_cannot_fit_is_refused(shapes_npz):
 
 def source_with(counts):
     labels = np.repeat(np.arange(len(counts)), counts)
-    return Source("", {"train": Part(np.zeros((len(labels), 1, 1, 1), np.uint8), labels, "abcdef")})
+    return Source("", {"train": Part(np.arange(len(labels)).view(np.uint8).reshape(-1, 8, 1, 1), labels, "abcdef")})
 
 
 @given(st.lists(st.integers(3, 300), min_size=2, max_size=6), st.integers(0, 99))
@@ -194,7 +196,7 @@ def test_small_classes_are_named_and_the_seed_matters():
 
 def test_the_demo_is_small_and_its_statistics_come_from_training():
     data = make_splits(read("demo"), 0)
-    assert KNOWN["demo"].stat().st_size < 2_500_000 and sum(data.samples.values()) == 5000
+    assert DEMO.stat().st_size < 2_500_000 and sum(data.samples.values()) == 5000
     pixels = data.train.pixels() / 255
     assert data.statistics() == ([pytest.approx(pixels.mean())], [pytest.approx(pixels.std())])
     assert survives_mirroring(data)

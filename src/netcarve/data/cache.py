@@ -1,0 +1,76 @@
+"""The cache: decoded pictures and unpacked archives, each in a folder of its own."""
+
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from netcarve.errors import StorageError
+from netcarve.units import format_bytes
+
+log = logging.getLogger(__name__)
+FORMAT = 1  # part of every entry's name, so that one of another format is made again
+_KEPT_SECONDS = 30 * 24 * 3600
+_spare: list[tempfile.TemporaryDirectory] = []
+
+
+def root() -> Path:
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "netcarve")
+    return Path(os.path.abspath(os.path.expanduser(os.environ.get("NETCARVE_CACHE") or usual)))
+
+
+def writable(name: str) -> Path:
+    """A folder of the cache or, if that cannot be written, one that lasts as long as this process."""
+    with suppress(OSError):
+        (folder := root() / name).mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    if not _spare:
+        log.warning("The cache %s cannot be written, so nothing is kept for next time. Set NETCARVE_CACHE.", root())
+        _spare.append(tempfile.TemporaryDirectory(prefix="netcarve-"))
+    (folder := Path(_spare[0].name, name)).mkdir(exist_ok=True)
+    return folder
+
+
+@contextmanager
+def entry(*key: object) -> Iterator[Path]:
+    """The folder of a key. One process at a time has it, so the others wait and then find it filled."""
+    folder = writable("entries") / hashlib.sha256(ascii((FORMAT, key)).encode()).hexdigest()[:24]
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            folder.mkdir()
+            _drop_unused(folder.parent)
+        os.utime(folder)
+        yield folder
+
+
+def _drop_unused(entries: Path) -> None:
+    for folder in entries.iterdir():
+        with suppress(OSError):
+            if folder.is_dir() and time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
+                shutil.rmtree(folder)
+                folder.with_suffix(".lock").unlink()
+
+
+def require_space(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise StorageError(
+            f"The cache needs {format_bytes(needed)} in {root()}, which has {format_bytes(free)} free. Free some "
+            "space, or set NETCARVE_CACHE to another place."
+        )
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes when a file does, also if its time of modification is put back."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

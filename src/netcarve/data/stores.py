@@ -1,0 +1,76 @@
+"""Where pictures lie during a run: in an array or, if they are too many, in a file that is mapped into memory."""
+
+import hashlib
+import math
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from netcarve.data import cache
+from netcarve.files import storing
+
+_CHUNK_BYTES, _ROWS_AT_ONCE = 4_000_000, 32
+
+
+class Mapped:
+    """Reads like an array. It gives each page back after use, so the process stays small whatever the file's size."""
+
+    def __init__(self, file: BinaryIO, shape: Sequence[int], dtype: Any = np.uint8, offset: int = 0) -> None:
+        self.shape, self.dtype, self.ndim, self._offset = tuple(shape), np.dtype(dtype), len(shape), offset
+        self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._array = np.frombuffer(self._map, dtype, math.prod(shape), offset).reshape(shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def _advise(self, advice: str, *span: int) -> None:
+        if hasattr(mmap, advice):
+            self._map.madvise(getattr(mmap, advice), *span)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        found = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            found[start : start + _ROWS_AT_ONCE] = self._array[rows[start : start + _ROWS_AT_ONCE]]
+            self._advise("MADV_DONTNEED")
+        return found
+
+    def prefetch(self, rows: np.ndarray) -> None:
+        """The system reads these from the disk in the background."""
+        size = self._array.strides[0]
+        for start in (self._offset + rows * size).tolist():
+            self._advise("MADV_WILLNEED", start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
+
+
+Store = np.ndarray | Mapped
+
+
+def chunks(store: Store) -> Iterator[np.ndarray]:
+    step = max(1, _CHUNK_BYTES // max(1, math.prod(store.shape[1:]) * store.dtype.itemsize))
+    return (store[start : start + step] for start in range(0, len(store), step))
+
+
+def digest(content: Any) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def digests(store: Store) -> np.ndarray:
+    """Of each picture."""
+    return np.fromiter((digest(row) for chunk in chunks(store) for row in np.ascontiguousarray(chunk)), np.int64)
+
+
+def collect(parts: Iterable[np.ndarray], shape: Sequence[int], in_memory: bool) -> Store:
+    """Joins arrays of bytes into one of `shape`."""
+    if in_memory:
+        whole, done = np.empty(shape, np.uint8), 0
+        for part in parts:
+            whole[done : (done := done + len(part))] = part
+        return whole
+    cache.require_space(folder := cache.writable("entries"), math.prod(shape))
+    with storing(folder), tempfile.TemporaryFile(dir=folder) as file:
+        file.writelines(part.tobytes() for part in parts)
+        file.flush()
+        return Mapped(file, shape)

@@ -1,0 +1,1 @@
+"""ResNets (He et al., 2016) as a space, carved out of ImageNet weights."""
