@@ -32,7 +32,7 @@ def main() -> None:
         for name, array in arrays.items():  # ZipInfo's fixed date makes the file repeatable
             np.save(content := io.BytesIO(), array)
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), content.getvalue(), zipfile.ZIP_DEFLATED, 9)
-    print(f"{KNOWN['demo']}: {KNOWN['demo'].stat().st_size:,} bytes")
+    print(f"{DEMO}: {DEMO.stat().st_size:,} bytes")
 
 
 if __name__ == "__main__":

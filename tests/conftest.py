@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import shapes, write_npz
+from support import ROOT, shapes, write_npz
 
 import netcarve
 from netcarve import kernels
@@ -18,14 +18,14 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-os.environ["HF_HUB_OFFLINE"] = "1"  # no test downloads anything
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(ROOT / "tests" / "no-weights"))  # no test has real ones
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.fixture(autouse=True, scope="session")
 def own_caches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("caches")
-    os.environ.update(NETCARVE_CACHE=str(folder / "netcarve"), HF_HUB_CACHE=str(folder / "hub"))
+    os.environ.update(NETCARVE_CACHE=str(folder / "netcarve"))
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,7 @@ def test_audit_prints_a_few_steps_of_each_phase(cli, shapes_npz):
     [
         ("search nowhere", "There is no 'nowhere'"),
         ("search empty", "one folder per class"),
-        ("search notes.txt", "not a kind of data"),
+        ("search notes.txt", "names none of the 0 pictures"),
         ("search demo --time soon", "--time is 'soon'"),
         ("search demo --time 1m --epochs 2", "not both"),
         ("search demo --epochs 0", "whole number from 1"),

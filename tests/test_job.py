@@ -100,7 +100,9 @@ def test_the_test_split_never_changes_the_result(quick):
     [(43, (17, 9), 3), (43, (1, 1), 1), (23, (2, 75), 2), (6, (5, 5), 1), (30, (33, 31), 5)],
 )
 def test_odd_shapes_and_two_classes(count, size, channels, quick):
-    run = netcarve.search(write_npz(Path("d.npz"), *shapes(count, size, channels, 2)), **quick | {"epochs": 10})
+    images, labels = shapes(count, size, channels, 2)
+    images[:, 0, 0, 0] = range(count)  # or the smallest would all be copies of one
+    run = netcarve.search(write_npz(Path("d.npz"), images, labels), **quick | {"epochs": 10})
     assert stored(run, "model/model.json")["input_shape"] == [channels, *size] and run.result["method"] == "carve"
     assert run.model(torch.rand(1, channels, *size)).shape == (1, 2)
 

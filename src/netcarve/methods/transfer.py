@@ -22,7 +22,7 @@ from netcarve.models.space import Values
 from netcarve.space import Architecture, extract
 
 SEARCH_SHARE = 0.12  # of the budget
-_RATE = 0.02  # of the recipe's: 0.001 in a run of 400 steps
+_RATE = 0.03  # of the recipe's: 0.0015 in a run of 400 steps
 _GUESS, _SIZE = 0.5, 0.03  # what the guess of a cut's harm, and twice the MACs, count against the probe's error
 
 

@@ -1,0 +1,84 @@
+"""How loading grows with the pictures, and how long training then waits for them.
+
+    python benchmarks/loading.py [--pictures 6000] [--memory 700MB]
+
+It writes that many JPEG files of 160x120, and ten times as many. Each set is loaded twice at 96x96, by a process of its
+own. The larger then trains for a minute, with its cache dropped from the system's memory first.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from measuring import measure
+
+WRITE = """
+import sys
+from pathlib import Path
+import numpy as np
+from PIL import Image
+
+random = np.random.default_rng(0)
+for index in range(int(sys.argv[2])):
+    (folder := Path(sys.argv[1], str(index % 10))).mkdir(parents=True, exist_ok=True)
+    picture = Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8))
+    picture.resize((160, 120), Image.Resampling.BILINEAR).save(folder / f"{index}.jpg")
+"""
+LOAD = """
+import sys, time
+from netcarve.data.dataset import Wanted, fingerprint
+from netcarve.data.splits import make_splits
+from netcarve.job import resources
+from netcarve.units import parse_bytes
+
+start = time.perf_counter()
+source = resources.load(sys.argv[1], Wanted((96, 96)), resources.choose_runtime("cpu", False), parse_bytes(sys.argv[2], ""))
+make_splits(source, 0).statistics(), fingerprint(source)
+print(time.perf_counter() - start)
+"""
+TRAIN = """
+import json, sys, time, netcarve
+from netcarve.data.batches import Feed
+
+waits, training = [], Feed.training
+
+def timed(*arguments):
+    waits.clear()
+    batches = training(*arguments)
+    while True:
+        start, batch = time.perf_counter(), next(batches)
+        waits.append((start, time.perf_counter()))
+        yield batch
+
+Feed.training = timed
+given = {"image_size": 96, "max_macs": "40M", "time": 60, "memory": sys.argv[2], "device": "cpu", "progress": False}
+netcarve.train(sys.argv[1], "default", out=sys.argv[3], **given)
+print(json.dumps([sum(end - start for start, end in waits) / (waits[-1][1] - waits[0][0]), len(waits)]))
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--pictures", type=int, default=6000)
+    parser.add_argument("--memory", default="700MB")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["NETCARVE_CACHE"] = cache = os.path.join(scratch, "cache")
+        for count in (args.pictures, 10 * args.pictures):
+            measure("-c", WRITE, folder := Path(scratch, str(count)), count)
+            os.sync()
+            for state in ("first", "cached"):
+                done = measure("-c", LOAD, folder, args.memory)
+                print(f"{count:7,} pictures, {state:6}: {float(done.output):6.2f} s, peak {done.peak / 1e6:.0f} MB", flush=True)
+        for path in Path(cache).rglob("*.rows"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        done = measure("-c", TRAIN, folder, args.memory, Path(scratch, "run"))
+        share, steps = json.loads(done.output)
+        print(f"training spends {share:.1%} of {steps} steps on its batches, and peaks at {done.peak / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
