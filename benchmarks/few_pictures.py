@@ -31,7 +31,8 @@ for label, name in enumerate(train.names):
     count, held = min(most, len(rows) // 2), train if tuning else parts.get("test", train)
     others = (rows[count:] if held is train else np.flatnonzero(held.labels == label))[:200]
     # netcarve would otherwise set a test split aside. This one is a token, and decides nothing.
-    for place, part, some in (("given/train", train, rows[:count]), ("given/test", held, others[:1]), ("held", held, others)):
+    places = {"given/train": (train, rows[:count]), "given/test": (held, others[:1]), "held": (held, others)}
+    for place, (part, some) in places.items():
         (folder / place / name).mkdir(parents=True)
         for row in some:
             Image.fromarray(part.images[row : row + 1][0]).save(folder / place / name / f"{row}.png")
@@ -53,7 +54,9 @@ def main() -> None:
             measure("-c", WRITE, args.data, scratch, args.per_class, seed, int(args.tune))
             flags = ["--seconds", args.seconds, "--size", args.size, "--rate", args.rate, "--batch", args.batch]
             script = Path(__file__).with_name("finetune.py")
-            rows["fine-tune"].append(plain := json.loads(measure(script, given / "train", held, *flags, "--seed", seed).output))
+            rows["fine-tune"].append(
+                plain := json.loads(measure(script, given / "train", held, *flags, "--seed", seed).output)
+            )
             print(json.dumps(plain), flush=True)
             if args.tune:
                 continue
@@ -62,7 +65,9 @@ def main() -> None:
             result = json.loads((out / "result.json").read_text())
             found = json.loads(measure("-m", "netcarve", "evaluate", out, held, "--json").output)
             ours = {key: result[key] for key in ("macs", "epochs", "method", "candidates", "architecture")}
-            rows["netcarve"].append({"accuracy": found["accuracy"], "wall": round(done.seconds), "held": found["samples"], **ours})
+            rows["netcarve"].append(
+                {"accuracy": found["accuracy"], "wall": round(done.seconds), "held": found["samples"], **ours}
+            )
             print(json.dumps(rows["netcarve"][-1]), flush=True)
     for entrant, found in rows.items():
         if found:

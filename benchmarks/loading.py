@@ -33,8 +33,8 @@ from netcarve.data.splits import make_splits
 from netcarve.job import resources
 from netcarve.units import parse_bytes
 
-start = time.perf_counter()
-source = resources.load(sys.argv[1], Wanted((96, 96)), resources.choose_runtime("cpu", False), parse_bytes(sys.argv[2], ""))
+runtime, start = resources.choose_runtime("cpu", False), time.perf_counter()
+source = resources.load(sys.argv[1], Wanted((96, 96)), runtime, parse_bytes(sys.argv[2], ""))
 make_splits(source, 0).statistics(), fingerprint(source)
 print(time.perf_counter() - start)
 """
@@ -71,7 +71,10 @@ def main() -> None:
             os.sync()
             for state in ("first", "cached"):
                 done = measure("-c", LOAD, folder, args.memory)
-                print(f"{count:7,} pictures, {state:6}: {float(done.output):6.2f} s, peak {done.peak / 1e6:.0f} MB", flush=True)
+                print(
+                    f"{count:7,} pictures, {state:6}: {float(done.output):6.2f} s, peak {done.peak / 1e6:.0f} MB",
+                    flush=True,
+                )
         for path in Path(cache).rglob("*.rows"):
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

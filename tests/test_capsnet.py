@@ -76,10 +76,19 @@ def test_routing_equals_the_papers_procedure_sample_by_sample(kinds, size, class
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_squash(dtype):
-    assert layers.squash(torch.tensor([3.0, 4.0], dtype=dtype)).tolist() == pytest.approx([0.576923, 0.769231], 1e-5)
+    assert layers.squash(torch.tensor([3.0, 4.0], dtype=dtype)).tolist() == pytest.approx(
+        [0.576923, 0.769231], 1e-3 if dtype.itemsize == 2 else 1e-5
+    )
     zero = torch.zeros(2, 8, dtype=dtype, requires_grad=True)
     (layers.squash(zero).sum() + layers.lengths(zero).sum()).backward()
     assert not layers.squash(zero).any() and zero.grad.isfinite().all()
+
+
+def test_half_precision_and_labels_that_do_not_fit():
+    model, x = small().bfloat16(), torch.rand(4, 1, 12, 12).bfloat16()
+    assert model.loss(x, model(x), torch.arange(4) % 3).isfinite()
+    with pytest.raises(netcarve.InputError, match="do not go with 4 pictures"):
+        model.loss(x, model(x), torch.arange(2))
 
 
 def test_the_loss_and_the_decoders_mask():

@@ -127,7 +127,7 @@ def test_tables(tmp_path_factory, separator, encoding, end, title, header, file,
         (unicodedata.normalize("NFC", text) if encoding == "cp1252" else text).encode(encoding)
     )
     for data in (root, root / "labels.csv"):
-        assert content(source := read(data)) == clean() and not source.warnings
+        assert content(source := read(data)) == clean() and len(source.warnings) == (encoding == "cp1252")
 
 
 def test_tables_with_splits_numbers_and_one_hot_rows():
@@ -165,6 +165,7 @@ def test_a_table_beside_folders_labels_only_if_its_labels_are_its_own():
         ([("é00", "a"), ("é00.png", "b")], "line 2, gives 'é00.png' the label 'b', but it has 'a'"),
         ([("twice", "a")], "line 1: 'twice' may be"),
         ([("file", "label", "split"), ("é00", "a", "train"), ("é01", "a", "later")], "line 3, has the split 'later'"),
+        ([("file", "label"), ("é00", "tench", "Tinca")], "line 2, has more cells"),
         ([("other.png", "a")], "names none of the 11 pictures"),
         ([("é00", '"a'), ("é01", "b")], "quotation mark"),
     ],
@@ -297,3 +298,64 @@ def test_a_known_name_downloads_once_and_is_checked(tmp_path, monkeypatch):
     Path("data").mkdir()
     shutil.move(cache.root() / "cifar10/cifar-10-python.tar.gz", "data")
     assert content(read("cifar10")) == content(read("served"))
+
+
+@pytest.mark.parametrize("names", [("TrainData", "TestData"), ("trainingSet", "testset"), ("data/train", "data/test")])
+def test_split_folders_are_never_taken_for_classes(names):
+    for name, rows in zip(names, TWO.values()):
+        write_folders(f"d/{name}", IMAGES[rows], LABELS[rows], NAMES)
+    flat("d/docs", slice(1))
+    assert content(source := read("d")) == clean(**TWO) and "'docs'" in source.warnings[0]
+    flat("e/train"), flat("e/test1")
+    with pytest.raises(InputError, match="has no class folders"):
+        read("e")
+
+
+def test_a_class_named_train_may_have_a_subfolder_and_a_folder_of_notes_is_no_class():
+    write_folders("d/images", IMAGES, LABELS, NAMES)
+    os.makedirs("d/meta"), os.makedirs("d/images/train/more")
+    os.rename("d/images/train/0001.png", "d/images/train/more/0001.png")
+    assert content(read("d")) == clean()
+
+
+def test_row_numbers_are_not_taken_for_numbered_files():
+    flat("d", name="{}.png")
+    for header in (("id", "Foto", "label"), (0, 1, "label")):
+        table("d/t.csv", [header, *((row, f"{8 - row}.png", NAMES[LABELS[8 - row]]) for row in range(9))])
+        assert content(read("d")) == clean()
+    table("d/t.csv", [(0, 1), *((f"{i}.png", NAMES[y]) for i, y in enumerate(LABELS))])
+    assert content(read("d")) == clean()
+
+
+def test_captions_and_predictions_do_not_replace_class_folders():
+    for split, rows in TWO.items():
+        write_folders(f"d/{split}", IMAGES[rows], LABELS[rows], NAMES)
+    files = [path.relative_to("d") for path in Path("d").rglob("*.png")]
+    table("d/metadata.csv", [("file_name", "text"), *((path, f"caption {n}") for n, path in enumerate(files))])
+    table("d/test_predictions.csv", [("file", "label"), *((path, "car") for path in files if path.parts[0] == "test")])
+    assert content(source := read("d")) == clean(**TWO) and "not used for labels" in source.warnings[0]
+
+
+def test_a_competitions_tables():
+    flat("d/train", slice(1, None)), flat("d/test")
+    table("d/trainLabels.csv", [("id", "sex", "target"), *((f"é{i:02}", "m", NAMES[y]) for i, y in enumerate(LABELS))])
+    table("d/test.csv", [("id", "sex"), *((f"é{i:02}", "mf"[i % 2]) for i in range(9))])
+    table("d/Meta.csv", [("path", "label"), ("test/é00.png", "x")])
+    assert content(source := read("d")) == clean(train=slice(1, None)) and "'é00'" in source.warnings[1]
+
+
+def test_one_table_of_json_lines_over_split_folders():
+    for split, rows in TWO.items():
+        flat(f"d/data/{split}", rows)
+    records = ({"file_name": f"é{index:02}.PNG", "label": int(label)} for index, label in enumerate(LABELS))
+    Path("d/metadata.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert content(read("d")) == clean("012", **TWO)
+
+
+def test_each_dataset_has_its_own_class_names_and_scale_and_may_hold_a_bad_file():
+    test = torch.utils.data.TensorDataset(torch.from_numpy(IMAGES[6:]) / 255, 2 - torch.from_numpy(LABELS[6:]))
+    test.classes = list(NAMES[::-1])
+    assert content(read({"train": torch.utils.data.Subset(Pictures(), range(6)), "test": test})) == clean(**TWO)
+    flat("d")
+    source = read([*((f"d/é{i:02}.PNG", NAMES[y]) for i, y in enumerate(LABELS)), ("gone.png", "car")])
+    assert content(source) == clean() and "gone.png" in source.warnings[0]

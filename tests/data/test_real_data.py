@@ -112,6 +112,11 @@ def test_every_format_under_any_extension_and_a_bomb():
     assert "bomb.png is past the limit of 250,000,000 pixels" in source.warnings[0]
 
 
+def test_pictures_that_come_out_blank_get_a_warning():
+    images, labels = shapes(30)
+    assert "almost blank" in make_splits(read((images.astype(np.uint16) * 16, labels)), 0).warnings[0]
+
+
 def test_too_many_classes_are_refused_before_decoding(monkeypatch):
     monkeypatch.setattr(dataset, "MAX_CLASSES", 2)
     monkeypatch.setattr(pictures, "read", None)
@@ -170,7 +175,7 @@ def test_digits_and_letters_are_not_mirrored(alphabet, ink):
         font, place = ImageFont.load_default(int(random.integers(19, 25))), 14 + random.uniform(-1.5, 1.5, 2)
         ImageDraw.Draw(image := Image.new("L", (28, 28), 255 - ink)).text(tuple(place), letter, ink, font, "mm")
         images.append(np.asarray(image.rotate(random.uniform(-15, 15), Image.Resampling.BILINEAR, fillcolor=255 - ink)))
-    assert not survives_mirroring(make_splits(read((np.stack(images), list(alphabet * 20))), 0))
+    assert not survives_mirroring(make_splits(read((np.stack(images), [f"a {c}" for c in alphabet * 20])), 0))
 
 
 def test_the_figures():

@@ -4,6 +4,7 @@ import copy
 import random
 import sys
 
+import numpy as np
 import pytest
 import torch
 from support import batches, same_state, sgd, small_net, train_by_hand
@@ -246,6 +247,69 @@ def the_first_process_alone_keeps_checkpoints():
 
 
 @scenario
+def what_one_process_does_alone_leaves_the_shuffle_and_the_paths_alike():
+    model, data, seen, drawn = small_net(), TensorDataset(batches(1, 12)[0][0], torch.arange(12)), [], []
+    trainer = create_supervised_trainer(model, sgd(model), lambda scores, y: seen.extend(y.tolist()) or scores.mean())
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def evaluate():
+        with alone():
+            RANK or create_supervised_evaluator(model).run(DataLoader(data, 4))
+
+    trainer.run(DataLoader(data, 6, shuffle=True), max_epochs=3)
+    assert sorted(y for own in team().gather(seen) for y in own) == sorted([*range(12)] * 3)
+    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: drawn.append((random.random(), np.random.rand())))
+    trainer.run(([random.random(), np.random.rand(RANK)][:RANK], batch)[1] for batch in batches(3, seed=RANK))
+    assert all(other == drawn for other in team().gather(drawn))
+
+
+@scenario
+def a_distributed_sampler_resumes_within_an_epoch_and_with_fewer_processes():
+    def run(seen, sampler, stop=None):
+        model = small_net(norm=False)
+        trainer = create_supervised_trainer(
+            model, sgd(model), lambda scores, y: seen.extend(y.tolist()) or scores.mean()
+        )
+        trainer.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(trainer.state.epoch))
+        trainer.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda: trainer.state.iteration == stop and trainer.terminate()
+        )
+        if saved:
+            trainer.load_state_dict(saved)
+        trainer.run(DataLoader(data, 2, sampler=sampler), max_epochs=1)
+        return trainer.state_dict()
+
+    data, saved, first = TensorDataset(batches(1, 8 * SIZE)[0][0], torch.arange(8 * SIZE)), None, []
+    saved = run(first, DistributedSampler(data), stop=2)
+    run(rest := [], DistributedSampler(data))
+    with alone():
+        run(single := [], DistributedSampler(data, 1, 0))
+    for later in ([y for own in team().gather(rest) for y in own], single):
+        assert sorted(sum(team().gather(first), later)) == [*range(8 * SIZE)]
+
+
+@scenario
+def arrays_of_their_own_and_of_other_shapes_are_all_evaluated():
+    batch = np.ones((2, 3 + RANK, 5), np.float32), np.zeros((2, 5), np.int64)
+    evaluator = create_supervised_evaluator(
+        nn.Identity(),
+        {"width": Loss(lambda scores, y: torch.tensor(float(scores.shape[1])))},
+        prepare_batch=lambda pair, **_: [*map(torch.from_numpy, pair)],
+    )
+    assert evaluator.run([batch]).metrics["width"] == 3 + (SIZE - 1) / 2
+
+
+@scenario
+def an_assigned_buffer_and_sync_batch_norm_stay_equal():
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(small_net())
+    model.register_buffer("mean", torch.zeros(()))
+    model.register_forward_pre_hook(lambda _, inputs: setattr(model, "mean", model.mean + inputs[0].mean()))
+    create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss()).run(data := batches())
+    torch.testing.assert_close(model.mean, sum(x.mean() for x, _ in data), **CLOSE)
+    equal_everywhere(model)
+
+
+@scenario
 def a_step_reads_nothing_back():
     model = small_net()
     with create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss()).stepping() as step:
@@ -282,3 +346,5 @@ if __name__ == "__main__":
         check()
         if RANK == 0:
             print("passed:", check.__name__, flush=True)
+    distributed.destroy_process_group()
+    assert team().size == 1

@@ -100,7 +100,10 @@ def _paired(layout: str, arrays: dict[str, Any], held: list[str], wanted: Wanted
         raise InputError(
             f"{origin} needs pictures and labels for each split, but holds {listing(held) or 'nothing'}. {advice}"
         )
-    names = next(([text(name) for name in arrays[key][:].ravel()] for key in _NAME_KEYS if key in arrays), None)
+    names = next(
+        ([text(name) for name in arrays[key][:].ravel()] for key in _NAME_KEYS if key in arrays and arrays[key].ndim),
+        None,
+    )
     return to_source(
         layout, {split: (found[split][0], found[split][1]) for split in sorted(found)}, names, wanted, origin
     )
@@ -134,10 +137,9 @@ def to_source(
         raise InputError(f"{origin} holds no pictures.")
     codes = {split: numbered(labels[:], names, origin) for split, (_, labels) in pairs.items()}
     first, warnings = "train" if "train" in pairs else next(iter(pairs)), list[str]()
-    scales = {first: Scale.of(pairs[first][0], origin, warnings if any_range else None)}
-    scales |= {
-        split: scales[first] if warnings else Scale.of(pairs[split][0], origin) for split in pairs.keys() - {first}
-    }
+    scales = scales_of(
+        {split: images for split, (images, _) in pairs.items()}, first, origin, warnings if any_range else None
+    )
 
     def converted(split: str, images: np.ndarray, shape: Shape) -> np.ndarray:
         return pictures.conform(scales[split].bytes(channels_last(images)), shape, wanted.resize)
@@ -163,6 +165,16 @@ def to_source(
         made = (converted(split, chunk, shape) for chunk in stores.chunks(images))
         parts[split] = Part(view if is_ready else stores.collect(made, form, in_memory), *codes[split])
     return Source(layout, parts, warnings, glance.sizes)
+
+
+def scales_of(
+    values: Mapping[str, Store], first: str, origin: object, warnings: list[str] | None
+) -> dict[str, "Scale"]:
+    """Each split has its own, unless the first is normalised: then all must be, alike."""
+    before = len(warnings or ())
+    own = Scale.of(values[first], origin, warnings)
+    shared = len(warnings or ()) > before
+    return {split: own if shared or split == first else Scale.of(values[split], origin) for split in values}
 
 
 def channels_last(images: np.ndarray) -> np.ndarray:

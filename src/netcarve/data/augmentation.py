@@ -56,6 +56,8 @@ def survives_mirroring(data: Dataset) -> bool:
     """
     some = data.train.some(min(2000, max(50, 6_000_000 // math.prod(data.shape))))
     pixels = torch.from_numpy(some.pixels()).permute(0, 3, 1, 2)
+    if (are_glyphs := _look_like_glyphs(pixels)) and all(len(name) == 1 for name in data.classes):
+        return False
     small = torch.cat([F.adaptive_avg_pool2d(part.float(), 12) for part in pixels.split(100)])
     labels, chance = torch.from_numpy(some.labels), float(((np.bincount(some.labels) / len(some)) ** 2).sum())
 
@@ -67,7 +69,7 @@ def survives_mirroring(data: Dataset) -> bool:
         return float((labels[likeness.argmax(1)] == labels).float().mean()) - chance
 
     upright = skill(small)
-    bearable = _GLYPH_LOSS if _look_like_glyphs(pixels) else _LOSS
+    bearable = _GLYPH_LOSS if are_glyphs else _LOSS
     return upright - skill(small.flip(3)) <= max(bearable * upright, 1 / math.sqrt(len(some)))
 
 

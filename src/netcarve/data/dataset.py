@@ -32,8 +32,10 @@ _KEPT_AREA, _SHRUNK_AREA = 128 * 128, 64 * 64
 
 
 def split_in(name: str) -> str | None:
-    """The split that a word of a name stands for, as in seg_train or test-00001."""
-    return next((SPLIT_NAMES[word] for word in re.split(r"[\W_]+", name.lower()) if word in SPLIT_NAMES), None)
+    """The split that a word of a name stands for, as in seg_train, TrainingSet or test1."""
+    words = re.findall(r"t10k|[a-z]+", name.lower()) + re.findall(r"[A-Z][a-z]+|^[a-z]+", name)
+    stems = (re.sub("(set|data|images|labels)$", "", word.lower()) for word in words)
+    return next((SPLIT_NAMES[stem] for stem in stems if stem in SPLIT_NAMES), None)
 
 
 def paced(show: Progress) -> Progress:

@@ -163,12 +163,16 @@ def decode(
             problems += done.failed.values()
             if kept := [item for index, item in enumerate(items) if index not in done.failed]:
                 parts[split] = _part(kept, done.store[:] if in_memory else done.store, done.digests, classes)
-    if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        warnings.append(f"Unreadable pictures skipped: {len(problems)}. {'; '.join(problems[:5])}{more}.")
+    warnings += skipping(problems)
     if not parts:
         raise InputError(f"{warnings[-1]} None is left: convert them to JPEG or PNG.")
     return Source(layout, parts, warnings, glance.sizes, problems)
+
+
+def skipping(problems: Sequence[str]) -> list[str]:
+    """The warning, if any."""
+    more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+    return [f"Unreadable pictures skipped: {len(problems)}. {'; '.join(problems[:5])}{more}."] * bool(problems)
 
 
 def _part(items: Sequence[Item], images: stores.Store, digests: np.ndarray, classes: Sequence[str]) -> Part:

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,17 +33,28 @@ def entries(folder: Path) -> list[Path]:
     return [Path(entry) for entry in _scan(folder) if os.path.splitext(entry.name)[1].lower() not in pictures.SUFFIXES]
 
 
-def picture_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
+def picture_files(folder: Path) -> list[str]:
     """Every picture below a folder. One without a picture's suffix is known by its content."""
+    return list(_walk(folder))
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
     if (real := folder.resolve()) in above or (above and _holds_runs(folder)):  # a link back to a parent
-        return []
-    found = []
+        return
     for entry in _scan(folder):
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            found += picture_files(Path(entry), (*above, real))
+            yield from _walk(Path(entry), (*above, real))
         elif _is_picture(entry.path):
-            found.append(entry.path)
-    return found
+            yield entry.path
+
+
+def _loose(folder: Path) -> int:
+    return sum(_is_picture(entry.path) for entry in _scan(folder))
+
+
+def _has_classes(folder: Path) -> bool:
+    """Rather than being one, with a subfolder or two."""
+    return bool(inside := subfolders(folder)) and _loose(folder) <= sum(len(_scan(path)) for path in inside)
 
 
 def _is_picture(path: str) -> bool:
@@ -86,10 +98,16 @@ def _holds_only_splits(folder: Path) -> bool:
     return bool(inside := subfolders(folder)) and all(path.name.lower() in SPLIT_NAMES for path in inside)
 
 
+def _is_data_set(folder: Path, alone: bool) -> bool:
+    inside = subfolders(folder)
+    is_split = len(inside) > 1 and _holds_only_splits(folder) and any(map(subfolders, inside))
+    return not folder.is_symlink() and (is_split or (alone and bool(inside)))
+
+
 def _class_folders(root: Path, warnings: list[str]) -> dict[str, list[tuple[str, Path]]]:
     """For each split, the classes with their folders."""
-    inside = subfolders(root)
-    are_splits = all(path.name.lower() in SPLIT_NAMES for path in inside)
+    inside = [path for path in subfolders(root) if any(_walk(path))]
+    are_splits = len({split_in(path.name) for path in inside} - {None}) == len(inside)
     if len(inside) > 1 and not are_splits and all(map(_holds_only_splits, inside)):  # cat/train, cat/test
         found: dict[str, list[tuple[str, Path]]] = {}
         for folder in inside:
@@ -97,12 +115,14 @@ def _class_folders(root: Path, warnings: list[str]) -> dict[str, list[tuple[str,
                 found.setdefault(split, []).append((folder.name, path))
             _warn_of_loose(folder, warnings)
         return found
-    if any(subfolders(path) for path in inside if split_in(path.name)) and (splits := _by_split(inside)):
+    if any(_has_classes(path) for path in inside if split_in(path.name)) and (splits := _by_split(inside)):
         if others := [path.name for path in inside if path not in splits.values()]:
             warnings.append(f"Folders beside the splits are not used: {listing(others)}.")
         tops = {split: _unwrapped(path) for split, path in splits.items()}
-    elif _unwrapped(root) != root:
-        return _class_folders(inside[0], warnings)
+    elif len(own := [path for path in inside if _is_data_set(path, alone=len(inside) == 1)]) == 1:
+        if others := [path.name for path in inside if path not in own]:
+            warnings.append(f"Folders beside {own[0].name} are not used: {listing(others)}.")
+        return _class_folders(own[0], warnings)
     elif len(inside) > 1 and are_splits:
         raise InputError(f"{inside[0]} has no class folders. Put each class's pictures in a folder inside it.")
     else:
@@ -113,7 +133,7 @@ def _class_folders(root: Path, warnings: list[str]) -> dict[str, list[tuple[str,
 
 
 def _warn_of_loose(folder: Path, warnings: list[str]) -> None:
-    if loose := sum(_is_picture(entry.path) for entry in _scan(folder)):
+    if loose := _loose(folder):
         warnings.append(f"Pictures directly in {folder} have no class and are not used: {loose}.")
 
 
@@ -123,6 +143,11 @@ def by_folders(root: Path, warnings: list[str]) -> dict[str, list[Item]]:
         classes: dict[str, list[str]] = {}
         for name, path in folders:  # macOS stores an accent apart from its letter
             classes.setdefault(unicodedata.normalize("NFC", name), []).extend(picture_files(path))
+            if split == "train" and len(folders) < 4 and len(inner := subfolders(path)) > 1 and not _loose(path):
+                names = listing([folder.name for folder in inner], 3)
+                warnings.append(
+                    f"All of {path} is one class. If the classes are its folders ({names}), give it as the data."
+                )
         if empty := [name for name, files in classes.items() if not files]:
             warnings.append(f"Folders of the {split} split without pictures are not classes: {listing(empty)}.")
         found[split] = [Item(file, name) for name in natural_order(classes) for file in classes[name]]

@@ -87,14 +87,16 @@ def _is_whole(path: Path, checksum: str) -> bool:
 def fetched(name: str, wanted: Wanted) -> Path:
     """Its archive, or the folder of its files."""
     known = KNOWN[name]
-    for folder in (cache.root() / name, *map(Path.absolute, map(Path, known.copies))):
-        if all(_is_whole(folder / file, checksum) for file, checksum in known.checksums.items()):
+    for folder in map(Path.absolute, map(Path, known.copies)):  # Debian compresses anew, so no checksum would hold
+        if all(os.path.isfile(folder / file) for file in known.checksums):
             break
     else:
-        with filelock.FileLock((folder := cache.writable(name)) / ".lock"):
-            for file, checksum in known.checksums.items():
-                if not _is_whole(folder / file, checksum):
-                    _download(name, folder / file, wanted)
+        folder = cache.root() / name
+        if not all(_is_whole(folder / file, checksum) for file, checksum in known.checksums.items()):
+            with filelock.FileLock((folder := cache.writable(name)) / ".lock"):
+                for file, checksum in known.checksums.items():
+                    if not _is_whole(folder / file, checksum):
+                        _download(name, folder / file, wanted)
     return folder / next(iter(known.checksums)) if len(known.checksums) == 1 else folder
 
 

@@ -1,5 +1,6 @@
 """Data that is given from Python: arrays, tensors, and anything like a torch Dataset."""
 
+import itertools
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +13,7 @@ from PIL import Image
 
 from netcarve.data import arrays, pictures, stores
 from netcarve.data.dataset import SPLIT_NAMES, Glance, Part, Shape, Source, Wanted, listing
-from netcarve.data.decoding import Item
+from netcarve.data.decoding import Item, skipping
 from netcarve.data.tables import LABEL_COLUMNS, plain_name
 from netcarve.errors import InputError
 from netcarve.own_code import blamed
@@ -86,7 +87,7 @@ def _samples(dataset: Any) -> Iterator[tuple[Any, Any]]:
         for sample in (dataset[index] for index in range(len(dataset))) if indexed else dataset:
             if isinstance(sample, Mapping):
                 plain = {plain_name(str(key)): value for key, value in sample.items()}
-                keys = (("image", "img", "pixelvalues", "x", "input"), LABEL_COLUMNS)
+                keys = (("image", "img", "pixelvalues", "x", "input"), (*LABEL_COLUMNS, "y"))
                 sample = [plain[key] for names in keys for key in [name for name in names if name in plain][:1]]
             if not isinstance(sample, tuple | list) or len(sample) < 2:
                 raise InputError(f"A sample of the data is not a picture with a label. {_HELP}")
@@ -114,36 +115,54 @@ def _read_sets(sets: Mapping[str, Any], wanted: Wanted, warnings: list[str]) -> 
     """One pass finds the sizes, the labels and the range of the values, and a second keeps the pictures."""
     shapes: dict[str, list[Shape]] = {}
     labels: dict[str, list[Any]] = {}
-    ends: list[np.ndarray] = []
+    ends: dict[str, np.ndarray] = {}
+    unreadable: dict[str, str] = {}
     first = "train" if "train" in sets else next(iter(sets), "")
+
+    def readable(split: str) -> Iterator[tuple[Any, Any]]:
+        return (
+            pair for pair in _samples(sets[split]) if not (isinstance(pair[0], Item) and pair[0].name in unreadable)
+        )
+
     for split, dataset in sets.items():
         for picture, label in _samples(dataset):
-            if isinstance(picture, np.ndarray) and split == first:
-                ends = [np.array([min(x.min() for x in (picture, *ends)), max(x.max() for x in (picture, *ends))])]
-            shape = (
-                (picture.shape[2], *picture.shape[:2]) if isinstance(picture, np.ndarray) else pictures.peek(picture)
-            )
+            if isinstance(picture, np.ndarray):
+                both = (picture, ends.get(split, picture))
+                ends[split] = np.array([min(x.min() for x in both), max(x.max() for x in both)])
+                shape = (picture.shape[2], *picture.shape[:2])
+            else:
+                try:
+                    shape, _ = pictures.peek(picture), isinstance(picture, Item) and pictures.read(picture, (1, 1, 1))
+                except InputError as error:
+                    unreadable[getattr(picture, "name", "")] = str(error)
+                    continue
             shapes.setdefault(split, []).append(shape)
             labels.setdefault(split, []).append(_array(label))
+    warnings += skipping(list(unreadable.values()))
     if first not in shapes:
-        raise InputError(f"The data holds no pictures. {_HELP}")
-    scale = arrays.Scale.of(ends[0] if ends else np.zeros(1, np.uint8), _ORIGIN, warnings)
+        raise InputError(" ".join(["The data holds no pictures.", *warnings, _HELP]))
+    scales = arrays.scales_of(
+        {split: ends.get(split, np.zeros(1, np.uint8)) for split in shapes}, first, _ORIGIN, warnings
+    )
 
-    def pixels(picture: Any, shape: Shape, resize: str) -> np.ndarray:
-        if isinstance(picture, np.ndarray):
-            return pictures.conform(scale.bytes(picture[None]), shape, resize)
-        return pictures.read(picture, shape, resize)[None]
+    def pixels(split: str, shape: Shape, resize: str) -> Iterator[np.ndarray]:
+        for picture, _ in readable(split):
+            if isinstance(picture, np.ndarray):
+                yield pictures.conform(scales[split].bytes(picture[None]), shape, resize)
+            else:
+                yield pictures.read(picture, shape, resize)[None]
 
     def sample(side: int) -> np.ndarray:
-        some = zip(range(Glance.SAMPLE), _samples(sets[first]))
-        return np.concatenate([pixels(picture, (3, side, side), "stretch") for _, (picture, _) in some])
+        return np.concatenate([*itertools.islice(pixels(first, (3, side, side), "stretch"), Glance.SAMPLE)])
 
-    names = _class_names(sets[first])
-    codes = {split: arrays.numbered(_label_array(found), names, _ORIGIN) for split, found in labels.items()}
+    codes = {
+        split: arrays.numbered(_label_array(found), _class_names(sets[split]) or _class_names(sets[first]), _ORIGIN)
+        for split, found in labels.items()
+    }
     wanted.require_few(classes := len(np.unique(codes[first][0])))
     shape = wanted.shape_for(glance := Glance.of(np.array(shapes[first]), classes, sample))
     in_memory, parts = wanted.has_room(sum(map(len, shapes.values())) * int(np.prod(shape))), {}
     for split, found in shapes.items():
-        made = (pixels(picture, shape, wanted.resize) for picture, _ in _samples(sets[split]))
+        made = pixels(split, shape, wanted.resize)
         parts[split] = Part(stores.collect(made, (len(found), *shape[1:], shape[0]), in_memory), *codes[split])
     return Source("a Dataset", parts, warnings, glance.sizes)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from netcarve.data import cache
+from netcarve.data.columns import SPLIT_COLUMNS, label_of
 from netcarve.data.dataset import Source, Wanted, listing, split_in
 from netcarve.data.decoding import Item, decode
 from netcarve.data.tables import LABEL_COLUMNS, plain_name
@@ -17,7 +18,7 @@ from netcarve.errors import InputError
 
 
 def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet" and path.is_file()
+    return path.suffix.lower() == ".parquet" and path.stem != "metadata" and path.is_file()
 
 
 class _Cells:
@@ -80,27 +81,25 @@ def _columns(path: Path, schema: Any) -> tuple[str, str, list[str]]:
     return images[0], labels[0], named.get(labels[0], [])
 
 
-def _items(path: Path, cells: _Cells, group: str | None) -> tuple[list[Item | None], list[str]]:
-    """None for a row without a label."""
+def _items(path: Path, cells: _Cells, group: str | None) -> tuple[list[tuple[str | None, Item | None]], list[str]]:
+    """Each with its split, if a column gives one. The item is None for a row without a label."""
     from pyarrow import parquet
 
-    file, version, items = parquet.ParquetFile(path), cache.stamp(path), list[Item | None]()
+    file, version, rows = parquet.ParquetFile(path), cache.stamp(path), list[tuple[str | None, Item | None]]()
     image, label, names = _columns(path, file.schema_arrow)
+    by_number = dict(enumerate(names))
+    plain = {plain_name(name): name for name in file.schema_arrow.names}
+    groups, splits = plain.get(plain_name(group or "")), next(filter(None, map(plain.get, SPLIT_COLUMNS)), None)
     has_path = f"{image}.path" in (file.schema.column(i).path for i in range(len(file.schema)))
-    groups = [name for name in file.schema_arrow.names if group and plain_name(name) == plain_name(group)][:1]
+    wanted = list(dict.fromkeys(filter(None, [label, groups, splits, f"{image}.path" * has_path])))
     for index in range(file.num_row_groups):
-        for row, values in enumerate(
-            file.read_row_group(index, [label, *groups, *[f"{image}.path"] * has_path]).to_pylist()
-        ):
+        for row, values in enumerate(file.read_row_group(index, wanted).to_pylist()):
             code, own = values[label], (values.get(image) or {}).get("path")
-            if code is None or (names and type(code) is int and not 0 <= code < len(names)):
-                items.append(None)
-                continue
-            name = f"{path}, row {len(items)}" + f"/{own}" * bool(own)
-            key = str(values[groups[0]]) if groups and values[groups[0]] is not None else None
-            text = names[code] if names and type(code) is int else str(code).strip()
-            items.append(_Cell(name, text, key, cells, (path, image, index, row), version))
-    return items, names
+            text = by_number.get(code) if names and type(code) is int else label_of(code)
+            name, place = f"{path}, row {len(rows)}" + f"/{own}" * bool(own), (path, image, index, row)
+            item = None if text is None else _Cell(name, text, label_of(values.get(groups)), cells, place, version)
+            rows.append((split_in(str(values.get(splits))), item))
+    return rows, names
 
 
 def read_parquet(root: Path, files: list[Path], wanted: Wanted) -> Source:
@@ -112,16 +111,22 @@ def read_parquet(root: Path, files: list[Path], wanted: Wanted) -> Source:
         raise InputError(f"{root} has Parquet files in several folders. Give the folder of one data set.")
     found: dict[str, list[Item]] = {}
     cells, classes, warnings = _Cells(), list[str](), list[str]()
+    splits = {
+        path: split_in(path.stem) or (split_in(path.parent.name) if path.parent != root else None) for path in files
+    }
+    if "train" in splits.values() and (others := [path.name for path in files if not splits[path]]):
+        warnings.append(f"Parquet files of no known split are not used: {listing(others)}.")
+        files = [path for path in files if splits[path]]
     for path in files:
         try:
-            items, names = _items(path, cells, wanted.group)
+            rows, names = _items(path, cells, wanted.group)
         except (ArrowException, OSError) as error:
             reason = str(error).partition("\n")[0]
             raise InputError(f"{path} is not a readable Parquet file ({reason}). Fetch it again.") from error
-        split = split_in(path.stem) or (path.parent != root and split_in(path.parent.name)) or "train"
-        found.setdefault(split, []).extend(filter(None, items))
+        for split, item in rows:
+            found.setdefault(split or splits[path] or "train", []).extend(filter(None, [item]))
         classes += names
-        if unlabelled := sum(item is None for item in items):
+        if unlabelled := sum(item is None for _, item in rows):
             warnings.append(f"Rows of {path} without a label are skipped: {unlabelled}.")
     if not any(found.values()):
         raise InputError(f"{files[0]} has no labelled picture. Give the files of the training split too.")

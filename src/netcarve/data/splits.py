@@ -11,6 +11,7 @@ from netcarve.errors import InputError
 
 # The share of each class to hold out, and the most pictures that are worth holding out.
 HELD_OUT = {"test": (0.15, 10_000), "validation": (0.12, 2_000)}
+_LEAST_RANGE = 20  # of 255
 
 
 def make_splits(source: Source, seed: int, group: str | None = None) -> Dataset:
@@ -26,6 +27,12 @@ def make_splits(source: Source, seed: int, group: str | None = None) -> Dataset:
         )
     warnings = [*source.warnings, *groups.leaks(source, group)]
     splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
+    splits = {name: split for name, split in splits.items() if len(split)}  # one of unknown classes alone is none
+    if given.images.shape[1] > 1 and np.ptp(splits["train"].some(64).pixels()) < _LEAST_RANGE:
+        warnings.append(
+            "The pictures are almost blank as netcarve reads them. Let 16-bit values fill their range, and give "
+            "light shapes on a transparent ground a dark one."
+        )
     together = groups.together(given, group, warnings)
     for stream, name in enumerate(HELD_OUT):  # the test split first
         if name not in splits:

@@ -64,7 +64,7 @@ class Progress:
             self.phase = event["phase"]
         elif kind == "accuracy":
             self.accuracy = event["accuracy"]
-        elif kind == "candidate" and not event.get("dropped"):
+        elif kind == "candidate" and not event.get("dropped") and "split" not in event:
             self.accuracy = max(self.accuracy or 0, event["supernet_accuracy"])
         elif kind == "loading":
             if event["seconds"] - max(self._loading_at, 0) >= self.screen.refresh_seconds:

@@ -54,7 +54,7 @@ class _Step:
     @contextmanager
     def running(self, engine: Engine) -> Iterator[None]:
         self.placement.start()
-        self._seen = (0, 0)
+        self._seen, engine.state.parts = (0, 0), None
         with (
             mode(self.forward.model, training=False),
             self.sharing.running(self.placement.device, engine.state.dataloader),
@@ -86,13 +86,13 @@ class _Step:
             return self.forward(x) if pieces == 1 else nested.join([*map(self.forward, nested.split(x, pieces))])
 
     def _shared(self, engine: Engine, batch: Any) -> Any:
-        """Each process predicts its samples, and all get the output of them all. So any metric counts each once."""
+        """Each process predicts its samples, and every metric sees those of them all, once."""
         sharing, device = self.sharing, self.placement.device
         sharing.decide(batch)
         x = y = sent = failure = None
         try:
             if batch is not NO_BATCH:
-                x, y = self.forward.prepare(batch, device)
+                x, y = self._recovering(lambda: self.forward.prepare(batch, device), nested.batch_size(batch))
                 rows = self._rows(engine.state.epoch, nested.batch_size(x))
                 if count := rows.stop - rows.start:
                     own = nested.rows((x, y), rows)
@@ -102,9 +102,12 @@ class _Step:
             failure = error
         if sharing.agree([failure is not None])[0]:
             sharing.team.raise_together(failure)
-        parts = [part for part in sharing.team.gather(nested.map_tensors(Tensor.cpu, sent)) if part]
-        whole = nested.to_device(nested.join(parts), device)
-        return self._output(x, y, *whole) if sharing.same else self._output(*whole)
+        parts = nested.to_device(sharing.team.gather(nested.map_tensors(Tensor.cpu, sent)), device)
+        if sharing.same:
+            return self._output(x, y, *nested.join([*filter(None, parts)]))
+        outputs = {rank: self._output(*part) for rank, part in enumerate(parts) if part}  # their shapes may differ
+        engine.state.parts = [*outputs.values()]
+        return outputs.get(sharing.team.rank, engine.state.parts[0])
 
     def _rows(self, epoch: int, size: int) -> slice:
         if self.sharing.same:

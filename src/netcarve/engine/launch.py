@@ -33,6 +33,7 @@ def launched(count: int | None, follow: Callable[[], Any]) -> Iterator[None]:
         yield
         return
     assert count
+    seconds = processes.patience().total_seconds()
     if not distributed.is_available() or distributed.is_initialized():
         raise InputError("--devices needs torch.distributed to be present and unused. Start with torchrun instead.")
     try:
@@ -51,7 +52,7 @@ def launched(count: int | None, follow: Callable[[], Any]) -> Iterator[None]:
         others: list[subprocess.Popen] = []
         stack.callback(_end, others)
         others += (_start(folder, rank) for rank in range(1, count))
-        _await(folder, others)
+        _await(folder, others, seconds + 60)
         _join(folder)
         stack.callback(processes.leave)
         yield
@@ -79,8 +80,8 @@ def _start(folder: Path, rank: int) -> subprocess.Popen:
     )
 
 
-def _await(folder: Path, others: list[subprocess.Popen]) -> None:
-    deadline = time.monotonic() + processes.patience().total_seconds() + 60
+def _await(folder: Path, others: list[subprocess.Popen], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while len(list(folder.glob("ready-*"))) < len(others):
         if time.monotonic() > deadline or any(other.poll() is not None for other in others):
             raise ProcessLost("Another process failed to start. Try fewer --devices, or start them with torchrun.")

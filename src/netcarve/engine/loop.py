@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from netcarve.engine.events import Events, Filter, Trigger
-from netcarve.engine.sharing import Sharing
+from netcarve.engine.sharing import Sharing, sampler_of
 from netcarve.errors import InputError
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -31,7 +31,7 @@ class State:
     output: Any = None
     batch: Any = None
     dataloader: Any = None
-    idle: bool = False  # of several processes, this one had no batch in this iteration, and `output` is an old one
+    parts: list[Any] | None = None  # if processes have data of their own: the outputs that this one's metrics count
     metrics: dict[str, Any] = field(default_factory=dict)
     times: dict[str, float] = field(default_factory=dict)  # seconds, for EPOCH_COMPLETED and COMPLETED
 
@@ -68,7 +68,7 @@ class Engine:
         self._size: int | None = None  # of the data, in batches
         self._taken = 0  # batches done since the data's iterator was made
         self._shuffle: dict[str, torch.Tensor] = {}  # the random state that made it
-        self._loaded: dict[str, torch.Tensor] = {}  # a checkpoint's state of the data's own generators
+        self._loaded: dict[str, Any] | None = None  # a checkpoint's cursor, until there is data for it
 
     def register_events(self, *events: Hashable) -> None:
         for event in events:
@@ -124,6 +124,7 @@ class Engine:
         own = {name: getattr(state, name) for name in _SAVED}
         cursor = {"in_epoch": self._in_epoch, "taken": self._taken, "shuffle": self._shuffle}
         cursor["generators"] = {name: own.get_state() for name, own in _generators(state.dataloader).items()}
+        cursor |= {"size": self._size, "sampler_epoch": getattr(sampler_of(state.dataloader), "epoch", None)}
         step: Any = self.process_function
         return own | {"cursor": cursor, "step": step.state_dict() if hasattr(step, "state_dict") else None}
 
@@ -133,7 +134,7 @@ class Engine:
             setattr(self.state, name, saved[name])
         cursor, self._batches, self._fresh = saved["cursor"], None, False
         self._in_epoch, self._taken, self._shuffle = cursor["in_epoch"], cursor["taken"], cursor["shuffle"]
-        self._loaded = cursor["generators"]
+        self._loaded = cursor
         if saved["step"] is not None:
             self.process_function.load_state_dict(saved["step"])  # type: ignore[attr-defined]
 
@@ -171,8 +172,12 @@ class Engine:
         return self.state
 
     @contextmanager
-    def stepping(self) -> Iterator[Callable[[Any], Any]]:
-        """For an engine that takes turns with another: gives a function that runs one iteration on a batch."""
+    def stepping(self, data: Any = None) -> Iterator[Callable[[Any], Any]]:
+        """For an engine that takes turns with another: gives a function that runs one iteration on a batch.
+
+        `data` is the loader of those batches, whose sampler tells of padding.
+        """
+        self.state.dataloader = self.state.dataloader if data is None else data
 
         def step(batch: Any) -> Any:
             self.state.batch, self.state.iteration = batch, self.state.iteration + 1
@@ -200,11 +205,21 @@ class Engine:
             if not (length or state.epoch_length):
                 raise InputError("run needs data, or an epoch_length to run without any.")
             state.dataloader = itertools.repeat(None)
-        for name, generator in _generators(state.dataloader).items():
-            generator.set_state(self._loaded.pop(name, generator.get_state()))
         self._size = self._shared_length(state.dataloader)
+        if self._loaded:
+            self._restore(self._loaded)
         state.epoch_length = length or state.epoch_length or self._size
         self.should_terminate = self.should_terminate_single_epoch = self._fresh = False
+
+    def _restore(self, cursor: dict[str, Any]) -> None:
+        state, before, self._loaded = self.state, cursor["size"], None
+        for name, generator in _generators(state.dataloader).items():
+            generator.set_state(cursor["generators"].get(name, generator.get_state()))
+        if (sampler := sampler_of(state.dataloader)) is not None and cursor["sampler_epoch"] is not None:
+            sampler.set_epoch(cursor["sampler_epoch"])
+        if self._size and before and self._size != before == state.epoch_length:  # as with fewer processes
+            state.epoch_length, self._taken = self._size, self._taken * self._size // before
+            self._in_epoch = self._in_epoch and self._in_epoch * self._size // before
 
     def _shared_length(self, data: Any) -> int | None:
         return self._sharing.length(_length(data)) if self._sharing else _length(data)
@@ -271,6 +286,8 @@ class Engine:
 
     def _open(self) -> Iterator[Any]:
         data = self.state.dataloader
+        if self._sharing and self._sharing.team.size > 1:
+            self._sharing.agree([])  # a handler may have drawn random numbers in one process alone
         generators = {"global": torch.default_generator, **_generators(data)}
         now = {name: generator.get_state() for name, generator in generators.items()}
         if self._taken == 0:

@@ -20,10 +20,13 @@ def attach(metric: Any, engine: Engine, name: str) -> None:
     if missing := [verb for verb in ("reset", "update", "compute") if not hasattr(metric, verb)]:
         raise InputError(f"The metric {name!r} needs the methods reset, update and compute. It lacks {missing[0]}.")
     transform = getattr(metric, "_output_transform", None) or (lambda output: output)
+
+    def update() -> None:
+        for output in [engine.state.output] if engine.state.parts is None else engine.state.parts:
+            metric.update(transform(output))
+
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: metric.reset())
-    engine.add_event_handler(
-        Events.ITERATION_COMPLETED, lambda: engine.state.idle or metric.update(transform(engine.state.output))
-    )
+    engine.add_event_handler(Events.ITERATION_COMPLETED, update)
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: engine.state.metrics.update({name: metric.compute()}))
 
 

@@ -1,7 +1,7 @@
 """The gradients of one batch in one process, in as many pieces and attempts as its memory demands."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -46,6 +46,15 @@ class Passes:
 
     def buffers(self) -> Snapshot | None:
         return Snapshot(table[name] for table, name in self._slots) if self._slots else None
+
+    @contextmanager
+    def keeping_buffers(self) -> Iterator[None]:
+        """A buffer that the model assigns anew goes back into its old tensor, which a snapshot follows."""
+        before = [table[name] for table, name in self._slots]
+        yield
+        for (table, name), old in zip(self._slots, before):
+            if (new := table[name]) is not old and new is not None and (new.shape, new.dtype) == (old.shape, old.dtype):
+                table[name] = old.copy_(new.detach())
 
     def recovering(
         self, work: Callable[[], Result], size: Callable[[], int], parameters: list[Tensor], buffers: Snapshot | None

@@ -154,8 +154,8 @@ def team() -> Team:
     """The processes of torchrun, of --devices or of the caller's own process group. The first call joins them."""
     if _alone.get() or not distributed.is_available():
         return _SOLO
-    if not distributed.is_initialized():
-        if os.environ.get("WORLD_SIZE", "1") == "1" or not {"RANK", "MASTER_ADDR"} <= set(os.environ):
+    if not distributed.is_initialized():  # not yet, or the caller has ended it
+        if _teams or os.environ.get("WORLD_SIZE", "1") == "1" or not {"RANK", "MASTER_ADDR"} <= set(os.environ):
             return _SOLO
         join()
         atexit.register(leave)
@@ -180,9 +180,9 @@ def _calm_gloo() -> None:
 
 
 def join(**where: Any) -> None:
-    hook = sys.excepthook
+    hook, timeout = sys.excepthook, patience()
     try:
-        distributed.init_process_group("gloo", timeout=patience(), **where)
+        distributed.init_process_group("gloo", timeout=timeout, **where)
     except (RuntimeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from netcarve.engine import nested
 from netcarve.engine.passes import Passes, give_back, set_aside
@@ -19,18 +19,20 @@ from netcarve.engine.snapshots import Snapshot
 from netcarve.errors import InputError
 
 _DENSE, _SPARSE = 1, 2
+_MOST_VALUES = 16_000_000  # in a message, whose memory is needed when it is too late to retry
 _FEW = 2  # samples for each process, below which it matters whether batch norm needs two
 
 
 def _together(tensors: Iterable[Tensor], collective: Callable[[Tensor], None]) -> None:
-    """Apply a collective to many tensors, in place, as one message for each type."""
+    """Apply a collective to many tensors, in place, as one message for each type, unless that would be large."""
+    total = 0
     kinds: dict[tuple, list[Tensor]] = {}
     for tensor in tensors:
         # In the order of memory, a channels-last tensor is copied whole rather than value by value.
         flat = tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 and tensor.stride(1) == 1 != tensor.shape[1] else tensor
         sent_as = torch.promote_types(tensor.dtype, torch.float32 if tensor.is_floating_point() else torch.int64)
-        kinds.setdefault((tensor.device, sent_as), []).append(flat)
-    for (_, dtype), group in kinds.items():
+        kinds.setdefault((tensor.device, sent_as, (total := total + tensor.numel()) // _MOST_VALUES), []).append(flat)
+    for (_, dtype, _), group in kinds.items():
         collective(message := torch.cat([tensor.reshape(-1) for tensor in group]).to(dtype))
         parts = message.split([tensor.numel() for tensor in group])
         torch._foreach_copy_(group, [part.view(tensor.shape) for part, tensor in zip(parts, group)])
@@ -40,6 +42,10 @@ class Replicas:
     def __init__(self, sharing: Sharing, passes: Passes, parameters: list[Tensor]) -> None:
         """`parameters` are all that may get a gradient. They and the buffers start as the first process has them."""
         self.sharing, self.team, self.passes, self.parameters = sharing, sharing.team, passes, parameters
+        if any(map(nn.parameter.is_lazy, parameters)):
+            raise InputError(
+                "The model has lazy layers. Call it once on a batch before it trains on several processes."
+            )
         state = [tensor.detach() for tensor in (*parameters, *sharing.model.buffers())]
         if len(set(self.team.gather(tuple((x.shape, x.stride(), x.dtype) for x in state)))) > 1:
             raise InputError("The processes have built different models. Seed whatever decides the model alike in all.")
@@ -61,17 +67,24 @@ class Replicas:
 
     def _whole(self, batch: Any, buffers: Snapshot | None) -> tuple[Tensor, Any]:
         passes, same = self.passes, self.sharing.same
-        x, y = batch if batch is NO_BATCH else passes.forward.prepare(batch, passes.device)
-        rows, counts, size, mass = self._share(x, y)
-        loss, y_pred, failure = torch.zeros((), device=passes.device), None, None
-        if batch is not NO_BATCH:
-            own = nested.rows((x, y), rows)
+        (x, y), y_pred, failure = NO_BATCH, None, None
+        loss = torch.zeros((), device=passes.device)
+
+        def attempt(work: Callable[[], Any], size: int, otherwise: tuple) -> Any:
+            nonlocal failure
             try:
-                loss, y_pred = passes.recovering(
-                    lambda: passes.part(own[0], own[1], mass), lambda: rows.stop - rows.start, self.parameters, buffers
-                )
+                return passes.recovering(work, lambda: size, self.parameters, buffers)
             except Exception as error:
                 failure = error
+                return otherwise
+
+        if batch is not NO_BATCH:
+            x, y = attempt(lambda: passes.forward.prepare(batch, passes.device), nested.batch_size(batch), NO_BATCH)
+        rows, counts, size, mass = self._share(x, y)
+        if x is not None:
+            own = nested.rows((x, y), rows)
+            with passes.keeping_buffers():
+                loss, y_pred = attempt(lambda: passes.part(own[0], own[1], mass), rows.stop - rows.start, (loss, None))
         if not counts:
             set_aside(self.parameters)
         kinds = [0 if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in self.parameters]
@@ -114,9 +127,10 @@ def _dense_gradient(parameter: Tensor) -> Tensor:
 
 def _spread(part: Tensor, rows: slice, size: int, weight: float) -> Tensor:
     """A prediction of some rows, in a form whose sum over the processes is that of the batch."""
-    if not part.ndim or len(part) != rows.stop - rows.start:
+    each, rest = divmod(len(part) if part.ndim else 0, rows.stop - rows.start)  # a sample may have several rows
+    if rest or not each:
         return (part * weight).contiguous()
-    whole = part.new_zeros(size, *part.shape[1:])
+    whole = part.new_zeros(size * each, *part.shape[1:])
     if weight:
-        whole[rows] = part
+        whole[rows.start * each : rows.stop * each] = part
     return whole

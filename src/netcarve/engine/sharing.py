@@ -4,30 +4,41 @@ If all have the same first batch, they read the same data, and each takes its pa
 has data of its own, as under a DistributedSampler, and one that runs out waits on the others' steps.
 """
 
+import functools
 import logging
+import pickle
+import random
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DistributedSampler
 
 from netcarve.engine import nested, processes
-from netcarve.engine.snapshots import all_random_state, random_state, set_all_random_state, set_random_state
+from netcarve.engine.snapshots import all_random_state, random_state, set_all_random_state
 from netcarve.wrappers import wrappers
 
 log = logging.getLogger(__name__)
 NO_BATCH: tuple = (None, None)  # known by its identity
 
 
-def _checksum(value: Any) -> int:
-    total = 0
-    for tensor in nested.tensors_in(value):
-        dense = tensor.detach().cpu().to_dense()
-        total = zlib.crc32(dense.contiguous().view(-1).view(torch.uint8).numpy().data, total)
-    return total
+def _checksum(batch: Any) -> int:
+    def of(tensor: torch.Tensor) -> int:
+        return zlib.crc32(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    try:
+        return zlib.crc32(pickle.dumps(nested.map_tensors(of, batch)))  # with any arrays and text
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return hash(tuple(map(of, nested.tensors_in(batch))))
+
+
+def sampler_of(data: Any) -> DistributedSampler | None:
+    samplers = (getattr(owner, "sampler", None) for owner in (data, getattr(data, "batch_sampler", None)))
+    return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
 class Sharing:
@@ -42,14 +53,27 @@ class Sharing:
     def running(self, device: torch.device, data: Any) -> Iterator[None]:
         """All start from the random state of the first, so that they shuffle and draw paths alike."""
         self.team, self.device, self.data, self.same = processes.team(), device, data, None
+        bypassed: dict[nn.Module, Any] = {  # their own messages would hang on a changing path, or on a retry
+            wrapper: wrapper.module
+            for wrapper in wrappers(self.model)
+            if isinstance(wrapper, nn.parallel.DistributedDataParallel)
+        }
         if self.team.size > 1:
-            set_all_random_state(self.team.gather(all_random_state(device) if self.team.leads else None)[0], device)
+            self._draw_alike()
+            norms = [module for module in self.model.modules() if isinstance(module, nn.SyncBatchNorm)]
+            bypassed |= {norm: functools.partial(nn.modules.batchnorm._BatchNorm.forward, norm) for norm in norms}
+            if norms and self.model.training:
+                log.warning("SyncBatchNorm normalises each process's samples by themselves here.")
         with ExitStack() as stack:
-            for wrapper in wrappers(self.model):  # its own reduction would hang on a changing path, or on a retry
-                if isinstance(wrapper, nn.parallel.DistributedDataParallel) and "forward" not in vars(wrapper):
-                    vars(wrapper)["forward"] = wrapper.module
-                    stack.callback(vars(wrapper).pop, "forward")
+            for module, forward in bypassed.items():
+                if "forward" not in vars(module):
+                    vars(module)["forward"] = forward
+                    stack.callback(vars(module).pop, "forward")
             yield
+
+    def _draw_alike(self) -> None:
+        first = self.team.gather(all_random_state(self.device) if self.team.leads else None)[0]
+        set_all_random_state(first, self.device)
 
     def length(self, own: int | None) -> int | None:
         """The batches of an epoch, if all agree on them."""
@@ -74,12 +98,13 @@ class Sharing:
 
     def agree(self, values: list[Any]) -> list[float]:
         """The largest of each value. A random state that has drifted, as by dropout on unequal parts, is set right."""
-        drawn = random_state(self.device)
         with torch._C.DisableTorchFunction():  # the state is on the host, so an audit need not list this
-            mark = zlib.crc32(b"".join(x.numpy().tobytes() for x in drawn.values()))
+            mark = zlib.crc32(b"".join(x.numpy().tobytes() for x in random_state(self.device).values()))
+        numpy: Any = np.random.get_state()
+        mark = hash((mark, random.getstate()[1], zlib.crc32(numpy[1]), numpy[2])) % 2**48
         *found, highest, lowest = self.team.most([*values, mark, -mark])
         if highest != -lowest:
-            set_random_state(self.team.gather(drawn)[0], self.device)
+            self._draw_alike()
         return found
 
     def part(self, size: int, least: int) -> tuple[slice, bool]:
@@ -90,9 +115,7 @@ class Sharing:
 
     @property
     def _sampler(self) -> DistributedSampler | None:
-        owners = (self.data, getattr(self.data, "batch_sampler", None))
-        samplers = (getattr(owner, "sampler", None) for owner in owners)
-        return next((s for s in samplers if isinstance(s, DistributedSampler) and s.num_replicas > 1), None)
+        return sampler if (sampler := sampler_of(self.data)) is not None and sampler.num_replicas > 1 else None
 
     def genuine(self) -> int | None:
         """How many of this process's samples are not a DistributedSampler's padding."""

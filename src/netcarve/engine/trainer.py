@@ -130,8 +130,8 @@ class _Step:
             self.rates.before_update(step, engine.state.epoch - 1)
             self._update(self.placement.device)
             self.rates.after_update(loss)
-        engine.state.idle = output is NO_BATCH
-        return engine.state.output if engine.state.idle else output
+        engine.state.parts = [] if output is NO_BATCH else None
+        return engine.state.output if output is NO_BATCH else output
 
     def _update(self, device: torch.device) -> None:
         try:

@@ -76,14 +76,16 @@ def _splits(run: Run, settings: Settings | None, source: Source, warnings: list[
         warnings[:] = data.warnings
         return {name: getattr(data, name) for name in SPLITS}
     return {
-        name: relabel(_renamed(part, run.classes), run.classes, name, warnings) for name, part in source.parts.items()
+        name: relabel(_renamed(part, run.classes, warnings), run.classes, name, warnings)
+        for name, part in source.parts.items()
     }
 
 
-def _renamed(part: Any, classes: Sequence[str]) -> Any:
+def _renamed(part: Any, classes: Sequence[str], warnings: list[str]) -> Any:
     """Labels that are bare numbers, where the model's classes have names, are positions among those."""
     numbers = [str(index) for index in range(len(classes))]
     if set(part.names) <= set(numbers) and not set(classes) & set(numbers):
+        warnings.append(f"The labels are numbers, and are taken as places among the classes: 0 is {classes[0]!r}.")
         return type(part)(part.images, part.labels, [classes[int(name)] for name in part.names])
     return part
 

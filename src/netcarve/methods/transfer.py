@@ -85,7 +85,7 @@ class Transfer:
                 break
             for path, found in divided(measure, waiting[: context.runtime.processes]).items():
                 self.probes[path] = found
-                supervisor.emit("candidate", **self._entry(path), loss=found.error)
+                supervisor.emit("candidate", **self._entry(path), loss=found.error, split="train")
             supervisor.pause()
         supernet = None
         host.release_memory()

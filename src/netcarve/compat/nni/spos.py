@@ -194,10 +194,9 @@ class SPOSEvolution:
         Each has its batch norm recalibrated on the same `train_iters` batches, and sees the same `test_iters`.
         """
         self.update_search_space(model)
-        calibration, validation = (
-            nested.to_device(list(itertools.islice(loader, count)), own_device(model))
-            for loader, count in ((train_loader, train_iters), (valid_loader, test_iters))
-        )
+        counts = ((train_loader, train_iters), (valid_loader, test_iters))
+        batches = processes.team().first(lambda: [list(itertools.islice(*pair)) for pair in counts])  # the same for all
+        calibration, validation = nested.to_device(batches, own_device(model))
         race = Race(model, [batch[0] for batch in calibration], validation, self.num_select, _CACHE)
 
         def score(generation: list[Architecture]) -> None:

@@ -106,12 +106,13 @@ class Trainer:
             **options,
         )
 
-    def _epoch(self, epoch: int, title: str, batches: Iterable[Any], count: Any, step: Callable[[Any], tuple]) -> None:
+    def _epoch(self, epoch: int, title: str, batches: Iterable[Any], count: Any, step: Callable[[Any], Any]) -> None:
+        """A step gives the outputs, the targets and the loss, or a list of those of several processes."""
         self.meters = meters = AverageMeterGroup()
         with accelerated(self.model):
             for index, batch in enumerate(batches):
-                outputs, targets, loss = step(batch)
-                meters.update({**self.metrics(outputs, targets), "loss": loss.item()})
+                for outputs, targets, loss in parts if isinstance(parts := step(batch), list) else [parts]:
+                    meters.update({**self.metrics(outputs, targets), "loss": loss.item()})
                 if self.log_frequency and index % self.log_frequency == 0:
                     log.info(
                         "Epoch [%s/%s] %s [%s/%s]  %s", epoch + 1, self.num_epochs, title, index + 1, count, meters
@@ -123,14 +124,16 @@ class Trainer:
         def transform(x: Any, y: Any, outputs: Any) -> tuple:
             return outputs, y, self.loss(outputs, y)
 
-        def step(batch: Any) -> tuple:
+        def step(batch: Any) -> Any:
             with torch.no_grad():
                 self.mutator.reset()
-            return evaluate(batch)
+            output = evaluate(batch)
+            return evaluator.state.parts or output
 
-        with create_supervised_evaluator(
+        evaluator = create_supervised_evaluator(
             self.model, None, self.device, model_transform=usual_layout, output_transform=transform
-        ).stepping() as evaluate:
+        )
+        with evaluator.stepping(loader) as evaluate:
             self._epoch(epoch, "Validation Step", loader, length(loader), step)
 
 

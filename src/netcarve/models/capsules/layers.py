@@ -27,7 +27,7 @@ def lengths(capsules: Tensor) -> Tensor:
 def squash(vectors: Tensor, dim: int = -1) -> Tensor:
     """Equation 1: the direction stays, and the length goes to below one."""
     squares = _squares(vectors, dim)
-    return vectors * (squares / ((squares + 1) * (squares + _EPSILON).sqrt()))
+    return vectors * (squares / ((squares + 1) * (squares + _EPSILON).sqrt())).type_as(vectors)
 
 
 def primary_capsules(maps: Tensor, size: int) -> Tensor:

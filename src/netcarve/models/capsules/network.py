@@ -92,6 +92,11 @@ class CapsNet(nn.Module):
         return layers.lengths(capsules), capsules
 
     def _one_hot(self, labels: Tensor, like: Tensor) -> Tensor:
+        if len(labels) != len(like) or labels.numel() not in (len(like), len(like) * self.classes):
+            raise InputError(
+                f"Labels of shape {tuple(labels.shape)} do not go with {len(like)} pictures and {self.classes} "
+                "classes. Give one integer, or one one-hot row, for each picture."
+            )
         if labels.ndim == 2 and labels.shape[1] == self.classes:
             return labels.to(like)
         return like.new_zeros(len(like), self.classes).scatter_(1, labels.to(like.device).long().view(-1, 1), 1)
