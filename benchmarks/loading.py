@@ -42,20 +42,29 @@ TRAIN = """
 import json, sys, time, netcarve
 from netcarve.data.batches import Feed
 
-waits, training = [], Feed.training
+waits, reads, training = [], [], Feed.training
+
+def reading(method):
+    def timed(*arguments):
+        start, found = time.perf_counter(), method(*arguments)
+        reads.append(time.perf_counter() - start)
+        return found
+    return timed
 
 def timed(*arguments):
     waits.clear()
     batches = training(*arguments)
     while True:
+        reads.clear()
         start, batch = time.perf_counter(), next(batches)
-        waits.append((start, time.perf_counter()))
+        waits.append((start, time.perf_counter(), sum(reads)))
         yield batch
 
-Feed.training = timed
+Feed.training, Feed._rows, Feed._prefetch = timed, reading(Feed._rows), reading(Feed._prefetch)
 given = {"image_size": 96, "max_macs": "40M", "time": 60, "memory": sys.argv[2], "device": "cpu", "progress": False}
 netcarve.train(sys.argv[1], "default", out=sys.argv[3], **given)
-print(json.dumps([sum(end - start for start, end in waits) / (waits[-1][1] - waits[0][0]), len(waits)]))
+starts, ends, read = map(sum, zip(*waits))
+print(json.dumps([amount / (waits[-1][1] - waits[0][0]) for amount in (read, ends - starts - read)]))
 """
 
 
@@ -79,8 +88,8 @@ def main() -> None:
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         done = measure("-c", TRAIN, folder, args.memory, Path(scratch, "run"))
-        share, steps = json.loads(done.output)
-        print(f"training spends {share:.1%} of {steps} steps on its batches, and peaks at {done.peak / 1e6:.0f} MB")
+        read, augmented = json.loads(done.output)
+        print(f"training: {read:.1%} reading, {augmented:.1%} augmenting, peak {done.peak / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -33,9 +33,10 @@ class Mapped:
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         found = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            found[start : start + _ROWS_AT_ONCE] = self._array[rows[start : start + _ROWS_AT_ONCE]]
-            self._advise("MADV_DONTNEED")
+        for place, row in enumerate(rows.tolist(), 1):
+            found[place - 1] = self._array[row]
+            if place % _ROWS_AT_ONCE == 0 or place == len(rows):
+                self._advise("MADV_DONTNEED")
         return found
 
     def prefetch(self, rows: np.ndarray) -> None:

@@ -67,7 +67,7 @@ def build(input_shape: Sequence[int], classes: int, options: Options) -> nn.Sequ
 
     def resize(resolution: int) -> nn.Module:
         size = resized(input_shape, resolution)
-        return nn.Identity() if size == tuple(input_shape[1:]) else nn.Upsample(size, mode="bilinear")
+        return nn.Identity() if size == tuple(input_shape[1:]) else nn.Upsample(size, mode="bicubic")
 
     def stage(number: int) -> nn.Module:
         inner, depth = (
