@@ -9,6 +9,7 @@ import contextvars
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -164,8 +165,15 @@ def team() -> Team:
         size = distributed.get_world_size()
         hosts = distributed.new_group(backend="gloo", timeout=patience()) if size > 1 else None
         _calm_gloo()
+        atexit.unregister(_linger)
+        atexit.register(_linger)
         _teams[world] = Team(distributed.get_rank(), size, hosts)
     return _teams[world]
+
+
+def _linger() -> None:
+    """Gloo's threads free a message just after it is done, which aborts a process whose Python is shutting down."""
+    time.sleep(0.2)
 
 
 def _calm_gloo() -> None:
@@ -193,6 +201,8 @@ def join(**where: Any) -> None:
 
 
 def leave() -> None:
+    for ended in _teams.values():  # a traceback may keep the team, but must not keep its threads and sockets
+        ended._hosts = ended._cards = None
     _teams.clear()
     with suppress(RuntimeError, AssertionError, ValueError):  # the caller may have done so
         distributed.destroy_process_group()
