@@ -18,7 +18,7 @@ from netcarve.engine import Engine, host
 from netcarve.methods.context import Context
 from netcarve.methods.fixed import TrainOne
 from netcarve.methods.promise import Promise
-from netcarve.methods.scoring import Score, cost_in_pictures, divided, front, score
+from netcarve.methods.scoring import Score, cost_in_pictures, divided, entry, front, score
 from netcarve.methods.searchers import Evolution, mutated, ranked
 from netcarve.methods.training import Training
 from netcarve.models import elastic
@@ -119,12 +119,9 @@ class Carve(TrainOne):
         context.supervisor.save()
 
     def _entry(self, architecture: Architecture) -> dict[str, Any]:
-        return {
-            "id": list(self.scores).index(architecture),
-            "architecture": dict(architecture),
-            **self.task.cost(architecture)._asdict(),
-            "supernet_accuracy": self.scores[architecture].accuracy,
-        }
+        return entry(
+            list(self.scores).index(architecture), self.space, architecture, self.scores[architecture].accuracy
+        )
 
     def findings(self) -> dict[str, Any]:
         return {"front": front(map(self._entry, self.scores), self.architecture)}

@@ -16,6 +16,7 @@ from netcarve.engine.snapshots import scratch_buffers
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
 from netcarve.methods.training import loss_for
+from netcarve.models.space import Space
 from netcarve.outputs import class_scores
 from netcarve.space import Architecture
 from netcarve.space.paths import selected
@@ -42,13 +43,19 @@ def divided(measure: Callable[[Architecture], Result], paths: Sequence[Architect
     return dict(zip(paths, team.gather(own)))  # type: ignore[arg-type]
 
 
+def entry(number: int, space: Space, architecture: Architecture, accuracy: float) -> dict[str, Any]:
+    """A scored candidate, as the events and the front give it."""
+    cost = space.cost(architecture)._asdict()
+    return {"id": number, "architecture": dict(architecture), **cost, "supernet_accuracy": accuracy}
+
+
 def front(entries: Iterable[dict[str, Any]], picked: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The scored candidates that no cheaper one beat in the supernet, and the winner."""
     found, best = [], -1.0
-    for entry in sorted(entries, key=lambda e: (e["macs"], -e["supernet_accuracy"])):
-        if entry["architecture"] == picked or entry["supernet_accuracy"] > best:
-            found.append(entry | {"picked": entry["architecture"] == picked})
-        best = max(best, entry["supernet_accuracy"])
+    for one in sorted(entries, key=lambda e: (e["macs"], -e["supernet_accuracy"])):
+        if one["architecture"] == picked or one["supernet_accuracy"] > best:
+            found.append(one | {"picked": one["architecture"] == picked})
+        best = max(best, one["supernet_accuracy"])
     return found
 
 

@@ -174,13 +174,8 @@ class SinglePath(Method):
         return best
 
     def _entry(self, path: Architecture) -> dict[str, Any]:
-        architecture = self.space.settle(path)
-        return {
-            "id": list(self._laps).index(path),
-            "architecture": dict(architecture),
-            **self.space.cost(architecture)._asdict(),
-            "supernet_accuracy": self._laps[path][-1].accuracy,
-        }
+        accuracy = self._laps[path][-1].accuracy
+        return scoring.entry(list(self._laps).index(path), self.space, self.space.settle(path), accuracy)
 
     def findings(self) -> dict[str, Any]:
         return {"front": self._front, "candidates": len(self._laps)}

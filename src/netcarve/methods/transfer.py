@@ -15,7 +15,7 @@ from netcarve.engine import host
 from netcarve.methods.context import Context
 from netcarve.methods.fixed import TrainOne
 from netcarve.methods.probe import Probe, probe
-from netcarve.methods.scoring import divided, front
+from netcarve.methods.scoring import divided, entry, front
 from netcarve.methods.training import Training
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import Values
@@ -106,8 +106,7 @@ class Transfer:
         return self.winner
 
     def _entry(self, path: Architecture) -> dict[str, Any]:
-        about = {"id": list(self.probes).index(path), "architecture": dict(path), **self.space.cost(path)._asdict()}
-        return about | {"supernet_accuracy": self.probes[path].accuracy}
+        return entry(list(self.probes).index(path), self.space, path, self.probes[path].accuracy)
 
     def findings(self) -> dict[str, Any]:
         return {"front": front(map(self._entry, self.probes), self.architecture), "candidates": len(self.probes)}

@@ -16,6 +16,7 @@ from netcarve.job.settings import DataFacts, Settings
 from netcarve.methods.context import Context, Work
 from netcarve.models.scaling import Task
 
+UNPLANNED = MemoryPlan(1, False, 0, 0)
 IMBALANCED = 3  # times
 
 

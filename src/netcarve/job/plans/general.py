@@ -17,7 +17,7 @@ from netcarve.errors import InputError
 from netcarve.export.bundle import require_exportable
 from netcarve.job import resources, sizing
 from netcarve.job.budget import Stopwatch
-from netcarve.job.plans.base import Planner, require_time
+from netcarve.job.plans.base import UNPLANNED, Planner, require_time
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.methods.base import Method, SearchThenTrain
@@ -33,7 +33,6 @@ from netcarve.models.space import Space
 from netcarve.space import Architecture
 from netcarve.units import format_count, format_seconds
 
-UNPLANNED = MemoryPlan(1, False, 0, 0)
 _DEFAULT_SECONDS = 600
 _FEWEST_STEPS, _ENOUGH_STEPS = 3, 100  # of a search's stage
 _DEEP = 4  # with many small layers a step has a high fixed cost, so a run takes this many times fewer

@@ -12,7 +12,7 @@ from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.job import resources, sizing
 from netcarve.job.budget import Stopwatch
-from netcarve.job.plans.base import Planner, require_time
+from netcarve.job.plans.base import UNPLANNED, Planner, require_time
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.methods import probe, transfer
@@ -121,7 +121,7 @@ class TransferPlanner(Planner):
         count = 1 if request.arch else min(_MOST_CANDIDATES, max(2, round(transfer.SEARCH_SHARE * samples / each)))
         settings = Settings(
             *(request, facts, "train" if request.arch else TRANSFER, space.name, limits, seconds or None, 0.0),
-            *(Recipe(batch, 1, self.augmentation(data, 0)), runtime, MemoryPlan(1, False, 0, 0)),
+            *(Recipe(batch, 1, self.augmentation(data, 0)), runtime, UNPLANNED),
             notes=notes,
             warnings=list(data.warnings),
             architectures=[dict(path) for path in paths[:count]],
