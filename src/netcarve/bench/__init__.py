@@ -1,0 +1,1 @@
+"""Scores searchers against tables of true accuracies."""
