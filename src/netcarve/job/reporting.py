@@ -1,9 +1,71 @@
 """Reads a run folder, finished or not, and writes its report.html."""
 
+import json
+import os
+import secrets
 from pathlib import Path
+from typing import Any
 
+from netcarve.errors import InputError
+from netcarve.files import check_format, read_json, reading, storing, write_bytes
+from netcarve.job import diagnosis, journal, run, settings
 from netcarve.job.folder import RunFolder
+from netcarve.report.page import render
+from netcarve.report.record import Record
+
+_OTHER_FORMAT = 1
 
 
 def write_report(folder: RunFolder) -> Path:
-    return folder.path / "report.html"
+    """It takes no lock, so that it can follow a run that is still going."""
+    folder.require_started()
+    path = folder.path / "report.html"
+    while True:
+        record = _read(folder)
+        with reading(folder.path):
+            page = render(record)
+        own = path.with_name(f".report-{secrets.token_hex(6)}")  # two writers must not share a partial file
+        try:
+            write_bytes(own, page.encode())
+            with storing(path):
+                os.replace(own, path)
+        finally:
+            if os.path.exists(own):
+                own.unlink()
+        if record.result or not folder.finished:  # else the run ended meanwhile, and its report may just have gone
+            return path
+
+
+def _read(folder: RunFolder) -> Record:
+    def optional(path: Path, newest: int = _OTHER_FORMAT) -> dict[str, Any]:
+        if not os.path.exists(path):
+            return {}
+        if not (content := read_json(path, newest)):
+            raise InputError(f"{path} is damaged (it has no fields). Restore it from a copy.")
+        return content
+
+    return Record(
+        path=str(folder),
+        result=optional(folder.result, run.FORMAT),  # first: once it is there, the other files are whole
+        settings=read_json(folder.settings, settings.FORMAT),
+        events=_events(folder.events),
+        diagnosis=optional(folder.path / "diagnosis.json", diagnosis.FORMAT),
+        verify=optional(folder.path / "verify.json"),
+        model=optional(folder.model / "model.json"),
+        graph=optional(folder.model / "graph.json"),
+        picks={path.parent.name: optional(path, run.FORMAT) for path in folder.path.glob("picks/*/result.json")},
+    )
+
+
+def _events(path: Path) -> list[dict[str, Any]]:
+    try:
+        *lines, _torn = path.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    with reading(path):
+        events = [json.loads(line, parse_constant=lambda _: None) for line in lines if line.strip()]
+        for event in events:
+            check_format(event, journal.FORMAT, path)
+    return events

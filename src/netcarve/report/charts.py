@@ -15,8 +15,13 @@ _MOST_POINTS, _MOST_DOTS = 400, 24
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
+def printable(text: str) -> str:
+    """Without control characters, or the lone surrogates that stand for a file name's undecodable bytes."""
+    return _NOT_XML.sub("\ufffd", text)
+
+
 def escaped(text: object) -> str:
-    return escape(_NOT_XML.sub("\ufffd", str(text)))
+    return escape(printable(str(text)))
 
 
 def label(x: float, y: float, text: object, anchor: str = "middle", kind: str = "muted") -> str:

@@ -1,0 +1,73 @@
+"""Puts the report's sections into one page that needs no other file."""
+
+import base64
+import functools
+import hashlib
+import shlex
+from importlib import resources
+
+import jinja2
+
+from netcarve.report import glance
+from netcarve.report.charts import printable
+from netcarve.report.choices import choices
+from netcarve.report.command import repeat
+from netcarve.report.confusion import confusion
+from netcarve.report.front import front
+from netcarve.report.history import History
+from netcarve.report.network import network
+from netcarve.report.record import Record
+from netcarve.report.verdict import verdict
+from netcarve.report.wording import counted, duration
+
+
+def _text(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    script = _text("page.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, optimized=False
+    )
+    fixed = {"style": _text("page.css"), "script": script, "digest": digest, "counted": counted}
+    return environment.from_string(_text("page.html"), fixed)
+
+
+def render(record: Record) -> str:
+    history = History(record)
+    page = _template().render(
+        title=glance.title(record),
+        summary=glance.summary(record),
+        state=_state(record, history),
+        figures=[*glance.figures(record)],
+        warnings=glance.warnings(record),
+        front=front(record),
+        network=network(record),
+        ends=(glance.shape(record), counted(len(record.classes), "class", "classes")),
+        choices=choices(record),
+        curves=history.curves(),
+        verdict=verdict(record),
+        confusion=confusion(record),
+        phases=history.phases(),
+        resumed=bool(record.all("resumed")),
+        memory=history.memory(),
+        exports=[*glance.exports(record)],
+        repeat=repeat(record),
+        setup=[*glance.setup(record)],
+    )
+    return printable(page)
+
+
+def _state(record: Record, history: History) -> tuple[str, str] | None:
+    """What to say of a run that has no model, and the command that leads to one."""
+    if not record.result:
+        phase = record.last("phase").get("phase")
+        reached = f" It had reached the {phase} phase, after {duration(history.seconds)}." if phase else ""
+        return f"This run has not finished.{reached} If it has stopped, carry on with:", record.command("resume")
+    if not record.result.get("trained", True):
+        train = f"netcarve train DATA --arch {shlex.quote(record.path)}"
+        return "This run only searched, so it has no model. Train its architecture with:", train
+    return None

@@ -1,0 +1,62 @@
+"""What a run's files say, as plain JSON values. A file that is not there is empty."""
+
+import functools
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    path: str
+    settings: Json
+    events: list[Json]
+    result: Json
+    diagnosis: Json
+    verify: Json
+    model: Json
+    graph: Json
+    picks: dict[str, Json]  # the results of the front's other points that were finished, by id
+
+    def command(self, name: str, *arguments: object) -> str:
+        return shlex.join(["netcarve", name, as_argument(self.path), *map(str, arguments)])
+
+    def all(self, *kinds: str) -> list[Json]:
+        return [event for event in self.events if event["event"] in kinds]
+
+    def last(self, *kinds: str) -> Json:
+        return next(reversed(self.all(*kinds)), {})
+
+    @property
+    def classes(self) -> list[str]:
+        return self.settings["data"]["classes"]
+
+    @property
+    def space(self) -> str:
+        return self.settings.get("space", "elastic")
+
+    @property
+    def searches(self) -> bool:
+        return self.settings["method"] != "train" and self.settings["request"].get("pick") is None
+
+    @property
+    def architecture(self) -> Json:
+        """Empty until the search has decided."""
+        if decided := self.result or self.last("winner", "picked"):
+            return decided["architecture"]
+        return {} if self.searches else next(iter(self.settings["architectures"]), {})
+
+    @functools.cached_property
+    def candidates(self) -> list[Json]:
+        """Each once, though a resumed run may have scored it again."""
+        return list({event["id"]: event for event in self.all("candidate")}.values())
+
+
+def as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+def score_of(candidate: Json) -> float | None:
+    return candidate.get("score", candidate.get("supernet_accuracy"))

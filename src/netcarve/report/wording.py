@@ -1,0 +1,29 @@
+"""Figures as the report writes them."""
+
+from collections.abc import Sequence
+
+from netcarve.units import format_bytes, format_seconds
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.1%}"
+
+
+def between(interval: Sequence[float]) -> str:
+    return f"{100 * interval[0]:.1f} to {percent(interval[1])}"
+
+
+def milliseconds(amount: float) -> str:
+    return f"{amount:.3g} ms" if amount < 100 else f"{amount:,.0f} ms"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f}s" if seconds < 10 else format_seconds(seconds)
+
+
+def size(count: float) -> str:
+    return f"{count / 1e3:.0f}kB" if 1e3 <= count < 1e6 else format_bytes(count)
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
