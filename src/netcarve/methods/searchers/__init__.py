@@ -5,6 +5,7 @@ from netcarve.methods.searchers.base import Scores, Searcher, crossed, mutated, 
 from netcarve.methods.searchers.catalogue import DEFAULT_SEARCHER, SEARCHERS
 from netcarve.methods.searchers.evolution import Evolution
 from netcarve.methods.searchers.generations import Generations
+from netcarve.methods.searchers.guided import Guided
 from netcarve.methods.searchers.nsga2 import Nsga2
 from netcarve.methods.searchers.running import find_best
 
@@ -14,6 +15,7 @@ __all__ = [
     "Aging",
     "Evolution",
     "Generations",
+    "Guided",
     "Nsga2",
     "Scores",
     "Searcher",
