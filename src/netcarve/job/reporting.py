@@ -3,11 +3,12 @@
 import json
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from netcarve.errors import InputError
-from netcarve.files import check_format, read_json, reading, storing, write_bytes
+from netcarve.files import check_format, read_json, reading, storing
 from netcarve.job import diagnosis, journal, run, settings
 from netcarve.job.folder import RunFolder
 from netcarve.report.page import render
@@ -22,18 +23,26 @@ def write_report(folder: RunFolder) -> Path:
     path = folder.path / "report.html"
     while True:
         record = _read(folder)
-        with reading(folder.path):
-            page = render(record)
-        own = path.with_name(f".report-{secrets.token_hex(6)}")  # two writers must not share a partial file
         try:
-            write_bytes(own, page.encode())
-            with storing(path):
-                os.replace(own, path)
-        finally:
-            if os.path.exists(own):
-                own.unlink()
+            page = render(record)
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            raise InputError(f"A file in {folder} is damaged ({error!r}). Restore it from a copy.") from error
+        _replace(path, page.encode())
         if record.result or not folder.finished:  # else the run ended meanwhile, and its report may just have gone
             return path
+
+
+def _replace(path: Path, content: bytes) -> None:
+    own = path.with_name(f".report-{secrets.token_hex(6)}")  # two writers must not share a partial file
+    try:
+        with storing(path):
+            own.write_bytes(content)
+            os.replace(own, path)
+    finally:
+        with suppress(OSError):
+            own.unlink()
 
 
 def _read(folder: RunFolder) -> Record:

@@ -1,6 +1,7 @@
 """Which choices mattered: from a learned distribution, or else from the candidates' scores."""
 
 import json
+import math
 from collections import defaultdict
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -57,14 +58,16 @@ def _scored(record: Record) -> Choices:
     for architecture, score in scored:
         for label, value in architecture.items():
             groups[label][_word(value)].append(score)
-    rows = []
+    spread = max(score for _, score in scored) - min(score for _, score in scored) if scored else 0
+    digits, rows = max(0, 2 - math.floor(math.log10(spread or 1))), []
     for label, by_value in groups.items():
         scores = [score for group in by_value.values() for score in group]
         if len(by_value) > 1 and len(scores) >= _FEWEST:
             mean = fmean(scores)
             leads = sorted(((fmean(group) - mean, value) for value, group in by_value.items()), reverse=True)
             leads = leads if len(leads) <= _VALUES else [*leads[: _VALUES - 1], leads[-1]]
-            rows.append(Choice(label, explained([*by_value.values()]), [(v, f"{lead:+.2g}") for lead, v in leads]))
+            values = [(value, f"{lead:+.{digits}f}") for lead, value in leads]
+            rows.append(Choice(label, explained([*by_value.values()]), values))
     caption = (
         f"The bar is the share of the spread in score, over {counted(len(scored), 'candidate')}, that goes with the "
         "choice. Each value has its lead over the mean."

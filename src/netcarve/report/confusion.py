@@ -33,6 +33,7 @@ class Confusion(NamedTuple):
     wrong: int
     classes: int
     rows: list[tuple[str, list[Cell]]]  # for a table, if the classes are few
+    numbered: bool  # since the names are too long to head its columns
     picture: str  # or else a pixel for each cell
     shown: int
     data: str  # with which the page's script words a cell
@@ -74,6 +75,7 @@ def confusion(record: Record) -> Confusion | None:
         errors.total(),
         len(names),
         rows,
+        any(len(name) > 3 for name in names),
         "" if few else _heat_map(cells, len(shown)),
         len(shown),
         json.dumps(data, separators=(",", ":")),

@@ -37,31 +37,36 @@ def front(record: Record) -> Front | None:
         return None
     cost = _cost(record, scored)
     points = sorted(scored if record.result else _unbeaten(scored, cost), key=lambda one: one[cost])
-    others = [one for one in record.candidates if one["id"] not in {point["id"] for point in points}]
-    estimates = all(_accuracy(record, one) is not None for one in points)
-    height: Callable[[Json], float | None]
-    if estimates:
-        height, others = lambda one: _hundred(_accuracy(record, one)), []
-        y_label, caption = "Validation accuracy, %", "Filled points are measured. Hollow ones are estimates."
-    elif all(one.get("supernet_accuracy") is not None for one in points):
-        height = lambda one: _hundred(one.get("supernet_accuracy"))  # noqa: E731
-        y_label, caption = "Accuracy in the search, %", "These accuracies are from before finishing."
-    else:
-        height, y_label, caption = score_of, "Score", "The score ranks networks. It is not an accuracy."
+    ids = {one["id"] for one in points}
+    others = [one for one in record.candidates if one["id"] not in ids]
+    estimates = bool(record.result) and all(_accuracy(record, one) is not None for one in points)
+    height, y_label, caption = _heights(record, points, estimates)
 
     def placed(entries: list[Json]) -> list[Point]:
         return [(one[cost], y) for one in entries if (y := height(one)) is not None and one.get(cost) is not None]
 
-    line, cloud = placed(points), placed(others[:: math.ceil(len(others) / _MOST_OTHERS) or 1])
+    line, cloud = placed(points), [] if estimates else placed(others[:: math.ceil(len(others) / _MOST_OTHERS) or 1])
     plot = Plot(line + cloud, _COSTS[cost], y_label)
     marks = [plot.dot(point, _OTHERS, 2.5, ' opacity=".45"') for point in cloud]
-    marks.append(plot.line(line, _FRONT, ' opacity=".4"' + ' stroke-dasharray="5 4"' * estimates))
+    rising = [point for index, point in enumerate(line) if all(point[1] >= y for _, y in line[:index])]
+    marks.append(plot.line(rising, _FRONT, ' opacity=".4"' + ' stroke-dasharray="5 4"' * estimates))
     for one, point in zip(points, line):
         marks.append(_mark(plot, one, point, hollow=estimates and _measured(record, one) is None))
     legend = [("picked", _PICKED)] * any(one.get("picked") for one in points)
     legend += [("front", _FRONT)] + [("other candidates", _OTHERS)] * bool(cloud)
     shown = next((one for one in points if one.get("picked")), points[-1])
     return Front(plot.drawn(marks, legend, "group"), caption, [_entry(record, one) for one in points], str(shown["id"]))
+
+
+def _heights(record: Record, points: list[Json], estimates: bool) -> tuple[Callable[[Json], float | None], str, str]:
+    """The most telling figure that every point has, its name, and what to say of it."""
+    if estimates:
+        caption = "Filled points are measured. Hollow ones are estimates."
+        return lambda one: _hundred(_accuracy(record, one)), "Validation accuracy, %", caption
+    if all(one.get("supernet_accuracy") is not None for one in points):
+        caption = "These accuracies are from before finishing."
+        return lambda one: _hundred(one.get("supernet_accuracy")), "Accuracy in the search, %", caption
+    return score_of, "Score", "The score ranks networks. It is not an accuracy."
 
 
 def _hundred(fraction: float | None) -> float | None:

@@ -72,7 +72,7 @@ def _latencies(record: Record) -> Iterator[Figure]:
         yield Figure("Predicted latency", f"≈{milliseconds(predicted)}", ", ".join(["from the table", *within]))
         within = []
     if (measured := result.get("latency_ms")) is not None:
-        runtime, threads = result.get("latency_runtime", "torch"), result.get("latency_threads")
+        runtime, threads = str(result.get("latency_runtime", "torch")), result.get("latency_threads")
         how = [_RUNTIMES.get(runtime, runtime), *([counted(threads, "thread")] if threads else []), *within]
         yield Figure("Latency" if predicted is None else "Latency here", milliseconds(measured), ", ".join(how))
 

@@ -9,6 +9,7 @@ from netcarve.report.record import Json, Record
 from netcarve.report.wording import duration, size
 
 _START = "start-up"
+_BRIEF = 0.002  # the share of a run below which a phase is not listed
 _MEMORY = {"memory": "in use", "peak_memory": "peak", "device_memory": "peak on the device"}
 
 
@@ -41,7 +42,7 @@ class History:
         return [
             Phase(part, COLOURS[(n - 1) % len(COLOURS)], took / self.seconds, duration(took), _size(peaks[part]))
             for n, (part, took) in enumerate(spent.items())
-            if self.seconds
+            if took > _BRIEF * self.seconds
         ]
 
     def curves(self) -> list[str]:

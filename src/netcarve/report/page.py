@@ -22,7 +22,7 @@ from netcarve.report.wording import counted, duration
 
 
 def _text(name: str) -> str:
-    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
+    return (resources.files("netcarve.report") / "templates" / name).read_text(encoding="utf-8")
 
 
 @functools.cache

@@ -25,10 +25,10 @@ def verdict(record: Record) -> Verdict | None:
     if "verdict" not in found:
         return Verdict(f"The check is unfinished, with {counted(len(trials), 'network')} trained.", [], chart, command)
     figures = []
-    for key, name, scale, unit in (("gain", "Gain over random", 100, " points"), ("tau", "Kendall's tau", 1, "")):
+    for key, name, scale in (("gain", "Points gained over random", 100), ("tau", "Kendall's tau of the scores", 1)):
         if found.get(key) is not None:
             ends = " to ".join(f"{scale * end:+.2f}" for end in found.get(f"{key}_interval") or ())
-            figures.append(Figure(name, f"{scale * found[key]:+.2f}{unit}", ends and f"interval {ends}"))
+            figures.append(Figure(name, f"{scale * found[key]:+.2f}", ends and f"interval {ends}"))
     return Verdict(found["verdict"], figures, chart, "")
 
 

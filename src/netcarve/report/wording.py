@@ -10,7 +10,7 @@ def percent(fraction: float) -> str:
 
 
 def between(interval: Sequence[float]) -> str:
-    return f"{100 * interval[0]:.1f} to {percent(interval[1])}"
+    return f"{100 * interval[0]:.1f}\N{NO-BREAK SPACE}to\N{NO-BREAK SPACE}{percent(interval[1])}"
 
 
 def milliseconds(amount: float) -> str:
