@@ -25,7 +25,7 @@ class Generations(Searcher):
     def candidates(self, scores: Scores, dice: random.Random) -> Iterator[Values]:
         if not (best := ranked(scores)[: self.parents]):
             return
-        rate = max(0.1, 1 / len(self.options)) if self.mutation is None else self.mutation
+        rate = max(0.1, 1 / max(1, len(self.options))) if self.mutation is None else self.mutation
         for quota, make in (
             (self.mutants, lambda: mutated(dice.choice(best), self.options, rate, dice)),
             (self.children, lambda: crossed(dice.choice(best), dice.choice(best), dice)),

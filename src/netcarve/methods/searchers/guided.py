@@ -11,7 +11,8 @@ from netcarve.methods.searchers.base import Scores, Searcher, ranked
 from netcarve.methods.searchers.predictor import Embedding, Prediction
 from netcarve.space import Architecture
 
-PARENTS, NEIGHBOURS, CHILDREN, STRANGERS = 4, 250, 150, 30
+PARENTS = 4
+NEIGHBOURS, CHILDREN, STRANGERS = 250, 150, 30  # the most of each that the predictor chooses among
 BEST, LATEST = 120, 60  # the predictor's time is cubic in what it learns from, so it sees only these
 MOST_DARING = 8.0  # standard deviations
 
@@ -42,12 +43,12 @@ class Guided(Searcher):
         sizes, ends = self._sizes, self._sizes.cumsum()
         changes = len(parents) * ends[-1]
         parent, change = np.divmod(dice.choice(changes, min(changes, NEIGHBOURS), replace=False), ends[-1])
-        neighbours, column = parents[parent], np.searchsorted(ends, change, "right")
+        neighbours, column = parents[parent], ends.searchsorted(change, "right")
         neighbours[np.arange(len(column)), column] = change - (ends - sizes)[column]
         drawn = (dice.random((CHILDREN + STRANGERS, len(sizes))) * sizes).astype(int)
-        mothers, fathers = parents[dice.integers(len(parents), size=(2, CHILDREN))]
-        children = np.where(dice.random(mothers.shape) < 0.5, mothers, fathers)
-        children = np.where(dice.random(mothers.shape) < 1.5 / len(sizes), drawn[:CHILDREN], children)
+        mothers, fathers = parents.take(dice.integers(len(parents), size=(2, CHILDREN)), 0)
+        crosses = np.where(dice.random((CHILDREN, len(sizes))) < 0.5, mothers, fathers)
+        children = np.where(dice.random((CHILDREN, len(sizes))) < 1.5 / len(sizes), drawn[:CHILDREN], crosses)
         return np.vstack([neighbours, children, drawn[CHILDREN:]])
 
     def candidates(self, scores: Scores, dice: random.Random) -> Iterator[dict[str, Any]]:
@@ -69,3 +70,5 @@ class Guided(Searcher):
                     yield self._values(row)
                     prediction.expect(index)
                     break
+            else:
+                return

@@ -17,7 +17,7 @@ CROSSOVER = 0.9
 
 def fronts(points: np.ndarray) -> np.ndarray:
     """Each row's front, from 0 for the undominated. Every column is minimised."""
-    dominates = (points[:, None] <= points).all(2) & (points[:, None] < points).any(2)
+    dominates: Any = (points[:, None] <= points).all(2) & (points[:, None] < points).any(2)
     front, left = np.zeros(len(points), int), np.ones(len(points), bool)
     while (left := left & dominates[left].any(0)).any():
         front += left
