@@ -1,0 +1,43 @@
+"""Which architectures of a table are within the limits that were typed."""
+
+import math
+from contextlib import suppress
+
+from netcarve.bench.table import Column, Table
+from netcarve.errors import InputError
+from netcarve.space import Architecture
+from netcarve.units import format_count, parse_count
+
+
+def _milliseconds(value: str | float, what: str) -> float:
+    with suppress(ValueError):
+        if 0 < (amount := float(str(value).strip().lower().removesuffix("ms"))) < math.inf:
+            return amount
+    raise InputError(f"{what} is {str(value)!r}, but must be milliseconds above zero, such as 20ms.")
+
+
+def within(
+    table: Table,
+    max_macs: str | float | None = None,
+    max_params: str | float | None = None,
+    max_latency: str | float | None = None,
+    latency: Column | None = None,
+) -> set[Architecture]:
+    """One whose size is not in the table is not within a limit on it."""
+    allowed = set(table.validation)
+    prefix = f"{table.dataset}_" if table.dataset else ""
+    for flag, limit, sizes, needed in (
+        ("--max-macs", max_macs, table.macs, f"a column {prefix}macs in the table"),
+        ("--max-params", max_params, table.params, f"a column {prefix}params in the table"),
+        ("--max-latency", max_latency, latency, "--latency-table PATH"),
+    ):
+        if limit is None:
+            continue
+        most = _milliseconds(limit, flag) if sizes is latency else parse_count(limit, flag)
+        if not (known := {a: size for a, size in (sizes or {}).items() if a in allowed}):
+            raise InputError(f"{flag} needs {needed}. Add that, or leave the limit out.")
+        if not (allowed := {a for a, size in known.items() if size <= most}):
+            least = min(known.values())
+            shown = f"{least}ms" if sizes is latency else format_count(least, up=True)
+            raise InputError(f"No architecture is within {flag} {limit}. Raise it to at least {shown}.")
+    return allowed
