@@ -149,14 +149,16 @@ def test_a_cell_of_nas_bench_201_has_a_wire_for_each_edge_that_is_there(run):
 
 
 def test_the_verdict_and_the_exports_are_given(run):
-    trials = [{"picked": not n, "score": n, "accuracy": 0.5 + n / 10} for n in range(3)]
+    trials = [{"picked": not n, "score": n or None, "accuracy": 0.5 + n / 10} for n in range(3)]
     (run / "verify.json").write_text(json.dumps({"trials": trials, "split": "test"}))
     assert "unfinished, with 3 networks" in Page(run)["verdict"]
     change(run / "verify.json", verdict="Within noise.", tau=None, gain=0.012, gain_interval=[-0.004, 0.028])
     int8 = {"file": "q.onnx", "bytes": 81000, "latency_ms": 0.25, "accuracy": 0.8, "float_accuracy": 0.81}
     change(run / "model" / "model.json", int8=int8 | {"split": "test", "samples": 100})
     page = Page(run)
-    assert "Within noise. Points gained over random +1.20 interval -0.40 to +2.80" in page["verdict"]
+    assert "Within noise. Points gained over random +1.20 95% interval -0.40 to +2.80" in page["verdict"]
+    chart = re.search(r'id="verdict".*?(<svg.*?</svg>)', (run / "report.html").read_text(), re.DOTALL)[1]
+    assert len(lines_of(chart)) == 1  # the pick, which has no score
     assert "model/q.onnx 81kB, 0.25 ms, 80.0% on 100 test pictures (float: 81.0%)" in page["exports"]
 
 
@@ -258,6 +260,7 @@ def repeating(request):
         "search \"it's $(here)\" --image-size 48x64 --resize pad --augment none --group '-(\\d+) x' --metric balanced",
         "search demo --method pdarts --set add_layers=0,3,6 --set rate=1e-3 --set one=2, --epochs 3 --devices 2",
         "search demo --space 'my space.py:build' --searcher random --augment shift,mirror --device cpu",
+        "search demo --searcher random",
         "search demo --pretrained resnet50",
         "search demo --space resnet --method spos",
         "search demo --max-latency 0.25ms --runtime torch --latency-threads 2 --tensorboard",

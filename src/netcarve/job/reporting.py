@@ -20,7 +20,6 @@ _OTHER_FORMAT = 1
 def write_report(folder: RunFolder) -> Path:
     """It takes no lock, so that it can follow a run that is still going."""
     folder.require_started()
-    path = folder.path / "report.html"
     while True:
         record = _read(folder)
         try:
@@ -29,9 +28,9 @@ def write_report(folder: RunFolder) -> Path:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise InputError(f"A file in {folder} is damaged ({error!r}). Restore it from a copy.") from error
-        _replace(path, page.encode())
+        _replace(folder.report, page.encode())
         if record.result or not folder.finished:  # else the run ended meanwhile, and its report may just have gone
-            return path
+            return folder.report
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -58,11 +57,11 @@ def _read(folder: RunFolder) -> Record:
         result=optional(folder.result, run.FORMAT),  # first: once it is there, the other files are whole
         settings=read_json(folder.settings, settings.FORMAT),
         events=_events(folder.events),
-        diagnosis=optional(folder.path / "diagnosis.json", diagnosis.FORMAT),
-        verify=optional(folder.path / "verify.json"),
+        diagnosis=optional(folder.diagnosis, diagnosis.FORMAT),
+        verify=optional(folder.verification),
         model=optional(folder.model / "model.json"),
         graph=optional(folder.model / "graph.json"),
-        picks={path.parent.name: optional(path, run.FORMAT) for path in folder.path.glob("picks/*/result.json")},
+        picks={path.parent.name: optional(path, run.FORMAT) for path in folder.picks.glob("*/result.json")},
     )
 
 

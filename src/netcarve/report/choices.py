@@ -6,12 +6,14 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from netcarve.models import macro, nb201
 from netcarve.models.darts.operations import STANDARD
 from netcarve.report.record import Record, score_of
 from netcarve.report.wording import counted
 
 _FEWEST, _ENOUGH = 4, 30  # candidates
 _VALUES = 4
+_OPERATIONS = {"darts": STANDARD, "nb201": nb201.OPERATIONS, "macro": macro.OPERATIONS}
 
 
 class Choice(NamedTuple):
@@ -45,7 +47,7 @@ def _learned(record: Record) -> Choices:
     for label, row in probabilities.items():
         if len(row) < 2 or None in row:
             continue
-        names = named.get(label, STANDARD if record.space == "darts" else ())
+        names = named.get(label, _OPERATIONS.get(record.space, ()))
         names = names if len(names) == len(row) else [f"option {index + 1}" for index in range(len(row))]
         ranked = sorted(zip(names, row), key=lambda pair: -pair[1])
         rows.append(Choice(label, ranked[0][1], [(_word(name), f"{p:.0%}") for name, p in ranked[:_VALUES]]))

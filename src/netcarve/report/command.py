@@ -81,9 +81,10 @@ def _parts(request: Json) -> Iterator[Flag]:
     method, space, weights = request.get("method", "carve"), request.get("space", "elastic"), request.get("pretrained")
     if weights is None:
         if method not in ("carve", "train"):
-            yield from ((what, _shown(request[what], what)) for what in ("method", "space", "searcher"))
+            yield from ((what, _shown(request[what], what)) for what in ("method", "space"))
         elif space != "elastic":
             yield "space", _shown(space, "space")
+        yield "searcher", _shown(request.get("searcher"), "searcher")
         if method == "carve" or space == "resnet":
             yield "pretrained", "none"
     elif weights != "auto":

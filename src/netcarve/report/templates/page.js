@@ -1,4 +1,5 @@
 "use strict";
+const REACH = 26; // pixels
 const all = (selector) => [...document.querySelectorAll(selector)];
 
 function setUpCopying() {
@@ -18,7 +19,7 @@ function setUpCopying() {
   }
 }
 
-function setUpFront() {
+function setUpFront(chart) {
   const points = all("[data-point]");
   const panels = all("[data-details]");
   const show = (id) => {
@@ -26,10 +27,19 @@ function setUpFront() {
     for (const panel of panels) panel.hidden = panel.dataset.details !== id;
   };
   for (const point of points) {
-    const kinds = point instanceof SVGElement ? ["pointerenter", "focus", "click"] : ["click"];
-    for (const kind of kinds) point.addEventListener(kind, () => show(point.dataset.point));
+    point.addEventListener(point instanceof SVGElement ? "focus" : "click", () => show(point.dataset.point));
   }
-  if (panels.length) show(panels.find((panel) => !panel.hidden).dataset.details);
+  // Points may overlap, so the nearest wins, not the one on top.
+  const showNearest = (event) => {
+    const distances = all("g[data-point]").map((point) => {
+      const { x, y, width, height } = point.getBoundingClientRect();
+      return [Math.hypot(x + width / 2 - event.clientX, y + height / 2 - event.clientY), point.dataset.point];
+    });
+    const [distance, id] = distances.sort((a, b) => a[0] - b[0])[0];
+    if (distance < REACH) show(id);
+  };
+  for (const kind of ["pointermove", "pointerdown"]) chart.addEventListener(kind, showNearest);
+  show(panels.find((panel) => !panel.hidden).dataset.details);
 }
 
 function setUpMatrix(matrix) {
@@ -73,5 +83,5 @@ function setUpMatrix(matrix) {
 }
 
 setUpCopying();
-setUpFront();
+all("#front svg").forEach(setUpFront);
 all("#matrix").forEach(setUpMatrix);
