@@ -7,7 +7,7 @@ from netcarve.errors import Diverged, InputError, NetcarveError, OutOfMemory, Pr
 from netcarve.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from netcarve.api import Run, open_run, resume, search, train
+    from netcarve.api import Run, export_run, open_run, report_run, resume, search, train, verify_run
 
 __all__ = [
     "Diverged",
@@ -18,10 +18,13 @@ __all__ = [
     "Run",
     "StorageError",
     "__version__",
+    "export_run",
     "open_run",
+    "report_run",
     "resume",
     "search",
     "train",
+    "verify_run",
 ]
 
 

@@ -38,6 +38,11 @@ def parse_seconds(value: str | float, what: str) -> float:
     return _parse(value, _SECONDS, what, "90s, 10m or 1h30m", most_parts=3)
 
 
+def parse_milliseconds(value: str | float, what: str) -> float:
+    text = str(value).replace("\u00b5", "u").replace("\u03bc", "u")
+    return round(_parse(text, {"": 1, "ms": 1, "us": 1e-3, "s": 1e3}, what, "2ms or 500us"), 9)
+
+
 def parse_bytes(value: str | float, what: str) -> int:
     return round(_parse(value, _BYTES, what, "800MB or 4GB"))
 

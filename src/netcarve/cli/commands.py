@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from netcarve.cli import afterwards, pdarts
 from netcarve.cli import options as o
-from netcarve.cli import pdarts
+from netcarve.cli.bench import bench
 from netcarve.cli.running import show, started_job
 from netcarve.display.text import csv_cell
 from netcarve.errors import InputError
@@ -57,6 +58,10 @@ def search(
     epochs: o.Epochs = None,
     max_macs: o.MaxMacs = None,
     max_params: o.MaxParams = None,
+    max_latency: o.MaxLatency = None,
+    runtime: o.LatencyRuntime = None,
+    latency_threads: o.LatencyThreads = None,
+    latency_table: o.LatencyTable = None,
     image_size: o.ImageSize = None,
     resize: o.Resize = "stretch",
     augment: o.Augment = "auto",
@@ -69,6 +74,7 @@ def search(
     memory: o.Memory = None,
     resume: o.Resume = None,
     overwrite: o.Overwrite = False,
+    tensorboard: o.TensorBoard = False,
     audit: o.Audit = False,
 ) -> None:
     """Find the best network within a limit, train it and export it."""
@@ -91,6 +97,10 @@ def train(
     epochs: o.Epochs = None,
     max_macs: o.MaxMacs = None,
     max_params: o.MaxParams = None,
+    max_latency: o.MaxLatency = None,
+    runtime: o.LatencyRuntime = None,
+    latency_threads: o.LatencyThreads = None,
+    latency_table: o.LatencyTable = None,
     image_size: o.ImageSize = None,
     resize: o.Resize = "stretch",
     augment: o.Augment = "auto",
@@ -103,6 +113,7 @@ def train(
     memory: o.Memory = None,
     resume: o.Resume = None,
     overwrite: o.Overwrite = False,
+    tensorboard: o.TensorBoard = False,
     audit: o.Audit = False,
 ) -> None:
     """Train one given network and export it."""
@@ -112,7 +123,7 @@ def train(
 @app.command()
 def resume(
     run: o.RunPath,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="The data's new place, if it has moved.")] = None,
+    data: o.Moved = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="By default, as the run began.")] = None,
     devices: o.Devices = None,
     memory: o.Memory = None,
@@ -201,4 +212,6 @@ def doctor(as_json: o.Json = False) -> None:
     show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.machine(facts))
 
 
+for command in (afterwards.export, afterwards.verify, afterwards.report, afterwards.profile, bench):
+    app.command()(command)
 app.add_typer(pdarts.app, name="pdarts")

@@ -16,6 +16,16 @@ Time = Annotated[str | None, Option(metavar="10m", help="Wall time for the whole
 Epochs = Annotated[int | None, Option(metavar="N", help="Epochs in place of --time; repeats bit for bit.")]
 MaxMacs = Annotated[str | None, Option(metavar="15M", help="Hard limit on multiply-accumulates per picture.")]
 MaxParams = Annotated[str | None, Option(metavar="200k", help="Hard limit on parameters.")]
+MaxLatency = Annotated[str | None, Option(metavar="2ms", help="Hard limit on the measured time for one picture.")]
+LatencyRuntime = Annotated[
+    str | None, Option(metavar="NAME", help="What latency is measured in: onnxruntime (the default) or torch.")
+]
+LatencyThreads = Annotated[
+    int | None, Option(metavar="N", help="The CPU threads that it is measured with. By default 1.")
+]
+LatencyTable = Annotated[str | None, Option(metavar="FILE", help="Another device's latencies, from netcarve profile.")]
+TensorBoard = Annotated[bool, Option("--tensorboard", help="Also log to the run folder's tensorboard/.")]
+Moved = Annotated[str | None, Option(metavar="PATH", help="The data's new place, if it has moved.")]
 ImageSize = Annotated[str | None, Option(metavar="N|HxW", help="Resize the pictures to this.")]
 Resize = Annotated[str, Option(metavar="HOW", help="stretch or pad the whole frame, or crop its middle.")]
 Group = Annotated[
@@ -35,13 +45,18 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is in
 Audit = Annotated[bool, Option("--audit", help="List a few steps' operations, device copies and waits.")]
 Method = Annotated[
     str | None,
-    Option(metavar="NAME", help="carve (the default), transfer, spos, darts, pcdarts, pdarts or FILE.py:CLASS."),
+    Option(
+        metavar="NAME",
+        help="carve (the default), transfer, spos, fairnas, sandwich, enas, darts, pcdarts, pdarts, betadarts, "
+        "dartspt, drnas, gdas, proxyless, naswot, synflow, params, macs or FILE.py:CLASS.",
+    ),
 ]
 Space = Annotated[
-    str | None, Option(metavar="NAME", help="elastic, shufflenet, darts, capsnet, resnet or FILE.py:FACTORY.")
+    str | None,
+    Option(metavar="NAME", help="elastic, shufflenet, darts, capsnet, resnet, nb201, macro or FILE.py:FACTORY."),
 ]
 Searcher = Annotated[
-    str | None, Option(metavar="NAME", help="For spos: generations, evolution, random or FILE.py:CLASS.")
+    str | None, Option(metavar="NAME", help="guided, evolution, aging, nsga2, generations, random or FILE.py:CLASS.")
 ]
 Set = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An option of the method or the space.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -12,12 +12,12 @@ import typer
 from netcarve.display.text import printable
 from netcarve.errors import NetcarveError
 
-_STARTED = time.monotonic()  # --time covers the imports too
+STARTED = time.monotonic()  # --time covers the imports too
 
 
 def show(lines: Iterable[str], file: Any = None) -> None:
     for line in lines:
-        print(printable(line), file=file)
+        print(printable(line), file=file, flush=True)
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def started_job(audit: bool) -> Iterator[Any]:
         gc.freeze()  # a run collects garbage between its phases, and need not look through the libraries for it
         try:
             with showing_progress() as listener:
-                yield Job(listener, audit, _STARTED)
+                yield Job(listener, audit, STARTED)
         except (NetcarveError, KeyboardInterrupt) as error:
             if told_elsewhere(error):
                 raise typer.Exit(2 if isinstance(error, NetcarveError) else 130) from None

@@ -51,6 +51,10 @@ class Progress:
                 [f"Picked a network of {format_count(event['macs'])} MACs, to train from scratch."],
                 None,
             )
+        elif kind == "confirmed":
+            lines = [
+                f"Measured the best candidate: {event['latency_ms']:.3g} ms{', too slow' * (not event['within'])}."
+            ]
         elif kind == "scored_all":
             lines = [f"Scored {event['candidates']} candidates."]
         elif kind == "lines":
@@ -64,7 +68,7 @@ class Progress:
             self.phase = event["phase"]
         elif kind == "accuracy":
             self.accuracy = event["accuracy"]
-        elif kind == "candidate" and not event.get("dropped") and "split" not in event:
+        elif kind == "candidate" and not event.get("dropped") and "split" not in event and event["supernet_accuracy"]:
             self.accuracy = max(self.accuracy or 0, event["supernet_accuracy"])
         elif kind == "loading":
             if event["seconds"] - max(self._loading_at, 0) >= self.screen.refresh_seconds:

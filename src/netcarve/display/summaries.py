@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.display.text import labelled, table
+from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
 from netcarve.units import format_bytes, format_count, format_seconds
 
 Facts = dict[str, Any]
-_NARROW, _RECALLS = 0.03, 12
+_NARROW, _RECALLS, _POINTS = 0.03, 12, 5
 
 
 def _pictures(facts: Facts, classes: int) -> str:
@@ -124,19 +125,57 @@ def _quality(facts: Facts) -> list[tuple[str, str]]:
     return rows
 
 
+def _front(front: list[Facts], quoted: str) -> list[str]:
+    """Some of the other points, each clearly cheaper than the next."""
+    points: list[Facts] = []
+    for point in reversed(front):
+        cheaper = all(
+            any(point.get(key, 1) < 0.85 * other.get(key, 1) for key in ("macs", "params", "latency_ms"))
+            for other in points[-1:]
+        )
+        points += [point] * (point["picked"] or (cheaper and len(points) < _POINTS))
+    rows = [
+        (
+            f"ID {point['id']}",
+            _cost(point)
+            + (f", about {point['latency_ms']:.2g} ms" if "latency_ms" in point else "")
+            + (f", an estimated {point['estimated_accuracy']:.0%} validation" if point["estimated_accuracy"] else ""),
+        )
+        for point in points
+        if not point["picked"]
+    ]
+    return [f"Other points of the front, for `netcarve export {quoted} --pick ID`:", *labelled(rows)] if rows else []
+
+
 def result(facts: Facts, folder: Path) -> list[str]:
+    quoted = shlex.quote(str(folder))
     if not facts["trained"]:
+        cells = [("genotype", str(folder / "genotype.txt"))] * ("genotype" in facts)
+        paper = f"pdarts train --arch {quoted} --tmp_data_dir DATA --auxiliary --cutout"
         return [
             f"Found in {format_seconds(facts['seconds'])}:",
-            *labelled([*_layers(facts), ("cost", _cost(facts)), ("genotype", str(folder / "genotype.txt"))]),
+            *labelled([*_layers(facts), ("cost", _cost(facts)), *cells]),
             *_warnings(facts["warnings"]),
-            f"Next: netcarve pdarts train --arch {shlex.quote(str(folder))} --tmp_data_dir DATA --auxiliary --cutout",
+            f"Next: netcarve {paper if (folder / 'log.txt').exists() else f'train DATA --arch {quoted}'}",
+        ]
+    deployment = Deployment(facts["latency_runtime"], facts["latency_threads"])
+    latency = [("latency", f"{facts['latency_ms']:.3g} ms a picture in {deployment}")]
+    if predicted := facts.get("predicted_latency_ms"):
+        latency = [
+            (
+                "latency",
+                f"about {predicted:.3g} ms on the table's device: a prediction, to check with predict.py --time",
+            ),
+            ("", f"{latency[0][1]}, on this machine"),
         ]
     rows = [
         *_layers(facts),
-        ("cost", f"{_cost(facts)}, {facts['latency_ms']:.2g} ms a picture in PyTorch on one CPU thread"),
+        ("cost", _cost(facts)),
+        *latency,
         *_accuracy(facts),
         ("model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"),
+        *[("", f"{folder / 'model' / 'model.onnx'}, with predict.py")] * (folder / "model" / "model.onnx").exists(),
+        ("report", str(folder / "report.html")),
     ]
     if (picture := folder / "reconstructions.png").exists():
         rows.append(("picture", f"{picture} (validation pictures beside their reconstructions)"))
@@ -146,8 +185,9 @@ def result(facts: Facts, folder: Path) -> list[str]:
     return [
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
         *labelled(rows),
+        *_front(facts["front"], quoted),
         *_warnings(facts["warnings"]),
-        f"Next: netcarve predict {shlex.quote(str(folder))} PICTURE...",
+        f"Next: netcarve predict {quoted} PICTURE...",
     ]
 
 
@@ -160,7 +200,7 @@ def inspected(facts: Facts, target: str) -> list[str]:
         if "macs" in facts:
             task = f"{'x'.join(map(str, facts['input_shape']))} inputs and {facts['classes']} classes"
             rows.append(("cost", f"{facts['macs']:,} MACs, {facts['params']:,} parameters for {task}"))
-        return labelled(rows) + [facts[key] for key in ("genotype", "blocks") if key in facts]
+        return labelled(rows) + [facts[key] for key in ("genotype", "blocks", "cell", "code") if key in facts]
     counts = [[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])]
     aside = " and ".join(facts["set_aside"])
     return [

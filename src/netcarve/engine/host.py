@@ -63,6 +63,14 @@ def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
+def peak_memory() -> int:
+    """The most that has been resident or, where the system does not say, what is now."""
+    words = _words(Path("/proc/self/status"))
+    if "VmHWM:" in words:
+        return 1024 * int(words[words.index("VmHWM:") + 1])
+    return getattr(psutil.Process().memory_info(), "peak_wset", resident_memory())
+
+
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
     with suppress(OSError):

@@ -44,6 +44,11 @@ def _prepared(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -
     return model
 
 
+def as_shipped(network: nn.Module, channels: int) -> nn.Module:
+    """With a normalisation, for measuring."""
+    return _prepared(network, [0.5] * channels, [0.25] * channels)
+
+
 def _difference(copy: nn.Module, model: nn.Module, examples: Tensor) -> float:
     """Zero if it is within rounding."""
     with torch.no_grad():

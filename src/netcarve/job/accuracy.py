@@ -24,15 +24,18 @@ def batch_size(shape: Sequence[int], most: int = 256) -> int:
     return max(1, min(most, _VALUES_PER_BATCH // math.prod(shape)))
 
 
-def tally(model: nn.Module, split: Split, classes: int, device: torch.device, most: int = 256) -> np.ndarray:
-    """Two rows: each class's right answers, and its pictures."""
+def answers(model: nn.Module, split: Split, device: torch.device, most: int = 256) -> Tensor:
+    """Each picture's class scores."""
     size = batch_size(split.store.shape[1:], most)
     parts = (split.take(slice(start, start + size)) for start in range(0, len(split), size))
     with alone(), create_supervised_evaluator(model, device=device).stepping() as step:
-        answers = torch.cat([step((as_input(part.pixels()), None))[0].argmax(1) for part in parts]).cpu().numpy()
-    return np.stack(
-        [np.bincount(labels, minlength=classes) for labels in (split.labels[answers == split.labels], split.labels)]
-    )
+        return torch.cat([step((as_input(part.pixels()), None))[0] for part in parts]).cpu()
+
+
+def tally(scores: Tensor, labels: np.ndarray) -> np.ndarray:
+    """Two rows: each class's right answers, and its pictures."""
+    right = labels[scores.argmax(1).numpy() == labels]
+    return np.stack([np.bincount(some, minlength=scores.shape[1]) for some in (right, labels)])
 
 
 def _wilson(share: float, count: float) -> list[float]:

@@ -4,21 +4,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from netcarve.data.dataset import Dataset
 from netcarve.data.pictures import resize_rule
 from netcarve.engine import host
-from netcarve.errors import NetcarveError
+from netcarve.errors import NetcarveError, StorageError
 from netcarve.export.bundle import export, load_model
 from netcarve.files import write_bytes, write_json
-from netcarve.job import run
-from netcarve.job.accuracy import FIGURES, as_input, figures, tally
+from netcarve.job import gauge, run
+from netcarve.job.accuracy import FIGURES, answers, as_input, figures, tally
+from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
 from netcarve.job.settings import Settings
 from netcarve.job.sheets import draw_reconstructions
-from netcarve.latency.measure import torch_latency_ms
+from netcarve.job.shipping import ship_onnx
+from netcarve.latency.measure import Deployment
 from netcarve.methods.context import Work
 from netcarve.models import CapsNet
 from netcarve.models.catalogue import space_called
@@ -31,6 +33,8 @@ def deliver(
     folder: RunFolder, settings: Settings, data: Dataset, work: Work, network: nn.Module | None, journal: Journal
 ) -> None:
     facts, kind, findings = settings.data, space_called(settings.space), work.findings()
+    space = work.space
+    measured: dict[str, Any]
     journal.emit("phase", phase="export")
     host.release_memory()
     work.architecture.save(
@@ -39,10 +43,12 @@ def deliver(
     if "genotype" in (spelling := kind.spelling(work.architecture)):
         write_bytes(folder.genotype, f"{spelling['genotype']}\n".encode())
     if network is None:
-        counted = kind(facts.task, settings.limits).cost(work.architecture)
+        counted = space.cost(work.architecture)
         measured = {**counted._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
     else:
         measured = _ship(folder, settings, data, network, journal)
+    if settings.request.latency_table:
+        measured["predicted_latency_ms"] = float(f"{space.latency(work.architecture):.4g}")
     result: dict[str, Any] = {
         "format": run.FORMAT,
         "method": settings.method,
@@ -57,12 +63,49 @@ def deliver(
         "epochs": round(work.step * settings.recipe.batch_size / len(data.train), 2),
         "classes": facts.classes,
         "samples": facts.samples,
-        "front": [],
         **findings,
+        "front": [
+            _estimated(point, measured["accuracy"]["validation"], len(facts.classes))
+            for point in findings.get("front", ())
+        ],
         "warnings": journal.warnings,
     }
     journal.emit("finished", accuracy=result["accuracy"], **spelling)
     write_json(folder.result, result)  # last of all: this file is what makes a run finished
+
+
+def _estimated(point: dict[str, Any], accuracy: float | None, classes: int) -> dict[str, Any]:
+    """The winner's validation error, times the ratio of errors that the search's scores suggest."""
+    ratio = point.pop("error_ratio")
+    if ratio is None or accuracy is None:
+        return point | {"estimated_accuracy": None}
+    return point | {"estimated_accuracy": round(max(1 - (1 - accuracy) * ratio, min(accuracy, 1 / classes)), 4)}
+
+
+def _latency(
+    folder: RunFolder, settings: Settings, model: nn.Module, examples: Tensor, journal: Journal
+) -> dict[str, Any]:
+    """It also writes the ONNX file. A network that has no such form is still shipped, as PyTorch."""
+    request, deployment = settings.request, settings.request.deployment
+    limit = None if request.latency_table else request.max_latency
+    seconds = 2 * gauge.SECONDS if limit else 0.05
+    try:
+        latency = ship_onnx(
+            folder, model, examples, deployment.threads, seconds, limit if deployment.runtime != "torch" else None
+        )
+    except StorageError:
+        raise
+    except NetcarveError as error:
+        journal.warn(f"There is no model.onnx. {error}")
+        deployment = Deployment("torch", deployment.threads)
+    if deployment.runtime == "torch":
+        latency = deployment.latency_ms(deployment.loaded(model, examples.shape[1:]), seconds, limit)
+    if limit and latency > limit:
+        journal.warn(
+            f"The model measured {latency:.3g} ms just now, over the limit of {limit:g} ms that it met before it was "
+            "trained. If this machine is idle and `python model/predict.py --time` agrees, export a cheaper point."
+        )
+    return {"latency_ms": latency, "latency_runtime": deployment.runtime, "latency_threads": deployment.threads}
 
 
 def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
@@ -76,17 +119,20 @@ def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Modu
     counted = cost(model, facts.input_shape)
     if settings.limits.use(counted) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
-    latency = torch_latency_ms(model, facts.input_shape)
-    found = {
-        name: figures(tally(model, split, len(facts.classes), device, settings.memory.micro_batch))
-        if len(split)
-        else {}
-        for name, split in (("validation", data.validation), ("test", data.test))
-    }
+    latency = _latency(folder, settings, model, examples, journal)
+    found: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
+    for name in found:
+        if len(split := getattr(data, name)):
+            scores = answers(model, split, device, settings.memory.micro_batch)
+            if not found["validation"]:  # mistakes invite changes, which the test split must not choose
+                write_diagnosis(
+                    folder.diagnosis, (scores.softmax(1) if kind.scores == "logits" else scores).numpy(), split, name
+                )
+            found[name] = figures(tally(scores, split.labels))
     if found["validation"]:
         _warn_if_near_chance(found["validation"], facts.metric, data, journal)
     by_figure = {key: {name: found[name].get(key) for name in found} for key in FIGURES}
-    return {**counted._asdict(), "latency_ms": latency, "latency_runtime": "torch", **by_figure}
+    return {**counted._asdict(), **latency, **by_figure}
 
 
 def _warn_if_near_chance(found: dict[str, Any], metric: str, data: Dataset, journal: Journal) -> None:

@@ -29,6 +29,8 @@ class RunFolder:
         self.checkpoints, self.settings = path / "checkpoints", path / "settings.json"
         self.genotype, self.log = path / "genotype.txt", path / "log.txt"
         self.inputs, self.reconstructions = path / "inputs.png", path / "reconstructions.png"
+        self.report, self.diagnosis = path / "report.html", path / "diagnosis.json"
+        self.verification, self.picks, self.board = path / "verify.json", path / "picks", path / "tensorboard"
         self.will_log = False  # by a new run. Otherwise a log.txt here may be the user's own.
 
     @staticmethod
@@ -59,6 +61,11 @@ class RunFolder:
             self.reconstructions,
             *[self.log] * bool(logs),
             self.events,
+            self.report,
+            self.diagnosis,
+            self.verification,
+            self.picks,
+            self.board,
         ]
         return [self.result, self.checkpoints, self.model, *written, self.settings]
 

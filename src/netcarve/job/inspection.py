@@ -20,7 +20,7 @@ from netcarve.job import resources
 from netcarve.job.folder import RunFolder
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings, versions
-from netcarve.models.catalogue import named, read_architecture, space_called, space_of
+from netcarve.models.catalogue import SPACES, is_code, named, read_architecture, space_called, space_of
 from netcarve.models.scaling import Limits, Task
 from netcarve.space import architecture
 
@@ -33,7 +33,7 @@ def inspect(target: str, group: str | None = None, progress: Progress = Wanted.p
         return {"kind": "run", "finished": False, "request": vars(Settings.load(folder.settings).request)}
     is_text = Path(target).suffix.lower() in (".json", ".txt", ".py", ".log") or ".py:" in target
     if (is_text and not os.path.isdir(target) and not _lists_pictures(target)) or (
-        not os.path.exists(target) and (named(target) or "Genotype" in target)
+        not os.path.exists(target) and (named(target) or is_code(target) or "Genotype" in target)
     ):
         return _architecture(target)
     return _data(target, Wanted(group=group, progress=progress))
@@ -52,7 +52,7 @@ def _architecture(source: str) -> dict[str, Any]:
     about: Any = read_json(Path(source), architecture.FORMAT) if is_json else {}
     kind = space_called(about["space"]) if isinstance(about.get("space"), str) else space_of(found)
     facts = {"kind": "architecture", "space": kind.name, "architecture": dict(found := kind.checked(found))}
-    if not kind.scales or not (about := about if "input_shape" in about else kind.published_for):
+    if kind.name not in SPACES or not (about := about if "input_shape" in about else kind.published_for):
         return facts
     with reading(Path(source)):
         space = kind(Task(about["input_shape"], about["classes"]), Limits())

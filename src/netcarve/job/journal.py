@@ -1,5 +1,6 @@
 """A run's events. Each goes to a listener and, once the run has a folder, to events.jsonl."""
 
+import itertools
 import json
 import logging
 import math
@@ -9,10 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from netcarve.engine import host
 from netcarve.files import storing
 from netcarve.job.budget import Stopwatch
 
 FORMAT = 1
+_WITH_MEMORY = ("phase", "accuracy", "finished")
 Listener = Callable[[dict[str, Any]], None]
 Transcript = Callable[[dict[str, Any]], list[str]]
 
@@ -25,6 +30,7 @@ class Journal:
         self._path: Path | None = None
         self._unwritten: list[dict[str, Any]] = []
         self._transcript: Transcript | None = None
+        self.copies: list[Listener] = []  # each gets every event that is kept
 
     def open(self, path: Path, transcript: Transcript | None = None) -> None:
         """`transcript` words the events, in place of the listener."""
@@ -36,12 +42,17 @@ class Journal:
     def emit(self, event: str, **fields: Any) -> None:
         fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
         record = {"format": FORMAT, "event": event, "seconds": round(self.stopwatch.spent, 2), **fields}
+        if event in _WITH_MEMORY:
+            record |= {"memory": host.resident_memory(), "peak_memory": host.peak_memory()}
+            record |= {"device_memory": torch.cuda.max_memory_allocated()} if torch.cuda.is_initialized() else {}
         if self.keeps:
             self._unwritten.append(record)
         if self._path:
             records, self._unwritten = self._unwritten, []
             with storing(self._path), self._path.open("a", encoding="ascii") as file:
                 file.writelines(json.dumps(written) + "\n" for written in records)
+            for copy, written in itertools.product(self.copies, records):
+                copy(written)
         if self._transcript:
             self.show("lines", lines=self._transcript(record))
         elif self.listener:

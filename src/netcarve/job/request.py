@@ -6,12 +6,16 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from netcarve.data.augmentation import parse_kinds
 from netcarve.data.dataset import RESIZES, listing
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
+from netcarve.job.board import require_tensorboard
+from netcarve.latency.measure import RUNTIMES, Deployment
+from netcarve.latency.tables import read_table
 from netcarve.methods.catalogue import DEFAULT, METHODS, TRANSFER
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
@@ -21,7 +25,7 @@ from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import ElasticSpace
 from netcarve.own_code import is_reference, load, reference_to
 from netcarve.space import Architecture
-from netcarve.units import parse_bytes, parse_count, parse_seconds, parse_size
+from netcarve.units import parse_bytes, parse_count, parse_milliseconds, parse_seconds, parse_size
 
 METRICS = ("accuracy", "balanced")
 
@@ -51,7 +55,27 @@ class Request:
     group: str | None = None
     metric: str | None = None
     pretrained: str | None = None  # where the weights are, or "auto" if the data is to decide
+    max_latency: float | None = None  # milliseconds
+    runtime: str = RUNTIMES[0]
+    latency_threads: int = 1
+    latency_table: str | None = None  # of another device
+    tensorboard: bool = False
+    parent: str | None = None  # the run on whose front `arch` is the point `pick`
+    pick: int | None = None
     objects: dict[str, Any] = field(default_factory=dict)  # those given from Python, which alone are not stored
+
+    @property
+    def deployment(self) -> Deployment:
+        """As far as this machine can time it."""
+        return Deployment(self.runtime, min(self.latency_threads, os.cpu_count() or 1))
+
+    def part(self, what: str, known: Mapping[str, Any], base: type) -> Any:
+        """The class of the method or the searcher."""
+        if (name := getattr(self, what)) in known:
+            return known[name]
+        if not (isinstance(own := self.own(what), type) and issubclass(own, base)):
+            raise InputError(f"The {what} {name} must be a class that derives from netcarve.methods.{base.__name__}.")
+        return own
 
     def own(self, what: str) -> Any:
         """The user's own space, method or searcher."""
@@ -68,8 +92,9 @@ def make_request(
     def parsed(name: str, parse: Any) -> Any:
         return None if given.get(name) is None else parse(given[name], "--" + name.replace("_", "-"))
 
-    if given.get("time") is not None and given.get("epochs") is not None:
-        raise InputError("Give --time or --epochs, not both: each sets the length of the run.")
+    budget = make_budget(given.get("time"), given.get("epochs"))
+    if given.get("tensorboard"):
+        require_tensorboard()
     if not isinstance(options or {}, Mapping):
         raise InputError(f"options must map names to values, as {{'order': 2}} does, not be {options!r}.")
     size, kinds = parsed("image_size", parse_size), parse_kinds(given.get("augment", "auto"))
@@ -90,13 +115,16 @@ def make_request(
         raise InputError(f"The method {TRANSFER} needs pretrained weights. Leave out --pretrained none.")
     metric = _one_of(given.get("metric") or "auto", ("auto", *METRICS), "--metric")
     return Request(
-        time=parsed("time", parse_seconds),
-        epochs=parsed("epochs", lambda value, what: _whole(value, what, 1)),
+        **budget,
+        **_latency(
+            parsed("max_latency", parse_milliseconds), *map(given.get, ("runtime", "latency_threads", "latency_table"))
+        ),
+        tensorboard=bool(given.get("tensorboard")),
         max_macs=parsed("max_macs", _limit),
         max_params=parsed("max_params", _limit),
         image_size=size and list(size),
         augment=None if kinds is None else list(kinds),
-        seed=_whole(given["seed"], "--seed", 0),
+        seed=whole_number(given["seed"], "--seed", 0),
         device=str(given["device"] or "auto"),
         memory=parsed("memory", parse_bytes),
         data=locate(data),
@@ -110,9 +138,49 @@ def make_request(
         pretrained=pretrained,
         objects=live_objects(**parts, data=data),
         options=_plain(options or {}),
-        devices=parsed("devices", lambda value, what: _whole(value, what, 1)),
+        devices=parsed("devices", lambda value, what: whole_number(value, what, 1)),
         paper=given.get("paper", False),
     )
+
+
+def make_budget(time: Any, epochs: Any) -> dict[str, Any]:
+    if time is not None and epochs is not None:
+        raise InputError("Give --time or --epochs, not both: each sets the length of the run.")
+    return {
+        "time": None if time is None else parse_seconds(time, "--time"),
+        "epochs": None if epochs is None else whole_number(epochs, "--epochs", 1),
+    }
+
+
+def make_deployment(runtime: Any, threads: Any, here: bool) -> Deployment:
+    name = {"onnx": RUNTIMES[0], "ort": RUNTIMES[0], "pytorch": "torch"}.get(str(runtime).lower(), runtime)
+    count = 1 if threads is None else whole_number(threads, "--latency-threads", 1, 1024)
+    if here and count > (os.cpu_count() or 1):
+        raise InputError(
+            f"--latency-threads is {count}, but this machine has {os.cpu_count()}. Give fewer, or measure the other "
+            "device with netcarve profile."
+        )
+    return Deployment(_one_of(name or RUNTIMES[0], RUNTIMES, "--runtime"), count)
+
+
+def _latency(limit: float | None, runtime: Any = None, threads: Any = None, table: Any = None) -> dict[str, Any]:
+    """A table says itself how it was measured."""
+    deployment = make_deployment(runtime, threads, table is None)
+    if table is not None:
+        if limit is None:
+            raise InputError("--latency-table is for a limit on latency. Add one, such as --max-latency 5ms.")
+        measured = read_table(Path(table := os.path.abspath(os.path.expanduser(table)))).deployment
+        if any(said is not None and a != b for said, a, b in zip((runtime, threads), deployment, measured)):
+            raise InputError(
+                f"{table} was measured in {measured}. Leave out --runtime and --latency-threads, or measure again."
+            )
+        deployment = measured
+    return {
+        "max_latency": limit,
+        "runtime": deployment.runtime,
+        "latency_threads": deployment.threads,
+        "latency_table": table,
+    }
 
 
 def _one_of(value: Any, allowed: Sequence[str], what: str) -> str:
@@ -138,9 +206,9 @@ def _limit(value: Any, what: str) -> int:
     return max(1, parse_count(value, what))  # 0 would read as no limit
 
 
-def _whole(value: Any, what: str, least: int) -> int:
-    if not (hasattr(value, "__index__") and least <= operator.index(value) < 2**63):
-        raise InputError(f"{what} is {value!r}, but must be a whole number from {least}.")
+def whole_number(value: Any, what: str, least: int, most: int | None = None) -> int:
+    if not (hasattr(value, "__index__") and least <= operator.index(value) <= (most or 2**63 - 1)):
+        raise InputError(f"{what} is {value!r}, but must be a whole number from {least}{f' to {most}' * bool(most)}.")
     return operator.index(value)
 
 
@@ -189,7 +257,8 @@ def _parts(arch: Any, method: Any, space: Any, searcher: Any) -> tuple[str, str,
         )
     if arch is not None:
         return "train", space or ElasticSpace.name, None
-    suited = "spos" if searcher else space_called(space or ElasticSpace.name).method
+    suited = space_called(space or ElasticSpace.name).method
+    suited = "spos" if searcher and suited != DEFAULT else suited
     method = suited if method is None else _named(method, (DEFAULT, TRANSFER, *METHODS), "method", "Method")
     own = ElasticSpace.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
     return method, space or own, searcher

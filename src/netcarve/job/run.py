@@ -33,6 +33,7 @@ class Run:
             self.classes: list[str] = self.result["classes"]
             self.macs: int = self.result["macs"]
             self.params: int = self.result["params"]
+            self.latency_ms: float | None = self.result["latency_ms"]
             self.front: list[dict[str, Any]] = self.result["front"]
             self.warnings: list[str] = self.result["warnings"]
 
@@ -45,7 +46,7 @@ class Run:
     def require_model(self) -> None:
         if not self.result.get("trained", True):
             raise InputError(
-                f"The run in {self.path} stopped at its genotype, so it has no model. Train one with "
+                f"The run in {self.path} stopped at its pick, so it has no model. Train one with "
                 f"`netcarve train DATA --arch {RunFolder(self.path).quoted}`."
             )
 

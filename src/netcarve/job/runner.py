@@ -3,20 +3,21 @@
 import dataclasses
 import os
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 
 from netcarve import kernels
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Glance, Shape, Wanted, fingerprint, paced
+from netcarve.data.dataset import Dataset, Glance, Progress, Shape, Wanted, fingerprint, paced
 from netcarve.data.sources import locate
 from netcarve.engine import MemoryPlan, devices, host, processes
 from netcarve.engine.launch import launched
 from netcarve.engine.runtime import Runtime, seed_torch
 from netcarve.errors import InputError, OutOfMemory, ProcessLost, StorageError
-from netcarve.job import resources
+from netcarve.job import gauge, resources
+from netcarve.job.board import Board
 from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.delivery import deliver
 from netcarve.job.folder import RunFolder
@@ -24,6 +25,7 @@ from netcarve.job.interrupts import deferred_stop
 from netcarve.job.journal import Journal, Listener
 from netcarve.job.paper_log import PaperLog
 from netcarve.job.plans import Planner, planner_for
+from netcarve.job.reporting import write_report
 from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import DataFacts, Settings, versions
@@ -76,6 +78,7 @@ class Job:
             locked = team.first(lambda: claim(folder.started))
             runtime = dataclasses.replace(team.own(planner.runtime), processes=team.size)
             stack.enter_context(runtime.applied())
+            planner.asked = team.first(lambda: gauge.asked_limits(request, self._progress()))
             planner, data, facts = self._load(planner, runtime)
             feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
             return self._carry_out(folder, planner, _as_here(team.first(plan), request, runtime), data, feeds)
@@ -178,6 +181,9 @@ class Job:
     def _warn_inexact(self, change: str) -> None:
         self.journal.warn(f"Resumed with {change}, so the weights may differ from those of an unbroken run.")
 
+    def _progress(self) -> Progress:
+        return paced(lambda doing, fraction: self.journal.show("loading", doing=doing, fraction=fraction))
+
     def _load(self, planner: Planner, runtime: Runtime, shape: Any = None) -> tuple[Planner, Dataset, DataFacts]:
         """Unless the `shape` is settled, a first glance at the data may call for another planner."""
         request = planner.request
@@ -188,8 +194,7 @@ class Job:
             return tuple(shape) if shape else (planner := planner.suited_to(glance)).shape_for(glance, runtime)
 
         def load() -> tuple[Dataset, DataFacts]:
-            progress = paced(lambda doing, fraction: self.journal.show("loading", doing=doing, fraction=fraction))
-            wanted = Wanted(resize=request.resize, group=request.group, choose=choose, progress=progress)
+            wanted = Wanted(resize=request.resize, group=request.group, choose=choose, progress=self._progress())
             source = resources.load(request.objects.get("data", request.data), wanted, runtime, request.memory)
             data = planner.split_for(source, request)
             about = (source.layout, fingerprint(source), list(data.shape), list(data.classes), data.samples)
@@ -213,6 +218,7 @@ class Job:
         try:
             with (
                 deferred_stop() as stop,
+                ExitStack() as boards,
                 host.keeping_memory(
                     all(resources.spare_memory(plan, runtime, settings.space) for plan in settings.plans)
                 ),
@@ -220,6 +226,8 @@ class Job:
                 team.first(
                     lambda: journal.open(folder.events, PaperLog(folder, settings) if settings.request.paper else None)
                 )
+                if settings.request.tensorboard and team.leads:
+                    journal.copies.append(boards.enter_context(closing(Board(folder.board))))
                 journal.emit("settings", folder=str(folder), devices=_devices(team, runtime), **_summary(settings))
                 for warning in settings.warnings:
                     journal.warn(warning)
@@ -229,6 +237,7 @@ class Job:
                 context = Context(
                     train, validation, runtime, recipe, settings.memory, seed, budget, supervisor, settings.stage_memory
                 )
+                context = dataclasses.replace(context, timer=gauge.timer(settings.request, settings.data.input_shape))
                 seed_torch(seed, train.device)
                 supervisor.take_charge(work := planner.work(settings, context, data))
                 try:
@@ -242,6 +251,7 @@ class Job:
             raise
         except (OutOfMemory, ProcessLost, StorageError) as error:
             raise type(error)(f"{error} The run is safe. {way_back}") from error
+        team.first(lambda: write_report(folder))
         return self._announce(folder)
 
     def _announce(self, folder: RunFolder) -> Run:
@@ -295,7 +305,9 @@ def _summary(settings: Settings) -> dict[str, Any]:
 def _require_same(stored: Request, asked: Request, folder: RunFolder) -> None:
     """Device and memory belong to the node, and the data is known by its content once it is read."""
     for name, value in vars(asked).items():
-        exempt = name in ("device", "devices", "memory", "objects") or (name == "data" and not folder.finished)
+        exempt = name in ("device", "devices", "memory", "objects", "tensorboard") or (
+            name == "data" and not folder.finished
+        )
         if not exempt and value != getattr(stored, name):
             raise InputError(
                 f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "

@@ -16,6 +16,7 @@ from netcarve.engine.runtime import Runtime
 from netcarve.files import read_json, reading, write_json
 from netcarve.job.request import Request
 from netcarve.methods.context import Recipe
+from netcarve.models.predictor import Predictor
 from netcarve.models.scaling import Limits, Task
 from netcarve.version import VERSION
 
@@ -91,5 +92,7 @@ class Settings:
             del stored["format"]
             stored["recipe"]["augmentation"] = Augmentation(**stored["recipe"]["augmentation"])
             stored["stage_memory"] = [MemoryPlan(**plan) for plan in stored["stage_memory"]]
+            if predictor := stored["limits"].get("predictor"):
+                stored["limits"]["predictor"] = Predictor(**predictor)
             parts: Any = {part.name: part.type for part in fields(Settings) if is_dataclass(part.type)}
             return Settings(**stored | {name: kind(**stored[name]) for name, kind in parts.items()})

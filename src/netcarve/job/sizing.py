@@ -3,6 +3,7 @@
 import math
 
 from netcarve.engine.runtime import Runtime
+from netcarve.job.request import Request
 from netcarve.methods.promise import step_seconds
 from netcarve.models.scaling import Limits, Task, reference
 from netcarve.space import Architecture
@@ -41,6 +42,11 @@ def default_seconds(task: Task, network: Architecture, pictures: int, runtime: R
     return 60 * min(max(round(seconds / 60), 1), 10)
 
 
+def export_seconds(request: Request) -> float:
+    """To write, check and time a small network, and to write its report."""
+    return 2.2 if request.max_latency else 1.9
+
+
 def enough_pictures(pictures: int) -> float:
     """To train a network well: about 5 epochs of 50,000 pictures, or 60 of 300."""
     return 1000 * math.sqrt(pictures)
@@ -61,5 +67,5 @@ def affordable(task: Task, limits: Limits, pictures: int, seconds: float, runtim
         lower = rounded(0.8 * task.cost(network).macs)
         if lower < floor:
             break
-        limits = Limits(lower, limits.params)
+        limits = limits.but(macs=lower)
     return limits

@@ -2,10 +2,11 @@
 
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from netcarve.engine import Audit, Checkpoints, Engine, Events, audit_transfers, processes
-from netcarve.engine.checkpoints import save_state
+from netcarve.engine.checkpoints import load_state, save_state
 from netcarve.engine.recovery import is_out_of_memory
 from netcarve.errors import InputError
 from netcarve.job.budget import Budget
@@ -15,6 +16,19 @@ from netcarve.methods.context import Supervisor, Work
 
 CHECKPOINT_SECONDS = 20
 _AUDITED = (3, 5)  # the first and last step; earlier ones create the optimizer's state
+
+
+def kept_supernet(run: str | Path) -> dict[str, Any]:
+    """As a search stored it."""
+    try:
+        return load_state(path := RunFolder(run).checkpoints / "supernet.pt")
+    except InputError:
+        raise
+    except Exception as error:  # a torn file can fail in any of the readers' ways
+        reason = getattr(error, "strerror", None) or "it is damaged"
+        raise InputError(
+            f"The search's supernet, {path}, cannot be read: {reason}. Restore it, or search again."
+        ) from error
 
 
 class RunSupervisor(Supervisor):

@@ -17,7 +17,7 @@ from netcarve.errors import InputError
 from netcarve.export import bundle
 from netcarve.files import read_json, reading
 from netcarve.job import resources
-from netcarve.job.accuracy import as_input, batch_size, figures, tally
+from netcarve.job.accuracy import answers, as_input, batch_size, figures, tally
 from netcarve.job.folder import RunFolder
 from netcarve.job.plans import planner_class
 from netcarve.job.run import Run
@@ -59,7 +59,9 @@ def evaluate(
             "Rename them to match."
         )
     with runtime.applied():
-        counts = np.sum([tally(run.model, part, len(run.classes), torch.device(runtime.device)) for part in chosen], 0)
+        counts = np.sum(
+            [tally(answers(run.model, part, torch.device(runtime.device)), part.labels) for part in chosen], 0
+        )
     return {
         **figures(counts),
         "classes": run.classes,

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
@@ -11,6 +11,7 @@ from netcarve.kernels.library import call, channels_last, empty, padded, suits
 from netcarve.kernels.pool import MAX_WINDOW, max_pool, pooled
 
 STEM_CHANNELS = 4
+_SAFE_CHANNELS = 16
 
 
 def conv2d(
@@ -18,6 +19,8 @@ def conv2d(
 ) -> Tensor:
     """The twin of `F.conv2d` without a bias, followed by `max_pool` if `pool` is above 1."""
     outputs, inputs, kernel, kernel_width = weight.shape
+    if (kernel, kernel_width, padding) == (1, 1, 0) and stride > 1 and inputs < _SAFE_CHANNELS:
+        x, stride = x[:, :, ::stride, ::stride], 1
     reach = (kernel - 1) * dilation + 1
     native = (
         suits(x, weight)
@@ -35,6 +38,19 @@ def conv2d(
     else:
         y = F.conv2d(x, weight, None, stride, padding, dilation, groups)
     return max_pool(y, (pool, pool)) if pool > 1 else y
+
+
+def is_unsafe(layer: Any) -> bool:
+    """On a CPU in channels-last, PyTorch's backward pass of a thin, strided 1x1 convolution writes out of bounds."""
+    is_pointwise = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.padding in ((0, 0), "valid")
+    return is_pointwise and max(layer.stride) > 1 and layer.in_channels // layer.groups < _SAFE_CHANNELS
+
+
+def safely(layer: Any, x: Tensor) -> Tensor:
+    """What a convolution gives, with such a one's stride taken first."""
+    if not is_unsafe(layer):
+        return layer.forward(x)
+    return F.conv2d(x[..., :: layer.stride[0], :: layer.stride[1]], layer.weight, layer.bias, groups=layer.groups)
 
 
 def winograd_pays(height: int, width: int, inputs: int, outputs: int) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from netcarve.kernels.convolution import conv2d
+from netcarve.kernels.convolution import conv2d, is_unsafe, safely
 from netcarve.kernels.library import ordinary, suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.norm import batch_norm
@@ -30,18 +30,19 @@ def accelerated(model: nn.Module) -> Iterator[None]:
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         yield  # its replicas would call the original's layers
         return
-    chains = [m for m in model.modules() if type(m) is nn.Sequential and "forward" not in vars(m)]
-    for chain in chains:
-        vars(chain)["forward"] = functools.partial(_run, chain)
+    routed = [m for m in model.modules() if type(m) is nn.Sequential or (type(m) is nn.Conv2d and is_unsafe(m))]
+    routed = [module for module in routed if "forward" not in vars(module)]
+    for module in routed:
+        vars(module)["forward"] = functools.partial(_run if type(module) is nn.Sequential else safely, module)
     try:
         with lenient_views(model):
             yield
     finally:
-        for chain in chains:
-            del vars(chain)["forward"]
+        for module in routed:
+            del vars(module)["forward"]
 
 
-def _run(chain: nn.Sequential, x: Any) -> Any:
+def _run(chain: Any, x: Any) -> Any:
     if not (isinstance(x, Tensor) and suits(x)):
         return nn.Sequential.forward(chain, x)
     with unwatched():
@@ -106,7 +107,7 @@ def _apply(layer: Any, following: Any, x: Tensor) -> tuple[Tensor, bool]:
         return max_pool(x, (window, window)), False
     elif type(layer) is nn.AdaptiveMaxPool2d and square(layer.output_size) == 1 and not layer.return_indices:
         return max_pool(x, (x.shape[2], x.shape[3])), False
-    return layer(x), False
+    return safely(layer, x) if is_unsafe(layer) and type(layer) is nn.Conv2d else layer(x), False
 
 
 def _normalise(norm: Any, x: Tensor, activation: str) -> tuple[Tensor, bool]:

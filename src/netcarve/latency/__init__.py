@@ -1,1 +1,1 @@
-"""Measuring how long a network takes to answer."""
+"""Measuring and predicting how long a network takes to answer for one picture."""

@@ -1,15 +1,18 @@
 """What every search method is, apart from the default one, and the run that it is the first part of."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from torch import nn
 
 from netcarve.engine import host
-from netcarve.methods.context import Context
+from netcarve.methods.confirming import confirmed
+from netcarve.methods.context import Context, Judge
 from netcarve.methods.fixed import TrainOne
+from netcarve.methods.searchers import Searcher
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture
+from netcarve.space.paths import Options
 
 
 class Method:
@@ -17,6 +20,7 @@ class Method:
 
     default_space: ClassVar[str]
     defaults: ClassVar[Values] = {"share": 0.5}  # its options; `share` is its part of the budget
+    searcher: type[Searcher] | None = None  # of a method that scores candidates
     phase = "supernet"
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
@@ -40,9 +44,32 @@ class Method:
         """The pick, which the space holds feasible."""
         raise NotImplementedError
 
-    def findings(self) -> dict[str, Any]:
+    def runners_up(self) -> Iterable[Values]:
+        """Best first, in case the pick measures slower than was predicted."""
+        return ()
+
+    def findings(self, winner: Architecture) -> dict[str, Any]:
         """Further fields of the result."""
         return {}
+
+    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
+        raise NotImplementedError
+
+    def new_searcher(self, options: Options, evaluations: int) -> Searcher:
+        context, space = self.context, self.space
+        return (context.searcher or self.searcher or Searcher)(
+            options,
+            context.seed,
+            evaluations,
+            space.feasible,
+            space.canonical,
+            lambda pick: space.expense(space.settle(pick)),
+        )
+
+    def typical_pick(self, options: Options) -> Architecture:
+        """For when a searcher finds none within the limits."""
+        typical = self.space.typical()
+        return self.space.canonical({label: typical[label] for label in options})
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -72,12 +99,12 @@ class SearchThenTrain:
     def run(self) -> nn.Module | None:
         context = self.context
         if self.method:
-            self.architecture = self.space.settle(self.method.run())
+            self.architecture = confirmed(context, self.space, [self.method.run(), *self.method.runners_up()])
             spent = context.clock.fraction(0) if context.clock.timed else self.share
             self.searched = {
                 "steps": self.method.step,
                 "fraction": min(spent, 0.99),
-                "findings": self.method.findings(),
+                "findings": self.method.findings(self.architecture),
             }
             self.method = None
             host.release_memory()
@@ -94,6 +121,10 @@ class SearchThenTrain:
 
     def findings(self) -> dict[str, Any]:
         return self.searched["findings"]
+
+    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
+        assert self.method
+        return self.method.judge(kept)
 
     def state_dict(self) -> dict[str, Any]:
         if self.method:

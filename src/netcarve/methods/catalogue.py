@@ -5,14 +5,40 @@ from typing import Any
 
 from netcarve.errors import InputError
 from netcarve.methods.base import Method
+from netcarve.methods.beta_darts import BetaDarts
 from netcarve.methods.darts import Darts
+from netcarve.methods.darts_pt import DartsPt
+from netcarve.methods.drnas import DrNas
+from netcarve.methods.enas import Enas
+from netcarve.methods.fairnas import FairNas
+from netcarve.methods.gdas import Gdas
 from netcarve.methods.pcdarts import PcDarts
 from netcarve.methods.pdarts import PDarts
+from netcarve.methods.proxyless import Proxyless
+from netcarve.methods.sandwich import Sandwich
 from netcarve.methods.single_path import SinglePath
+from netcarve.methods.zero_cost import MostMacs, MostParams, Naswot, SynFlow
 from netcarve.models.space import Values
 
 DEFAULT, TRANSFER = "carve", "transfer"  # their winners keep their weights
-METHODS: dict[str, type[Method]] = {"darts": Darts, "pcdarts": PcDarts, "pdarts": PDarts, "spos": SinglePath}
+METHODS: dict[str, type[Method]] = {
+    "spos": SinglePath,
+    "fairnas": FairNas,
+    "sandwich": Sandwich,
+    "enas": Enas,
+    "darts": Darts,
+    "pcdarts": PcDarts,
+    "pdarts": PDarts,
+    "betadarts": BetaDarts,
+    "dartspt": DartsPt,
+    "drnas": DrNas,
+    "gdas": Gdas,
+    "proxyless": Proxyless,
+    "naswot": Naswot,
+    "synflow": SynFlow,
+    "params": MostParams,
+    "macs": MostMacs,
+}
 
 
 def sorted_out(given: Values, *owners: Values) -> list[dict[str, Any]]:

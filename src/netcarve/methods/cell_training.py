@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from netcarve.data.batches import Feed
-from netcarve.methods.context import Context
+from netcarve.errors import InputError
+from netcarve.methods.context import Context, Judge
+from netcarve.methods.fixed import NO_SEARCH
 from netcarve.methods.sgd import SgdTraining
 from netcarve.models.darts.space import DartsSpace
 from netcarve.models.space import Values
@@ -28,7 +30,7 @@ class CellTraining(SgdTraining):
     def __init__(
         self, context: Context, space: DartsSpace, architecture: Architecture, options: Values, watched: Feed
     ) -> None:
-        self.architecture, self.watched = architecture, watched
+        self.space, self.architecture, self.watched = space, architecture, watched
         self.network = space.network(architecture, options["auxiliary"])
         super().__init__(self.network, context, context.train, options, with_auxiliary(options["auxiliary_weight"]))
 
@@ -47,7 +49,7 @@ class TrainCells:
     phase = "train"
 
     def __init__(self, training: CellTraining) -> None:
-        self.training, self.architecture = training, training.architecture
+        self.training, self.space, self.architecture = training, training.space, training.architecture
 
     @property
     def step(self) -> int:
@@ -64,6 +66,9 @@ class TrainCells:
 
     def findings(self) -> dict[str, Any]:
         return {}
+
+    def judge(self, kept: Any) -> Judge:
+        raise InputError(NO_SEARCH)
 
     def state_dict(self) -> dict[str, Any]:
         return self.training.state_dict()

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from netcarve.data.batches import Feed
 from netcarve.engine import Engine, MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.methods.searchers import Searcher
+from netcarve.models.space import Space
 from netcarve.space import Architecture
 
 WARMUP = 0.02
@@ -58,10 +59,20 @@ class Span:
         )
 
 
+class Judge(NamedTuple):
+    """A finished search's opinion of further candidates."""
+
+    options: Mapping[str, Sequence[Any]]
+    opinion: Callable[[Architecture], dict[str, float]]  # of a pick: its "score", and what went into that
+
+
 class Work(Protocol):
     """All that a run trains. `run()` may be called on a fresh one, or after `load_state_dict`."""
 
     architecture: Architecture
+
+    @property
+    def space(self) -> Space: ...
 
     @property
     def phase(self) -> str: ...
@@ -74,6 +85,9 @@ class Work(Protocol):
 
     def findings(self) -> dict[str, Any]:
         """Further fields of the result."""
+
+    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
+        """Of a fresh one. `kept` reads what its run stored as "supernet"."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -111,6 +125,7 @@ class Context:
     supervisor: Supervisor = field(default_factory=Supervisor)
     stage_memory: Sequence[MemoryPlan] = ()  # of a search's stages; `memory` is of the last phase
     searcher: type[Searcher] | None = None  # in place of the method's own
+    timer: Callable[[nn.Module], float] | None = None  # measures latency, if its limit is for this machine
 
     def part(self, start: float, end: float, stage: int | None = None) -> "Context":
         """For the work between two fractions of the budget, which counts its steps from zero."""

@@ -1,7 +1,7 @@
 """DARTS (Liu et al., 2019), and the stages that its successors run."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,19 +11,20 @@ from netcarve.data.batches import Feed
 from netcarve.data.dataset import listing
 from netcarve.engine import host
 from netcarve.errors import InputError
-from netcarve.methods import derivation
+from netcarve.methods import derivation, fronts
 from netcarve.methods.base import Method
 from netcarve.methods.bilevel import Bilevel
-from netcarve.methods.context import Context
+from netcarve.methods.context import Context, Judge
 from netcarve.methods.derivation import Pick
-from netcarve.methods.relaxation import Logits, decisions
-from netcarve.methods.searchers import find_best
+from netcarve.methods.relaxation import Logits, bulkiest, decisions
+from netcarve.methods.searchers import Evolution, find_best
 from netcarve.methods.sgd import SGD
 from netcarve.models.space import Space, Values
-from netcarve.space import LayerChoice
+from netcarve.space import Architecture, LayerChoice, choices
 from netcarve.space.paths import labelled, narrow
 
 log = logging.getLogger(__name__)
+_FLAT = 1.02  # the ratio of a choice's highest probability to its lowest
 
 
 class Darts(Method):
@@ -38,6 +39,7 @@ class Darts(Method):
         "warmup": 0,
         "portion": 0.5,
         "order": 1,
+        "arch_every": 1,
         "arch_rate": 3e-4,
         "arch_decay": 1e-3,
         "arch_clip": 0.0,
@@ -75,7 +77,7 @@ class Darts(Method):
             if index:
                 keep = cls.keeps(model, options)[index]
                 layers = ((label, choice) for label, choice in labelled(model) if isinstance(choice, LayerChoice))
-                narrow(model, {label: _bulkiest(choice, keep) for label, choice in layers})
+                narrow(model, {label: bulkiest(choice, keep) for label, choice in layers})
             cls.logits(model, space, options).requires_grad_(False).mix(0.5 * bool(options.get("skip_dropout")))
             yield model
 
@@ -86,7 +88,9 @@ class Darts(Method):
 
     @classmethod
     def passes(cls, options: Values) -> float:
-        return 1 + (0.8 if options["order"] == 1 else 3.6) * (1 - options["warmup"] / options["periods"])
+        return 1 + (0.8 if options["order"] == 1 else 3.6) * (1 - options["warmup"] / options["periods"]) / max(
+            options["arch_every"], 1
+        )
 
     def skip_dropout(self, period: int) -> float:
         return 0.0
@@ -142,10 +146,13 @@ class Darts(Method):
         return derivation.pick(self.stage.logits.decisions, self.stage.logits.probabilities())
 
     def _finish(self) -> Values:
+        found = self._pick()
         decisions, probabilities = self.stage.logits.decisions, self.stage.logits.probabilities()
         state = {"model": self.stage.model.state_dict(), "probabilities": probabilities, "kept": self.kept}
         self.context.supervisor.keep("supernet", state | {"options": self.space.options | self.stages[self.index]})
-        found = self._pick()
+        is_near_chance = fronts.warn_if_near_chance(self.stage.accuracy or 0, self.stage.scored_on)
+        if not is_near_chance and all(max(row) < _FLAT * min(row) for row in probabilities.values()):
+            fronts.warn_of_flat_scores()
         _warn_of_ties(found.ties, "The pick")
         for part in derivation.unlearned(decisions, found):
             log.warning(
@@ -164,13 +171,24 @@ class Darts(Method):
                 300,
                 0,
                 self.space.feasible,
+                Evolution,
             )
         except InputError:
             log.warning("None of the candidates that are left fits the limit, so a random network that does is picked.")
-            return self.space.typical()
+            return self.typical_pick(options)
 
-    def findings(self) -> dict[str, Any]:
+    def findings(self, winner: Architecture) -> dict[str, Any]:
         return {"supernet_accuracy": self.stage.accuracy}
+
+    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
+        """A pick's score is the logarithm of its probability. A candidate that was pruned has a tenth of the least."""
+        saved, known = kept(), self.stage.logits.decisions
+        probabilities = dict(saved["probabilities"])
+        for label, values in saved["kept"].items():
+            row = dict(zip(values, probabilities.get(label, [1.0] * len(values))))
+            probabilities[label] = [row.get(value, min(row.values()) / 10) for value in known[label].values]
+        options = choices(self.space.path_supernet())
+        return Judge(options, lambda pick: {"score": derivation.log_probability(known, probabilities, pick)})
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -188,13 +206,6 @@ class Darts(Method):
             self.index = saved["index"]
             self.stage = self._new_stage()
         self.stage.load_state_dict(saved["stage"])
-
-
-def _bulkiest(choice: LayerChoice, count: int) -> list[Any]:
-    def bulk(pair: tuple[Any, nn.Module]) -> tuple[int, int]:
-        return len(list(pair[1].modules())), sum(p.numel() for p in pair[1].parameters())
-
-    return [value for value, _ in sorted(zip(choice.values, choice.candidates), key=bulk)[-count:]]
 
 
 def _warn_of_ties(labels: list[str], what: str) -> None:

@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from netcarve.methods.context import Context
+from netcarve.errors import InputError
+from netcarve.methods.context import Context, Judge
 from netcarve.methods.scoring import recalibrate, score
 from netcarve.methods.training import Training
 from netcarve.models.space import Space
 from netcarve.space import Architecture
 
 FINAL_CALIBRATION = 1024
+NO_SEARCH = "This run trained one given network, so it has no search to check. Give the folder of a search."
 
 
 class TrainOne:
@@ -47,13 +49,18 @@ class TrainOne:
         fraction = context.clock.fraction(step)
         if (part := int(fraction * self.reports)) > self._reported:
             if self._reported >= 0 and fraction < 1:
-                accuracy = score(self.training.model, context, path).accuracy
-                context.supervisor.emit("accuracy", step=step, fraction=fraction, accuracy=accuracy)
+                found, loss = score(self.training.model, context, path), self.training.trainer.state.output
+                context.supervisor.emit(
+                    "accuracy", step=step, fraction=fraction, **found._asdict(), train_loss=loss.item()
+                )
             self._reported = part
         context.supervisor.pause()
 
     def findings(self) -> dict[str, Any]:
         return {}
+
+    def judge(self, kept: Any) -> Judge:
+        raise InputError(NO_SEARCH)
 
     def state_dict(self) -> dict[str, Any]:
         return {"phase": self.phase, "architecture": dict(self.architecture), "training": self.training.state_dict()}

@@ -72,6 +72,17 @@ class Muon(torch.optim.Optimizer):
         ]
         super().__init__(groups, {"lr": 0.0})
         self._owners = {m.full.weight: m for m in model.modules() if isinstance(m, Elastic)}
+        self._used: dict[Tensor, Region] = {}
+
+    def note_path(self) -> None:
+        """For a step that adds up several paths: the update covers the active one too."""
+        for parameter in self._owners:
+            if parameter.grad is not None and parameter.ndim == 4:
+                new = self._owners[parameter].form()[1]["weight"]
+                pairs = zip(new, self._used.get(parameter, new))
+                self._used[parameter] = tuple(
+                    slice(min(a.start or 0, b.start or 0), max(a.stop, b.stop)) for a, b in pairs
+                )
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -79,6 +90,7 @@ class Muon(torch.optim.Optimizer):
             moving = [parameter for parameter in group["params"] if parameter.grad is not None]
             if moving:
                 (self._adam if group["fused"] else self._muon)(moving, group["lr"])
+        self._used.clear()
 
     def _state(self, parameters: Iterable[Tensor], key: str) -> list[Tensor]:
         for parameter in parameters:
@@ -101,7 +113,9 @@ class Muon(torch.optim.Optimizer):
         )
 
     def _region(self, parameter: Tensor) -> Region:
-        return self._owners[parameter].form()[1]["weight"] if parameter in self._owners else ()
+        if parameter not in self._owners:
+            return ()
+        return self._used.get(parameter) or self._owners[parameter].form()[1]["weight"]
 
     def _muon(self, moving: list[Any], rate: float) -> None:
         regions = [self._region(parameter) for parameter in moving]

@@ -11,6 +11,7 @@ from netcarve.methods import derivation
 from netcarve.methods.darts import Darts
 from netcarve.methods.derivation import Pick
 from netcarve.models.space import Space, Values
+from netcarve.space import Architecture
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +80,16 @@ class PDarts(Darts):
 
     def _pick(self) -> Pick:
         decisions, series, cap = self.stage.logits.decisions, self._series(), self.options["max_skips"]
-        self.context.supervisor.emit("capped", series=self.findings()["skip_series"])
+        self.context.supervisor.emit("capped", series=self._skip_series())
         found = next((found for found in series.values() if len(derivation.skips(decisions, found)) <= cap), None)
         if found is None:
             log.warning("The cap of %d skips cannot hold: some edges have no other candidate left.", cap)
         return found or list(series.values())[-1]
 
-    def findings(self) -> dict[str, Any]:
-        series = [
+    def _skip_series(self) -> list[dict[str, Any]]:
+        return [
             {"max_skips": cap, "architecture": dict(self.space.settle(p.values))} for cap, p in self._series().items()
         ]
-        return super().findings() | {"skip_series": series}
+
+    def findings(self, winner: Architecture) -> dict[str, Any]:
+        return super().findings(winner) | {"skip_series": self._skip_series()}

@@ -11,7 +11,7 @@ from typing import Any
 
 from netcarve.engine.runtime import Runtime
 from netcarve.kernels.convolution import winograd_pays
-from netcarve.models.elastic import Layer, shrunk, stages, total_cost
+from netcarve.models.elastic import Layer, shrunk, stages
 from netcarve.models.scaling import Limits, Task
 
 _LANES = {"avx512": 16, "avx2": 8, "portable": 4}
@@ -83,9 +83,11 @@ class Promise:
     epochs: float | None  # that a time budget is expected to allow
 
     def __call__(self, architecture: Mapping[str, Any]) -> float:
+        return -math.inf if self.task.use(architecture, self.limits) > 1 else self.regardless(architecture)
+
+    def regardless(self, architecture: Mapping[str, Any]) -> float:
+        """Of the limit."""
         layers = self.task.layout(architecture)
-        if self.limits.use(total_cost(layers)) > 1:
-            return -math.inf
         # Error falls as a power of the steps taken: steeply in a short run, hardly in a long one. Under
         # --epochs speed buys no steps, but nobody wants to wait twice as long for a trifle.
         power = 0.08 if self.epochs is None else 0.3 / (1 + self.epochs / 25)

@@ -20,6 +20,11 @@ from netcarve.space.paths import labelled, select, selected
 Laps = list[Score]  # of the heat, and then over the validation batches so far, after each of them
 
 
+def by_accuracy(score: Score) -> float:
+    """With ties broken by the loss."""
+    return score.accuracy - 1e-7 * min(score.loss, 100)
+
+
 class Race:
     """The batches stay on the device, paths share their first blocks, and a path that lags is not run further.
 
@@ -49,12 +54,9 @@ class Race:
     def finished(self, path: Architecture) -> bool:
         return len(self.laps[path]) > len(self.validation)
 
-    def scores(self) -> dict[Architecture, float]:
-        """Accuracy, with ties broken by the loss. Every path that was dropped is below every one that was not."""
-        return {
-            path: laps[-1].accuracy - 1e-7 * min(laps[-1].loss, 100) - 2 * (not self.finished(path))
-            for path, laps in self.laps.items()
-        }
+    def scores(self, merit: Callable[[Score], float] = by_accuracy) -> dict[Architecture, float]:
+        """`merit` is from 0 to 1. Every path that was dropped is below every one that was not."""
+        return {path: merit(laps[-1]) - 2 * (not self.finished(path)) for path, laps in self.laps.items()}
 
     def in_order(self, paths: Iterable[Architecture]) -> list[Architecture]:
         """So that neighbours begin alike."""

@@ -1,8 +1,8 @@
 """A supernet's choices as a softmax each: what they are, their logits, and how those set the mixtures."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ def decisions(model: nn.Module) -> dict[str, Decision]:
     """Refuses a space whose choices cannot all be mixed."""
     options, found = choices(model), labelled(model)
     label_of = {choice: label for label, choice in found}
+    picks_none = any(getattr(module, "may_pick_none", False) for module in model.modules())
     result: dict[str, Decision] = {}
     for label, choice in found:
         if len(choice.values) > 1 and not isinstance(choice, Mixable):
@@ -49,7 +50,8 @@ def decisions(model: nn.Module) -> dict[str, Decision]:
         if choice.values != options[label]:
             raise InputError(f"The choices labelled {label!r} list their values in different orders. Use one order.")
         if label not in result or (isinstance(choice, InputChoice) and not result[label].edges):
-            result[label] = _decision(choice, label_of)
+            decision = _decision(choice, label_of)
+            result[label] = replace(decision, absent=frozenset()) if picks_none else decision
     if not any(len(decision.values) > 1 for decision in result.values()):
         raise InputError("The space has no choice to make. Put a LayerChoice or an InputChoice in it.")
     return result
@@ -69,8 +71,21 @@ def _decision(choice: Choice, label_of: Mapping[Any, str]) -> Decision:
     return Decision(choice.values, absent, skips - absent, learned, is_layer=True)
 
 
+def bulkiest(choice: LayerChoice, count: int) -> list[Any]:
+    def bulk(pair: tuple[Any, nn.Module]) -> tuple[int, int]:
+        return len(list(pair[1].modules())), sum(p.numel() for p in pair[1].parameters())
+
+    return [value for value, _ in sorted(zip(choice.values, choice.candidates), key=bulk)[-count:]]
+
+
 class Logits(nn.Module):
-    """A node whose edges are layer choices has logits of its own only with `weigh_edges`, as in PC-DARTS."""
+    """A node whose edges are layer choices has logits of its own only with `weigh_edges`, as in PC-DARTS.
+
+    The successors of DARTS are subclasses: of how logits become mixtures, and of what else moves the logits.
+    """
+
+    betas = (0.5, 0.999)  # Adam's
+    one_path = False  # whether a pass runs one path, so that the batch norms' running statistics suit none
 
     def __init__(self, model: nn.Module, weigh_edges: bool = False) -> None:
         super().__init__()
@@ -82,17 +97,41 @@ class Logits(nn.Module):
         self.ones: Tensor
         self.register_buffer("ones", torch.ones(max(sizes.values())), persistent=False)
         self.shares: dict[Choice, float] = {}  # of the channels, for layer choices that sample them
+        self.seed: int | None = None
+        self.fraction, self.tuning = 0.0, False
+
+    def begin(self, seed: int | None, fraction: float, tuning: bool) -> None:
+        """Before a step of the weights or, if `tuning`, of the logits. Without a seed, nothing is left to chance."""
+        self.seed, self.fraction, self.tuning = seed, fraction, tuning
+
+    def mean(self, row: Tensor) -> Tensor:
+        return row.softmax(0)
+
+    def mixtures(self) -> dict[str, Tensor]:
+        return {label: self.mean(row) for label, row in zip(self.labels, self.rows)}
+
+    def set(self, label: str, choice: Mixable, weights: Tensor | None, skip_dropout: float) -> None:
+        weights = self.ones[: choice.candidate_count] if weights is None else weights
+        if isinstance(choice, LayerChoice):
+            choice.mix(weights, skip_dropout, self.shares.get(choice, 1.0))
+        else:
+            choice.mix(weights)
 
     def mix(self, skip_dropout: float = 0.0) -> None:
-        weights = {label: row.softmax(0) for label, row in zip(self.labels, self.rows)}
+        weights = self.mixtures()
         for label, choice in self.choices:
-            if isinstance(choice, LayerChoice):
-                choice.mix(weights[label], skip_dropout, self.shares.get(choice, 1.0))
-            else:
-                choice.mix(weights[label] if label in weights else self.ones[: choice.candidate_count])
+            self.set(label, choice, weights.get(label), skip_dropout)
+
+    def penalty(self) -> Tensor | None:
+        """What the loss of the logits has beyond the data's."""
+        return None
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Surrounds each update of the logits."""
+        return nullcontext()
 
     def probabilities(self) -> dict[str, list[float]]:
-        return {label: row.detach().cpu().softmax(0).tolist() for label, row in zip(self.labels, self.rows)}
+        return {label: self.mean(row.detach().cpu()).tolist() for label, row in zip(self.labels, self.rows)}
 
 
 @contextmanager

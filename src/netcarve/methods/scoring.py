@@ -1,5 +1,6 @@
 """Scores a network, or a supernet's path, on the validation split with batch norm recalibrated."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,10 +17,9 @@ from netcarve.engine.snapshots import scratch_buffers
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
 from netcarve.methods.training import loss_for
-from netcarve.models.space import Space
 from netcarve.outputs import class_scores
 from netcarve.space import Architecture
-from netcarve.space.paths import selected
+from netcarve.space.paths import labelled, select, selected
 
 Result = TypeVar("Result")
 CALIBRATION, SCORED = 256, 1000  # pictures for each candidate
@@ -29,6 +29,26 @@ _SHARPEN = 1.5  # undoes the caution that label smoothing teaches, so that the l
 class Score(NamedTuple):
     accuracy: float
     loss: float
+
+    @property
+    def likelihood(self) -> float:
+        """From 0 to 1. It ranks networks better than accuracy does, which is noisier."""
+        return math.exp(-max(self.loss, 0)) if self.loss >= -math.inf else 0.0
+
+
+class Curve:
+    """Says when a supernet's learning curve may have another point, so that those cost a hundredth of its training."""
+
+    def __init__(self, context: Context, step: int) -> None:
+        self.period, self.last = (
+            max(1, 100 * cost_in_pictures(CALIBRATION, SCORED // 4) // context.recipe.batch_size),
+            step,
+        )
+
+    def is_due(self, step: int) -> bool:
+        if due := step - self.last >= self.period:
+            self.last = step
+        return due
 
 
 def cost_in_pictures(train: int, validation: int) -> float:
@@ -41,22 +61,6 @@ def divided(measure: Callable[[Architecture], Result], paths: Sequence[Architect
     team = processes.team()
     own = team.own(lambda: measure(paths[team.rank]) if team.rank < len(paths) else None)
     return dict(zip(paths, team.gather(own)))  # type: ignore[arg-type]
-
-
-def entry(number: int, space: Space, architecture: Architecture, accuracy: float) -> dict[str, Any]:
-    """A scored candidate, as the events and the front give it."""
-    cost = space.cost(architecture)._asdict()
-    return {"id": number, "architecture": dict(architecture), **cost, "supernet_accuracy": accuracy}
-
-
-def front(entries: Iterable[dict[str, Any]], picked: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The scored candidates that no cheaper one beat in the supernet, and the winner."""
-    found, best = [], -1.0
-    for one in sorted(entries, key=lambda e: (e["macs"], -e["supernet_accuracy"])):
-        if one["architecture"] == picked or one["supernet_accuracy"] > best:
-            found.append(one | {"picked": one["architecture"] == picked})
-        best = max(best, one["supernet_accuracy"])
-    return found
 
 
 def judge(model: nn.Module, amp_mode: str | None, **options: Any) -> Engine:
@@ -108,6 +112,24 @@ def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) ->
     finally:
         for norm, momentum in zip(norms, momenta):
             norm.momentum = momentum
+
+
+def glanced(
+    model: nn.Module, context: Context, paths: Iterable[Mapping[str, Any] | None], parts: Sequence[Batch]
+) -> list[Score]:
+    """Each batch is normalised by its own statistics, which needs no calibration. None is the active path."""
+    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    found, scores = labelled(model), []
+    parts = [(x, y) if len(x) > 1 else (torch.cat([x, x]), torch.cat([y, y])) for x, y in parts]
+    evaluator = judge(model, context.runtime.amp_mode)
+    with scratch_buffers(model), selected(model, None), accelerated(model), alone(), evaluator.stepping() as step:
+        for norm in norms:
+            norm.training = True
+        for path in paths:
+            if path is not None:
+                select(found, path)
+            scores.append(mean(sum(map(step, parts))))
+    return scores
 
 
 def score(

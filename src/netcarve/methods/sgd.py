@@ -135,7 +135,7 @@ class SgdTraining(Training):
         with accelerated(self.model):
             found = evaluator.run(feed.in_order(context.memory.micro_batch)).metrics
         self._report("scored", **found)
-        context.supervisor.emit("accuracy", step=self.step, accuracy=found["top1"])
+        context.supervisor.emit("accuracy", step=self.step, accuracy=found["top1"], loss=found["loss"])
         return found["top1"]
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Single Path One-Shot (Guo et al., 2020): train one random path at each step, then search by evolution."""
 
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -9,10 +10,10 @@ from torch import nn
 
 from netcarve.engine import host
 from netcarve.errors import InputError
-from netcarve.methods import scoring
+from netcarve.methods import fronts, scoring
 from netcarve.methods.base import Method
-from netcarve.methods.context import Context
-from netcarve.methods.race import Race
+from netcarve.methods.context import Context, Judge
+from netcarve.methods.race import Race, by_accuracy
 from netcarve.methods.scoring import CALIBRATION, SCORED, Score
 from netcarve.methods.searchers import Generations, Searcher, ranked
 from netcarve.methods.training import Training, loss_for
@@ -22,7 +23,7 @@ from netcarve.space.paths import labelled, select
 
 _TRAINING_SHARE = 0.8  # of the method's budget
 _FEWEST, _MOST = 12, 1050  # candidates scored
-_FINALISTS, _LAPS = 10, 8
+_FINALISTS, _LAPS, _CHEAP = 10, 8, 5
 _CACHE = 512_000_000  # bytes of shared activations, at most
 
 
@@ -53,7 +54,7 @@ class SinglePath(Method):
 
     default_space = "shufflenet"
     defaults: ClassVar[Values] = {**Method.defaults, "evaluations": 0, "recipe": "netcarve"}
-    searcher: type[Searcher] = Generations
+    searcher: type[Searcher] | None = Generations
 
     def path(self, dice: random.Random) -> Values:
         """The path that this step trains. `dice` is seeded by the run and the step."""
@@ -65,18 +66,24 @@ class SinglePath(Method):
     def __init__(self, space: Space, context: Context, options: Values) -> None:
         super().__init__(space, context, options)
         self.model = space.path_supernet()
-        self.choices = choices(self.model)
+        self.choices, self._found = choices(self.model), labelled(self.model)
         self.state: dict[str, Any] = {}
         self._part = context.part(0, _TRAINING_SHARE if context.clock.timed else 1, 0)
         if options["recipe"] == "paper":
-            self._training: Training = _PaperTraining(self.model, self._part)
+            self._training: Training = _PaperTraining(self.model, self._part, **self._trainer_options())
         else:
             gentler = space.start_alike(self.model)
-            self._training = Training(self.model, self._part)
+            self._training = Training(self.model, self._part, **self._trainer_options())
             self._training.optimizer.param_groups[0]["lr_scale"] *= gentler  # Muon's first group is the filters
         self._laps: dict[Architecture, list[Score]] = {}
         self._pending: list[Architecture] = []
-        self._front: list[dict[str, Any]] = []
+        self._ranking: dict[Architecture, float] = {}
+
+    def _trainer_options(self) -> dict[str, Any]:
+        return {}
+
+    def _dice(self, *purpose: str) -> random.Random:
+        return random.Random(" ".join([str(self.context.seed), str(self.step), *purpose]))
 
     @classmethod
     def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
@@ -107,14 +114,17 @@ class SinglePath(Method):
         return self._search()
 
     def _train(self) -> None:
-        found, supervisor = labelled(self.model), self.context.supervisor
+        supervisor, curve = self.context.supervisor, scoring.Curve(self._part, self.step)
 
         def before_step() -> None:
-            self._path = self.path(random.Random(f"{self.context.seed} {self.step}"))
-            select(found, self._path)
+            self._path = self.path(self._dice())
+            select(self._found, self._path)
 
         def after_step() -> None:
             self.after_step(self._path, self._training.trainer.state.output)
+            if curve.is_due(self.step):
+                found = scoring.score(self.model, self.context, self._path, SCORED // 4)
+                supervisor.emit("accuracy", step=self.step, **found._asdict())
             supervisor.pause()
 
         supervisor.emit("phase", phase=self.phase)
@@ -139,10 +149,8 @@ class SinglePath(Method):
         return race
 
     def _search(self) -> Values:
-        context, space, evaluations = self.context, self.space, self._evaluations()
-        searcher = (context.searcher or self.searcher)(
-            self.choices, context.seed, evaluations, space.feasible, space.canonical
-        )
+        context, evaluations = self.context, self._evaluations()
+        searcher = self.new_searcher(self.choices, evaluations)
         searcher.generation = max(searcher.generation, context.runtime.processes)
         race = self._race(min(_FINALISTS, max(3, evaluations // 30)))
 
@@ -154,9 +162,9 @@ class SinglePath(Method):
         context.supervisor.emit("phase", phase=self.phase)
         with race.running() as score:
             while not enough():
-                self._pending = self._pending or race.in_order(searcher.propose(race.scores()))
+                self._pending = self._pending or race.in_order(searcher.propose(race.scores(self._merit)))
                 if not (self._pending or self._laps):
-                    self._pending = [space.canonical({label: space.typical()[label] for label in self.choices})]
+                    self._pending = [self.typical_pick(self.choices)]
                 if not self._pending:
                     break
                 if self.options["evaluations"] or not context.clock.timed:
@@ -165,20 +173,49 @@ class SinglePath(Method):
                     loss, whole = self._laps[path][-1].loss, race.finished(path)
                     context.supervisor.emit("candidate", **self._entry(path), loss=loss, dropped=not whole)
                 context.supervisor.pause()
-        best = ranked(race.scores())[0]
-        self._front = scoring.front(
-            [self._entry(path) for path in self._laps if race.finished(path)], space.settle(best)
-        )
+            self._finish_the_cheap(race, score)
+        self._ranking = {path: score for path, score in race.scores(self._merit).items() if race.finished(path)}
+        fronts.warn_if_uninformative([laps[-1] for laps in self._laps.values()], context.validation.some(SCORED))
         context.supervisor.keep("supernet", {"model": self.model.state_dict(), "laps": self.state_dict()["laps"]})
         context.supervisor.emit("scored_all", candidates=len(self._laps))
-        return best
+        return ranked(self._ranking)[0]
+
+    def _finish_the_cheap(self, race: Race, score: Callable[[list[Architecture]], object]) -> None:
+        """A race drops all but the best, whatever they cost. The front needs some of those that led for their cost."""
+        space = self.space
+        leaders = fronts.unbeaten(
+            self._laps, lambda p: space.expense(space.settle(p)), lambda p: -self._laps[p][0].loss
+        )
+        dropped = [path for path in leaders if not race.finished(path)]
+        pending = dropped[:: math.ceil(len(dropped) / _CHEAP) or 1]
+        self._laps.update({path: [] for path in pending})
+        race.finalists = len(self._laps) + 1
+        while pending:
+            score(pending)
+
+    def _merit(self, score: Score) -> float:
+        return by_accuracy(score) if self.options["recipe"] == "paper" else score.likelihood
+
+    def runners_up(self) -> list[Architecture]:
+        return ranked(self._ranking)[1:]
 
     def _entry(self, path: Architecture) -> dict[str, Any]:
-        accuracy = self._laps[path][-1].accuracy
-        return scoring.entry(list(self._laps).index(path), self.space, self.space.settle(path), accuracy)
+        found, number = self._laps[path][-1], list(self._laps).index(path)
+        return fronts.entry(number, self.space, self.space.settle(path), found.accuracy, self._merit(found))
 
-    def findings(self) -> dict[str, Any]:
-        return {"front": self._front, "candidates": len(self._laps)}
+    def findings(self, winner: Architecture) -> dict[str, Any]:
+        entries = map(self._entry, self._ranking)
+        front = fronts.front(entries, self.space, winner, lambda one: 1.01 - one["score"])
+        return {"front": front, "candidates": len(self._laps)}
+
+    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
+        self.model.load_state_dict(kept()["model"])
+
+        def opinion(pick: Architecture) -> dict[str, float]:
+            found = scoring.score(self.model, self._part, pick)
+            return {"score": self._merit(found), "supernet_accuracy": found.accuracy, "supernet_loss": found.loss}
+
+        return Judge(self.choices, opinion)
 
     def state_dict(self) -> dict[str, Any]:
         laps = [(dict(path), [tuple(lap) for lap in laps]) for path, laps in self._laps.items()]

@@ -20,6 +20,8 @@ from netcarve.outputs import class_scores
 
 class _CrossEntropy(nn.CrossEntropyLoss):
     def forward(self, outputs: Any, labels: Tensor) -> Tensor:
+        if labels.is_floating_point():  # a teacher's answers, which need no smoothing
+            return nn.functional.cross_entropy(class_scores(outputs), labels)
         return super().forward(class_scores(outputs), labels)
 
 
@@ -31,11 +33,14 @@ def loss_for(model: nn.Module, label_smoothing: float = 0.0) -> nn.Module | None
 class Training:
     """One model's share of a run. `step` counts from the start of the run, not of this share."""
 
-    def __init__(self, model: nn.Module, context: Context, step: int = 0) -> None:
+    def __init__(self, model: nn.Module, context: Context, step: int = 0, **more: Any) -> None:
+        """`more` are options of the trainer."""
         self.context, self.step, self.device = context, step, context.train.device
         self.model = to_channels_last(model, self.device)
         self.optimizer = self._optimizer()
-        self.trainer = create_supervised_trainer(model, self.optimizer, **self._trainer_options(), **self._fitting())
+        self.trainer = create_supervised_trainer(
+            model, self.optimizer, **self._trainer_options() | self._fitting() | more
+        )
 
     def _optimizer(self) -> torch.optim.Optimizer:
         return Muon(self.model)

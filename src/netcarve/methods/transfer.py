@@ -12,10 +12,13 @@ import torch
 from torch import nn
 
 from netcarve.engine import host
-from netcarve.methods.context import Context
-from netcarve.methods.fixed import TrainOne
-from netcarve.methods.probe import Probe, probe
-from netcarve.methods.scoring import divided, entry, front
+from netcarve.errors import InputError
+from netcarve.methods import fronts
+from netcarve.methods.confirming import confirmed
+from netcarve.methods.context import Context, Judge
+from netcarve.methods.fixed import NO_SEARCH, TrainOne
+from netcarve.methods.probe import Probe, pictures_for, probe
+from netcarve.methods.scoring import Score, divided
 from netcarve.methods.training import Training
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import Values
@@ -89,7 +92,14 @@ class Transfer:
             supervisor.pause()
         supernet = None
         host.release_memory()
-        self.architecture = min(self.probes, key=self._drawback)
+        if len(self.shortlist) > 1:
+            scores = [Score(found.accuracy, found.error) for found in self.probes.values()]
+            fronts.warn_if_uninformative(
+                scores, context.train.some(pictures_for(space.task.classes, len(context.train)))
+            )
+            self.architecture = confirmed(context, space, sorted(self.probes, key=self._drawback))
+        if self.architecture not in self.probes:
+            self.probes |= divided(measure, [self.architecture])
         self.began = min(context.clock.fraction(0), 0.9)
         head = self._begin_tuning().training.model.get_submodule("head")
         head.load_state_dict({key: getattr(self.probes[self.architecture], key) for key in ("weight", "bias")})
@@ -98,7 +108,10 @@ class Transfer:
         supervisor.save()
 
     def _drawback(self, path: Architecture) -> float:
-        return self.probes[path].error + _GUESS * self.space.harm(path) + _SIZE * math.log2(self.space.cost(path).macs)
+        return self._error(path, self.probes[path]) + _SIZE * math.log2(self.space.cost(path).macs)
+
+    def _error(self, path: Architecture, found: Probe) -> float:
+        return found.error + _GUESS * self.space.harm(path)
 
     def _begin_tuning(self) -> FineTune:
         self.winner = FineTune(self.context.part(self.began, 1), self.space, self.architecture)
@@ -106,10 +119,25 @@ class Transfer:
         return self.winner
 
     def _entry(self, path: Architecture) -> dict[str, Any]:
-        return entry(list(self.probes).index(path), self.space, path, self.probes[path].accuracy)
+        found = self.probes[path]
+        return fronts.entry(list(self.probes).index(path), self.space, path, found.accuracy, -self._error(path, found))
 
     def findings(self) -> dict[str, Any]:
-        return {"front": front(map(self._entry, self.probes), self.architecture), "candidates": len(self.probes)}
+        front = fronts.front(
+            map(self._entry, self.probes), self.space, self.architecture, lambda one: 0.01 - one["score"]
+        )
+        return {"front": front, "candidates": len(self.probes)}
+
+    def judge(self, kept: Any) -> Judge:
+        if len(self.shortlist) == 1:
+            raise InputError(NO_SEARCH)
+
+        def opinion(pick: Architecture) -> dict[str, float]:
+            network: Any = self.space.network(pick)
+            found = probe(network[:-1], self.context, self.space.task.classes)
+            return {"score": -self._error(pick, found), "supernet_accuracy": found.accuracy}
+
+        return Judge(self.space.values, opinion)
 
     def state_dict(self) -> dict[str, Any]:
         probes = [(dict(path), *found) for path, found in self.probes.items()]

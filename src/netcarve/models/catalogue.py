@@ -13,6 +13,8 @@ from netcarve.models.darts import nni_files
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.published import PUBLISHED
 from netcarve.models.darts.space import DartsSpace
+from netcarve.models.macro import MacroSpace
+from netcarve.models.nb201 import Nb201Space
 from netcarve.models.own import OwnSpace
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import ElasticSpace, Space, Values
@@ -21,8 +23,9 @@ from netcarve.models.spos import PUBLISHED as SPOS
 from netcarve.space import Architecture
 from netcarve.space.numbering import relabelled
 
+_TABULATED = (Nb201Space, MacroSpace)
 SPACES: dict[str, type[Space]] = {
-    space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace, CapsuleSpace, ResNetSpace)
+    space.name: space for space in (ElasticSpace, DartsSpace, ShuffleNetSpace, CapsuleSpace, ResNetSpace, *_TABULATED)
 }
 NAMED: dict[str, Values] = {name: cells._asdict() for name, cells in PUBLISHED.items()} | {
     "SPOS": SPOS,
@@ -35,6 +38,9 @@ def space_of(architecture: Values) -> type[Space]:
     """The built-in space that an architecture's labels belong to, or else the class of users' own."""
     if set(Genotype._fields) & set(architecture) or any(map(nni_files.LABEL.fullmatch, architecture)):
         return DartsSpace
+    for kind in _TABULATED:
+        if set(kind.labels) == set(architecture) - set(kind.size) and architecture[kind.labels[0]] in kind.operations:
+            return kind
     if len(set(LABELS) & set(relabelled(architecture, LABELS))) > len(LABELS) // 2:
         return ShuffleNetSpace
     if {"primary.kinds", "routing.rounds"} & set(architecture):
@@ -47,6 +53,11 @@ def space_of(architecture: Values) -> type[Space]:
 def space_called(name: str) -> type[Space]:
     """Enough to describe an architecture, with none of a user's code."""
     return SPACES.get(name, OwnSpace)
+
+
+def is_code(text: str) -> bool:
+    """Whether it is how a benchmark's table writes an architecture."""
+    return any(kind.from_code(text.strip()) for kind in _TABULATED)
 
 
 def named(name: str) -> Values | None:
@@ -72,6 +83,8 @@ def read_architecture(source: Any) -> Architecture:
     if re.fullmatch(r"[\[(]?(\d[ ,]*){20}[\])]?", text.strip()) and not os.path.exists(text):
         return Architecture(dict(zip(LABELS, map(int, re.findall(r"\d", text)))))
     if not os.path.exists(path := Path(os.path.expanduser(text))):
+        if coded := next(filter(None, (kind.from_code(text.strip()) for kind in _TABULATED)), None):
+            return coded
         if "Genotype" in text and "(" in text:
             return Architecture(Genotype.parse(text)._asdict())
         place, _, name = str(path).rpartition(":")

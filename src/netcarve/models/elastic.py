@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from netcarve.errors import InputError
 from netcarve.space import Architecture, BatchNorm2d, Conv2d, Cost, LayerChoice, Linear, Repeat, ValueChoice, extract
+from netcarve.space.blocks import Block, convolution, with_folding
 from netcarve.space.layers import Size
 from netcarve.space.paths import Options, check
 
@@ -210,6 +211,46 @@ def layout(architecture: Mapping[str, Any], input_shape: Sequence[int], classes:
     if architecture["head"] == "wide":
         layers.append(Layer("pointwise", channels, channels := channels * EXPANSION, 1, *size))
     return [*layers, Layer("linear", channels, classes, 1, 1, 1)]
+
+
+def blocks(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> list[Block]:
+    """By arithmetic alone."""
+    made, reduction = [Block("input", *input_shape)], architecture["stem.reduction"]
+
+    def then(kind: str, shrinking: int = 1, reads: int = 1) -> None:
+        made.append(Block(kind, made[-1].channels, *shrunk(made[-1][2:4], shrinking), reads))
+
+    def unit(outputs: int, kernel: int, stride: int = 1, pool: bool = False, depthwise: bool = False) -> None:
+        size, inputs = shrunk(made[-1][2:4], stride), 0 if depthwise else made[-1].channels
+        made.append(convolution(inputs, outputs, kernel, size, stride))
+        if pool:
+            then("max_pool", 2, 4)
+        then("norm")
+        then("curve")
+
+    def inverted(outputs: int, kernel: int, stride: int = 1) -> None:
+        unit(hidden := made[-1].channels * EXPANSION, 1)
+        unit(hidden, kernel, stride, depthwise=True)
+        unit(outputs, 1)
+        made.pop()
+
+    stride = architecture["stem.stride"]
+    unit(architecture["stem.width"], _stem_kernel(reduction), stride, stride < reduction)
+    for name in stages(architecture):
+        block, width, depth, kernel = (architecture[f"{name}.{key}"] for key in ("block", "width", "depth", "kernel"))
+        pool = architecture.get(f"{name}.pool")
+        if block != "inverted" and pool == "before":
+            then("max_pool", 2, 4)
+        inverted(width, kernel, 1 + bool(pool)) if block == "inverted" else unit(width, 3, pool=pool == "after")
+        for _ in range(depth):
+            inverted(width, kernel) if block == "inverted" else unit(width, 3)
+            if block != "plain":
+                then("sum")
+    if architecture["head"] == "wide":
+        unit(made[-1].channels * EXPANSION, 1)
+    _, channels, height, width, *_ = made[-1]
+    head = [Block("max_pool", channels, 1, 1, height * width), Block("product", classes, 1, 1, channels)]
+    return with_folding([*made, *head, Block("output", classes, 1, 1)])
 
 
 def total_cost(layers: Sequence[Layer]) -> Cost:

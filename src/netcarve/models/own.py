@@ -12,10 +12,10 @@ from netcarve.errors import InputError
 from netcarve.models.space import Space, Values
 from netcarve.own_code import blamed
 from netcarve.space import Architecture, Cost, choices, cost, extract, sample
+from netcarve.space.blocks import Block, traced
 from netcarve.space.checking import check_space
 from netcarve.space.numbering import numbering_afresh
 from netcarve.space.paths import canonical
-from netcarve.units import format_count
 
 _GIVEN = ("input_shape", "classes")
 _DRAWS = 16
@@ -90,13 +90,14 @@ class OwnSpace(Space):
                 self._costs[key] = cost(self._prototype, self.task.input_shape, key)
         return self._costs[key]
 
+    def blocks(self, architecture: Values) -> list[Block]:
+        return traced(extract(self._prototype, self.canonical(architecture)), self.task.input_shape)
+
     def adopt(self, architecture: Values) -> Architecture:
         return super().adopt(canonical(self._prototype, architecture))
 
     def typical(self) -> Architecture:
-        def use(path: Architecture) -> float:
-            return self.limits.use(self.cost(path))
-
+        use = self.use
         drawn = [self.canonical(sample(self._prototype, seed)) for seed in range(_DRAWS)]
         if (found := next(filter(self.feasible, drawn), None)) is not None:
             return found
@@ -108,8 +109,7 @@ class OwnSpace(Space):
                     return least
         if use(least) <= 1:
             return least
-        params, macs = (format_count(amount, up=True) for amount in self.cost(least))
         raise InputError(
-            f"No network of this space was found within {self.limits}. The least has {macs} MACs and {params} "
-            "parameters. Raise the limit, or add smaller candidates."
+            f"No network of this space was found within {self.limits}. The least has {self.needs(least)}. "
+            "Raise the limit, or add smaller candidates."
         )

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from netcarve.errors import InputError
 from netcarve.models import elastic
+from netcarve.models.predictor import Predictor
 from netcarve.space import Architecture, Cost
 from netcarve.units import format_count
 
@@ -20,14 +21,30 @@ _WIDTH_FOR_SIDE = ((56, 48), (20, 24), (8, 8))
 class Limits:
     macs: int | None = None
     params: int | None = None
+    latency_ms: float | None = None
+    predictor: Predictor | None = None  # without one, the latency is not looked at
 
-    def use(self, cost: Cost) -> float:
-        """The share of the tighter limit that a cost takes up."""
-        return max(cost.macs / (self.macs or math.inf), cost.params / (self.params or math.inf))
+    def __bool__(self) -> bool:
+        return bool(self.macs or self.params or self.latency_ms)
+
+    def use(self, cost: Cost, latency_ms: float = 0.0) -> float:
+        """The share of the tightest limit that a cost and a predicted latency take up."""
+        aim = self.latency_ms * self.predictor.headroom if self.latency_ms and self.predictor else math.inf
+        return max(cost.macs / (self.macs or math.inf), cost.params / (self.params or math.inf), latency_ms / aim)
+
+    def but(self, **changes: Any) -> "Limits":
+        return replace(self, **changes)
 
     def __str__(self) -> str:
         named = ((self.macs, "MACs"), (self.params, "parameters"))
-        return " and ".join(f"{format_count(amount)} {name}" for amount, name in named if amount) or "none"
+        parts = [f"{format_count(amount)} {name}" for amount, name in named if amount]
+        return " and ".join(parts + ([f"{self.latency_ms:g} ms"] if self.latency_ms else [])) or "none"
+
+    def least(self, cost: Cost, latency_ms: float) -> str:
+        """For a refusal: what the least network needs, in amounts that can be typed as limits."""
+        params, macs = (format_count(amount, up=True) for amount in cost)
+        needed = f", and needs about {1.05 * latency_ms / self.predictor.headroom:.3g} ms" if self.predictor else ""
+        return f"{macs} MACs and {params} parameters{needed}"
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,13 @@ class Task:
 
     def cost(self, architecture: Mapping[str, Any]) -> Cost:
         return elastic.total_cost(self.layout(architecture))
+
+    def latency(self, architecture: Mapping[str, Any], limits: Limits) -> float:
+        predictor = limits.predictor
+        return predictor(elastic.blocks(architecture, self.input_shape, self.classes)) if predictor else 0.0
+
+    def use(self, architecture: Mapping[str, Any], limits: Limits) -> float:
+        return limits.use(self.cost(architecture), self.latency(architecture, limits))
 
     @property
     def side(self) -> float:
@@ -70,10 +94,15 @@ def _snap(width: float) -> int:
 
 
 def require_reachable(task: Task, limits: Limits) -> None:
-    least = [task.cost(architecture) for architecture in task.smallest()]
-    if min(map(limits.use, least)) <= 1:
+    least = min(task.smallest(), key=lambda net: task.use(net, limits))
+    if task.use(least, limits) <= 1:
         return
-    low, high = min(least, key=limits.use), task.cost(task.regular(1, WIDTHS[-1], 1, DEPTHS[-1]))
+    if limits.use(task.cost(least)) <= 1:
+        raise InputError(
+            f"No network fits within {limits}. On this data the least has "
+            f"{limits.least(task.cost(least), task.latency(least, limits))}. Raise the limit, or lower --image-size."
+        )
+    low, high = task.cost(least), task.cost(task.regular(1, WIDTHS[-1], 1, DEPTHS[-1]))
     ranges = [
         f"{format_count(getattr(low, key), up=True)} to {format_count(getattr(high, key))} {name} (--max-{key})"
         for key, name in (("macs", "MACs"), ("params", "parameters"))
@@ -92,9 +121,9 @@ def reference(task: Task, limits: Limits) -> Architecture:
         best = None
         for notch in range(8 * 8):
             candidate = task.regular(reduction, WIDTHS[0] * 2 ** (notch / 8 - 0.5), growth, depth)
-            if limits.use(task.cost(candidate)) > 1:
+            if (use := task.use(candidate, limits)) > 2:  # a wider network can be the quicker one, but not by much
                 break
-            best = candidate
+            best = candidate if use <= 1 else best
         return best
 
     def filled(reduction: int, depth: int) -> Architecture | None:
@@ -110,14 +139,14 @@ def reference(task: Task, limits: Limits) -> Architecture:
             net = filled(reduction, depth)
             if net and net["stem.width"] >= max(needed, 8 if depth else 0):
                 return _topped_up(net, task, limits)
-    return min(task.smallest(), key=lambda net: limits.use(task.cost(net)))
+    return min(task.smallest(), key=lambda net: task.use(net, limits))
 
 
 def _topped_up(net: Architecture, task: Task, limits: Limits) -> Architecture:
     """Widths come in steps, so use what they leave: one more step for each stage that it fits."""
     for label in ["stem.width", *(f"{name}.width" for name in elastic.stages(net))][::-1]:
         wider = net | {label: next((width for width in WIDTHS if width > net[label]), net[label])}
-        if limits.use(task.cost(wider)) <= 1:
+        if task.use(wider, limits) <= 1:
             net = wider
     return net
 

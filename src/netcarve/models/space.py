@@ -4,12 +4,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from netcarve.errors import InputError
 from netcarve.models import elastic, scaling
 from netcarve.models.scaling import Limits, Task
 from netcarve.space import Architecture, Cost
+from netcarve.space.blocks import Block, traced
 from netcarve.space.checking import heaviest_path
 
 Values = Mapping[str, Any]
@@ -26,6 +28,7 @@ class Space:
     defaults: Values = {}  # the options that it takes
     for_search: tuple[str, ...] = ()  # those of them that mean nothing to a given network
     scales = True  # whether it sizes its networks to the limits
+    sizes_picks = False  # whether it does so for each pick, so that any pick fits
     published_for: Values = {}  # the input_shape and classes of its published networks
     standardised = True  # whether its networks take pictures of mean 0 and deviation 1, or else in 0..1
     scores = "logits"  # or "lengths", which are probabilities as they stand
@@ -35,6 +38,7 @@ class Space:
 
     def __init__(self, task: Task, limits: Limits, options: Values | None = None) -> None:
         self.task, self.limits, self.options = task, limits, dict(options or {})
+        self._latencies: dict[Architecture, float] = {}
 
     def supernet(self, **changes: Any) -> nn.Module:
         """`changes` are options."""
@@ -57,6 +61,32 @@ class Space:
 
     def cost(self, architecture: Values) -> Cost:
         raise NotImplementedError
+
+    def blocks(self, architecture: Values) -> list[Block]:
+        with torch.random.fork_rng(devices=[]):
+            return traced(self.network(architecture), self.task.input_shape)
+
+    def latency(self, architecture: Values) -> float:
+        """As predicted, in milliseconds. Zero without a limit on it."""
+        if self.limits.predictor and (key := Architecture(architecture)) not in self._latencies:
+            self._latencies[key] = self.limits.predictor(self.blocks(key))
+        return self._latencies[key] if self.limits.predictor else 0.0
+
+    def found_slower(self, architecture: Values, latency_ms: float) -> None:
+        """Lets a measurement replace the prediction."""
+        self._latencies[Architecture(architecture)] = latency_ms
+
+    def use(self, architecture: Values) -> float:
+        """The share of the tightest limit that it takes up."""
+        return self.limits.use(self.cost(architecture), self.latency(architecture))
+
+    def expense(self, architecture: Values) -> float:
+        """In the measure that the run is limited by."""
+        cost, limits = self.cost(architecture), self.limits
+        return self.latency(architecture) or (cost.params if limits.params and not limits.macs else cost.macs)
+
+    def needs(self, architecture: Values) -> str:
+        return self.limits.least(self.cost(architecture), self.latency(architecture))
 
     def typical(self) -> Architecture:
         """One within the limits, by which to judge a run's speed. It refuses limits that none can meet."""
@@ -89,13 +119,15 @@ class Space:
         return self.canonical(pick)
 
     def feasible(self, pick: Values) -> bool:
-        return self.limits.use(self.cost(self.settle(pick))) <= 1
+        return self.use(self.settle(pick)) <= 1
 
     def adopt(self, architecture: Values) -> Architecture:
         """A given architecture, as this run would train it."""
-        if self.limits.use(cost := self.cost(architecture)) > 1:
+        if self.use(architecture) > 1:
+            cost, latency = self.cost(architecture), self.latency(architecture)
+            takes = f" and takes about {latency:.3g} ms" * bool(latency)
             raise InputError(
-                f"The architecture has {cost.macs:,} MACs and {cost.params:,} parameters on this data, over "
+                f"The architecture has {cost.macs:,} MACs and {cost.params:,} parameters on this data{takes}, over "
                 f"the limit of {self.limits}. Raise the limit, or leave it out."
             )
         return Architecture(architecture)
@@ -127,6 +159,9 @@ class ElasticSpace(Space):
 
     def cost(self, architecture: Values) -> Cost:
         return self.task.cost(architecture)
+
+    def blocks(self, architecture: Values) -> list[Block]:
+        return elastic.blocks(architecture, self.task.input_shape, self.task.classes)
 
     def typical(self) -> Architecture:
         scaling.require_reachable(self.task, self.limits)

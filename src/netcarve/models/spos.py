@@ -1,7 +1,9 @@
 """The space of Single Path One-Shot (Guo et al., 2020): twenty ShuffleNetV2 layers, each one of four blocks."""
 
+import bisect
 import functools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +17,6 @@ from netcarve.space import Architecture, Cost, LayerChoice
 from netcarve.space.numbering import relabelled
 from netcarve.space.paths import check
 from netcarve.space.readers import one_of
-from netcarve.units import format_count
 
 BLOCKS = ("k3", "k5", "k7", "xcep")
 LABELS = tuple(f"layer_{number}" for number in range(1, 21))
@@ -176,15 +177,14 @@ class ShuffleNetSpace(Space):
         def fits(size: Values) -> bool:
             _check_size(**size)
             paths = [blocks] if blocks else [dict.fromkeys(LABELS, block) for block in BLOCKS]
-            totals = zip(*(self.cost({**path, **size}) for path in paths))
-            return self.limits.use(Cost(*(sum(amounts) // len(paths) for amounts in totals))) <= 1
+            return statistics.fmean(self.use({**path, **size}) for path in paths) <= 1
 
-        widths = _WIDTHS if self.limits.macs or self.limits.params else [1.0]
+        widths = _WIDTHS if self.limits else [1.0]
         for order, more, least in _SHAPES:
             sizes = [
                 {"width": w, "strides": strides_for(self.task.input_shape, order, more), **self.options} for w in widths
             ]
-            size = next(filter(fits, reversed(sizes)), sizes[0])
+            size = sizes[max(0, bisect.bisect_left(sizes, True, key=lambda size: not fits(size)) - 1)]
             if fits(size) and size["width"] >= least:
                 break
         return size
@@ -212,13 +212,15 @@ class ShuffleNetSpace(Space):
 
     def typical(self) -> Architecture:
         rows = self._table(self._size)[1]
-        least = {label: min(BLOCKS, key=lambda block: self.limits.use(row[block])) for label, row in zip(LABELS, rows)}
+        least = {
+            label: min(BLOCKS, key=lambda block: (self.limits.use(row[block]), row[block].macs))
+            for label, row in zip(LABELS, rows)
+        }
         if found := next(filter(self.feasible, (PUBLISHED, least)), None):
             return self.settle(found)
-        params, macs = (format_count(amount, up=True) for amount in self.cost(self.settle(least)))
         raise InputError(
-            f"No ShuffleNet fits within {self.limits}. On this data the least has {macs} MACs and {params} "
-            "parameters. Raise the limit, or lower --image-size."
+            f"No ShuffleNet fits within {self.limits}. On this data the least has {self.needs(self.settle(least))}. "
+            "Raise the limit, or lower --image-size."
         )
 
     @torch.no_grad()
@@ -240,7 +242,7 @@ class ShuffleNetSpace(Space):
         sized = self.checked(
             {"width": 1.0, "strides": strides_for(self.task.input_shape), **architecture, **self.options}
         )
-        return super().adopt(sized if self.limits.use(self.cost(sized)) <= 1 else sized | self._fitted(sized))
+        return super().adopt(sized if self.use(sized) <= 1 else sized | self._fitted(sized))
 
     @staticmethod
     def checked(architecture: Values) -> Architecture:

@@ -47,12 +47,12 @@ class Choice(nn.Module):
 
 
 class Mixable(Choice):
+    among: Sequence[int] | None = None  # the places of the candidates that a mixture runs, if not all
+
     def mix(self, weights: Tensor) -> None:
         """Run every candidate and weigh the outputs, until the next `select` or `activate`."""
-        if weights.shape != (self.candidate_count,):
-            raise InputError(
-                f"{self.label!r} needs {self.candidate_count} mixture weights, not {tuple(weights.shape)}."
-            )
+        if weights.shape != (count := len(self.among or range(self.candidate_count)),):
+            raise InputError(f"{self.label!r} needs {count} mixture weights, not {tuple(weights.shape)}.")
         vars(self)["selection"] = weights  # not through setattr, which would adopt a Parameter
 
     @property
@@ -74,12 +74,24 @@ class LayerChoice(Mixable):
         super().__init__(named.keys(), label)
         self.candidates = nn.ModuleList(named.values())
 
-    def mix(self, weights: Tensor, skip_dropout: float = 0.0, channel_share: float = 1.0) -> None:
+    def mix(
+        self,
+        weights: Tensor,
+        skip_dropout: float = 0.0,
+        channel_share: float = 1.0,
+        *,
+        among: Sequence[int] | None = None,
+    ) -> None:
         """In training, `skip_dropout` follows the candidates that are `nn.Identity`, and only a random
         `channel_share` of the channels goes through the candidates, which must then keep the input's shape.
+        With `among`, only the candidates at those places run, and `weights` are theirs.
         """
+        vars(self)["among"] = among
         super().mix(weights)
         vars(self).update(skip_dropout=skip_dropout, channel_share=channel_share)
+
+    def _mixed_layers(self) -> Sequence[nn.Module]:
+        return list(self.candidates) if self.among is None else [self.candidates[place] for place in self.among]
 
     def keep(self, values: Collection[Any]) -> None:
         """Drop every other candidate."""
@@ -91,13 +103,15 @@ class LayerChoice(Mixable):
         return None if self.mixed else [self.candidates[self.values.index(self.selection)]]
 
     def live_children(self) -> Iterable[nn.Module]:
-        return self.live_layers() or self.candidates
+        return self.live_layers() or self._mixed_layers()
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if chosen := self.live_layers():
             return chosen[0](*inputs, **options)
         if options or len(inputs) != 1 or not isinstance(x := inputs[0], Tensor):
-            return sum(weight * layer(*inputs, **options) for weight, layer in zip(self.selection, self.candidates))
+            return sum(
+                weight * layer(*inputs, **options) for weight, layer in zip(self.selection, self._mixed_layers())
+            )
         if self.channel_share == 1 or not self.training:
             return self._mixture(x)
         # PC-DARTS, equation 1. A space that is built with partial channels also saves their work.
@@ -106,7 +120,9 @@ class LayerChoice(Mixable):
         return torch.where(drawn, self._mixture(x * drawn), x)
 
     def _mixture(self, x: Tensor) -> Tensor:
-        return mixture([(x, layer) for layer in self.candidates], self.selection, self.skip_dropout * self.training)
+        return mixture(
+            [(x, layer) for layer in self._mixed_layers()], self.selection, self.skip_dropout * self.training
+        )
 
     def frozen(self, clone: Copier) -> nn.Module:
         return clone(self.candidates[self.values.index(self.selection)])
@@ -212,7 +228,9 @@ class InputChoice(Mixable):
     def _node(self, inputs: Sequence[Tensor]) -> Tensor:
         """Edges that are mixtures themselves make one sum with it, which the kernels run in one go."""
         edges: list[Any] = list(self.layers)
-        whole = all(type(e) is LayerChoice and e.mixed and e.channel_share == 1 and not hooked(e) for e in edges)
+        whole = all(
+            type(e) is LayerChoice and e.mixed and e.channel_share == 1 and not (e.among or hooked(e)) for e in edges
+        )
         if not whole or len({(e.skip_dropout * e.training, e.candidate_count) for e in edges}) > 1:
             return mixture(list(zip(inputs, edges)), self.selection)
         terms = [(x, layer) for x, edge in zip(inputs, edges) for layer in edge.candidates]

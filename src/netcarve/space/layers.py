@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.kernels.convolution import safely
 from netcarve.space.choice import Copier
 from netcarve.space.values import Variable, current, largest
 
@@ -36,7 +37,7 @@ class Elastic(nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.live().forward(x)
+        return safely(self.live(), x)
 
     def frozen(self, clone: Copier) -> nn.Module:
         attributes, regions = self.form()

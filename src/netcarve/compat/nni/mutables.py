@@ -62,8 +62,8 @@ class _Decided(Mutable):
         Choice.select(self, value)  # type: ignore[arg-type]
         vars(self)["direct"] = "return_mask" in vars(self)  # not yet while it is being made
 
-    def mix(self, *arguments: Any) -> None:
-        super().mix(*arguments)  # type: ignore[misc]
+    def mix(self, *arguments: Any, **options: Any) -> None:
+        super().mix(*arguments, **options)  # type: ignore[misc]
         vars(self)["direct"] = True
 
     def _refuse_masks(self) -> None:

@@ -14,7 +14,7 @@ from netcarve.job.budget import Stopwatch
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.methods.context import Context, Work
-from netcarve.models.scaling import Task
+from netcarve.models.scaling import Limits, Task
 
 UNPLANNED = MemoryPlan(1, False, 0, 0)
 IMBALANCED = 3  # times
@@ -25,6 +25,7 @@ class Planner:
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.asked = Limits(request.max_macs, request.max_params, request.max_latency)  # a job adds the predictor
         self.notes: list[str] = []  # of what it chose before there were settings
 
     def runtime(self) -> Runtime:

@@ -12,18 +12,21 @@ from netcarve.data.dataset import Dataset, Glance
 from netcarve.engine import MemoryPlan, devices, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
-from netcarve.job import resources, sizing
+from netcarve.job import gauge, resources, sizing
 from netcarve.job.budget import Stopwatch
+from netcarve.job.folder import RunFolder
 from netcarve.job.plans.base import Planner, require_time
 from netcarve.job.plans.transfer import TransferPlanner, is_small_set_of_photographs
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
+from netcarve.job.supervisor import kept_supernet
 from netcarve.methods import carve
 from netcarve.methods.catalogue import sorted_out
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.methods.fixed import FINAL_CALIBRATION, TrainOne
 from netcarve.methods.promise import Promise
 from netcarve.methods.scoring import cost_in_pictures
+from netcarve.methods.searchers import SEARCHERS, Searcher
 from netcarve.models import elastic, scaling
 from netcarve.models.scaling import Limits, Task
 from netcarve.models.space import ElasticSpace, Values
@@ -40,16 +43,13 @@ class CarvePlanner(Planner):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         sorted_out(request.options)
-        if request.searcher:
-            raise InputError(
-                f"The method {request.method} has a searcher of its own. Give --searcher with --method spos."
-            )
+        self.searcher = request.part("searcher", SEARCHERS, Searcher) if request.searcher else None
 
     def suited_to(self, glance: Glance) -> Planner:
         if self.request.pretrained != "auto" or not is_small_set_of_photographs(glance):
             return self
         try:
-            return TransferPlanner.by_default(self.request, glance)
+            return TransferPlanner.by_default(self.request, self.asked, glance)
         except InputError as error:
             self.notes.append(
                 f"Searching from scratch, although pretrained weights would suit so few photographs. {error}"
@@ -66,7 +66,7 @@ class CarvePlanner(Planner):
         request = self.request
         task, pictures, warnings = facts.task, len(data.train), list(data.warnings)
         notes: list[str] = []
-        limits, seconds = _limits_and_time(request, task, pictures, runtime, stopwatch, notes)
+        limits, seconds = _limits_and_time(request, self.asked, task, pictures, runtime, stopwatch, notes)
         centre = Architecture(request.arch) if isinstance(request.arch, dict) else scaling.reference(task, limits)
         searching, space = request.arch is None, ElasticSpace(task, limits)
 
@@ -90,7 +90,7 @@ class CarvePlanner(Planner):
                 )
             # Evaluation runs the exported network, on plain PyTorch, as its user will.
             evaluated = min(FINAL_CALIBRATION, pictures) + len(data.validation) + len(data.test)
-            reserve = 1.2 + 0.6 * evaluated / speed
+            reserve = sizing.export_seconds(request) + 0.6 * evaluated / speed
             require_time(seconds, stopwatch.spent + reserve, max(1, 5 * batch / speed))
             samples = runtime.processes * speed * (seconds - stopwatch.spent - reserve)
         steps = max(1, math.ceil(samples / batch))
@@ -109,7 +109,7 @@ class CarvePlanner(Planner):
             method="carve" if searching else "train",
             limits=limits,
             space=space.name,
-            options={"promise_epochs": promise.epochs},
+            options={"promise_epochs": promise.epochs, "inherits": self._inherits()},
             seconds=seconds or None,
             reserve=reserve,
             recipe=recipe,
@@ -120,15 +120,24 @@ class CarvePlanner(Planner):
             architectures=[dict(path) for path in (paths if searching else paths[:1])],
         )
 
+    def _inherits(self) -> bool:
+        """A point of the default method's front keeps its weights, as the winner did."""
+        parent = self.request.parent
+        return bool(parent and Settings.load(RunFolder(parent).settings).method == "carve" and kept_supernet(parent))
+
     def plans(self, settings: Settings, train: Feed) -> list[MemoryPlan]:
         task, batch = settings.data.task, settings.recipe.batch_size
         return [_plan(task, settings.architectures, train, batch, settings.runtime, settings.request.memory)]
 
     def work(self, settings: Settings, context: Context, data: Dataset) -> Work:
         task, paths = settings.data.task, [Architecture(values) for values in settings.architectures]
+        if settings.options.get("inherits"):
+            kept = kept_supernet(settings.request.parent or "")
+            return carve.FinishAnother(context, ElasticSpace(task, settings.limits), paths[0], kept)
         if settings.method == "train":
             return TrainOne(context, ElasticSpace(task, settings.limits), paths[0])
         batch, epochs = settings.recipe.batch_size, settings.options["promise_epochs"]
+        context = dataclasses.replace(context, searcher=self.searcher)
         return carve.Carve(context, Promise(task, settings.limits, settings.runtime, batch, epochs), paths)
 
 
@@ -151,16 +160,23 @@ def _plan(
 
 
 def _limits_and_time(
-    request: Request, task: Task, pictures: int, runtime: Runtime, stopwatch: Stopwatch, notes: list[str]
+    request: Request, asked: Limits, task: Task, pictures: int, runtime: Runtime, stopwatch: Stopwatch, notes: list[str]
 ) -> tuple[Limits, float]:
     """The limits to aim at, and the seconds of the whole run (0 under --epochs)."""
-    asked = Limits(request.max_macs, request.max_params)
+    arch = request.arch if isinstance(request.arch, dict) else None
+    asked = gauge.calibrated(
+        request,
+        asked,
+        lambda within: ElasticSpace(task, within),
+        lambda space: space.adopt(arch) if arch else space.typical(),
+    )
     if isinstance(request.arch, dict):
         limits, centre = asked, ElasticSpace(task, asked).adopt(request.arch)
     else:
         scaling.require_reachable(task, asked)
         least = max(task.cost(net).macs for net in task.smallest())
-        limits = Limits(asked.macs or max(sizing.default_macs(task) * (4 if asked.params else 1), least), asked.params)
+        usual = None if asked.latency_ms else max(sizing.default_macs(task) * (4 if asked.params else 1), least)
+        limits = asked.but(macs=asked.macs or usual)
         centre = scaling.reference(task, limits)
 
     seconds = request.time or 0.0
@@ -171,7 +187,7 @@ def _limits_and_time(
         if seconds:
             limits = sizing.affordable(task, limits, pictures, seconds - stopwatch.spent, runtime)
         aim = format_count(limits.macs or 0)
-        if not asked.macs:
+        if not (asked.macs or asked.latency_ms):
             notes.append(f"No {'limit on MACs' if asked.params else 'limit'} given: using --max-macs {aim}.")
         elif limits != asked:
             notes.append(sizing.aiming_lower(limits))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from netcarve.engine import MemoryPlan, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.export.bundle import require_exportable
-from netcarve.job import resources, sizing
+from netcarve.job import gauge, resources, sizing
 from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.base import UNPLANNED, Planner, require_time
 from netcarve.job.request import Request
@@ -37,7 +37,7 @@ _DEFAULT_SECONDS = 600
 _FEWEST_STEPS, _ENOUGH_STEPS = 3, 100  # of a search's stage
 _DEEP = 4  # with many small layers a step has a high fixed cost, so a run takes this many times fewer
 _PER_MODULE = 4000  # bytes that a step needs for each module beside its tensors: records, and tensors' headers
-_EXPORT_PER_MODULE = 0.003  # seconds
+_EXPORT_PER_MODULE = 0.005  # seconds
 
 
 class GeneralPlanner(Planner):
@@ -49,10 +49,10 @@ class GeneralPlanner(Planner):
                 f"searches no other. Give --method: {', '.join(METHODS)}."
             )
         self.method: type[Method] | None = (
-            None if request.method == "train" else self._part("method", METHODS, SinglePath)
+            None if request.method == "train" else request.part("method", METHODS, SinglePath)
         )
-        self.searcher = self._part("searcher", SEARCHERS, Searcher) if request.searcher else None
-        if self.searcher and not (self.method and issubclass(self.method, SinglePath)):
+        self.searcher = request.part("searcher", SEARCHERS, Searcher) if request.searcher else None
+        if self.searcher and not (self.method and self.method.searcher):
             raise InputError(
                 f"The method {request.method} learns its pick, and has no use for --searcher. Leave it out."
             )
@@ -63,15 +63,10 @@ class GeneralPlanner(Planner):
             of_space = {key: value for key, value in of_space.items() if key not in self.space_class.for_search}
         given, self.space_options = sorted_out(request.options, defaults, of_space)
         self.options = defaults | given
-        if self.method and not (0 < self.options["share"] < 1 or request.paper):
-            raise InputError(f"share is the search's part of the budget, between 0 and 1, not {self.options['share']}.")
-
-    def _part(self, what: str, known: Mapping[str, Any], base: type) -> Any:
-        if (name := getattr(self.request, what)) in known:
-            return known[name]
-        if not (isinstance(own := self.request.own(what), type) and issubclass(own, base)):
-            raise InputError(f"The {what} {name} must be a class that derives from netcarve.methods.{base.__name__}.")
-        return own
+        if self.method and not 0 < self.options["share"] <= 1:
+            raise InputError(
+                f"share is the search's part of the budget, above 0 and at most 1, not {self.options['share']}."
+            )
 
     def _defaults(self) -> dict:
         """A class's options add to those of the classes that it derives from."""
@@ -103,10 +98,12 @@ class GeneralPlanner(Planner):
         self, data: Dataset, facts: DataFacts, train: Feed, runtime: Runtime, stopwatch: Stopwatch
     ) -> Settings:
         request, pictures = self.request, len(data.train)
-        asked = Limits(request.max_macs, request.max_params)
+        asked = gauge.calibrated(
+            request, self.asked, lambda limits: self._space(facts.task, limits, self.space_options), self._like
+        )
         settings = self._draft(data, facts, runtime, asked, Recipe(2, 1, Augmentation()))
         given = isinstance(request.arch, dict)
-        if not (asked.macs or asked.params or given) and self.space_class.scales:
+        if not (asked or given) and self.space_class.scales:
             settings = dataclasses.replace(settings, limits=Limits(sizing.default_macs(facts.task)))
             settings.notes.append(f"No limit given: using --max-macs {format_count(settings.limits.macs or 0)}.")
         seconds = request.time or (0.0 if request.epochs else _DEFAULT_SECONDS)
@@ -116,9 +113,9 @@ class GeneralPlanner(Planner):
 
         samples = float((request.epochs or 0) * pictures)
         if seconds:
-            settings, speed = self._affordable(settings, train, (1 - share) * (seconds - stopwatch.spent))
+            settings, speed = self._affordable(settings, train, (1 - share or 1) * (seconds - stopwatch.spent))
             samples = speed * (seconds - stopwatch.spent)
-        if self.method and not issubclass(self.method, SinglePath):  # all candidates run, and steps are few
+        if self.method and not self.method.searcher:  # all candidates run, and steps are few
             most = 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256
             batch = min(sizing.batch_size(pictures, samples, facts.task, runtime), most * runtime.processes)
         else:
@@ -129,15 +126,16 @@ class GeneralPlanner(Planner):
         if not self.space_class.scales:
             self._try_export(settings)
         searching = 0.0
-        if seconds and self.method:
+        if seconds and self.method and self.method.passes(self.options):
             settings, searching = self._search_within(settings, train, share * (seconds - stopwatch.spent))
         settings = settings.planned(self.plans(settings, train))
 
         reserve = 0.0
         if seconds:
             reserve, speed = self._measure(settings, data, train, seconds)
+            reserve = reserve if share < 1 else 1.0
             require_time(
-                seconds, stopwatch.spent + reserve, max(searching / (share or 1), 5 * batch / speed / (1 - share))
+                seconds, stopwatch.spent + reserve, max(searching / (share or 1), 5 * batch / speed / (1 - share or 1))
             )
             samples = runtime.processes * speed * (seconds - stopwatch.spent - reserve)
         recipe = Recipe(
@@ -151,13 +149,14 @@ class GeneralPlanner(Planner):
         require_exportable(self.space(settings).network(self._network(settings)), examples)
 
     def vet(self, task: Task) -> None:
-        space = self._space(task, Limits(self.request.max_macs, self.request.max_params), self.space_options)
-        space.adopt(self.request.arch) if isinstance(self.request.arch, dict) else space.typical()
+        self._like(self._space(task, Limits(self.request.max_macs, self.request.max_params), self.space_options))
+
+    def _like(self, space: Space) -> Architecture:
+        """The network that the run will train, or one like it."""
+        return space.adopt(self.request.arch) if isinstance(self.request.arch, dict) else space.typical()
 
     def _network(self, settings: Settings) -> Architecture:
-        """The one that the run will train, or one like it."""
-        space, arch = self.space(settings), self.request.arch
-        return space.adopt(arch) if isinstance(arch, dict) else space.typical()
+        return self._like(self.space(settings))
 
     def _affordable(self, settings: Settings, train: Feed, seconds: float) -> tuple[Settings, float]:
         """Limits whose network can learn in the time, and a rough count of the pictures that it trains a second."""
@@ -170,9 +169,7 @@ class GeneralPlanner(Planner):
             macs, floor = space.cost(architecture).macs, sizing.default_macs(task) / 4
             if lacking >= 0.5 or macs <= floor or isinstance(self.request.arch, dict) or not space.scales:
                 break
-            lower = dataclasses.replace(
-                settings, limits=Limits(sizing.rounded(max(macs * lacking, floor)), first.params)
-            )
+            lower = dataclasses.replace(settings, limits=first.but(macs=sizing.rounded(max(macs * lacking, floor))))
             try:
                 self._network(lower)
             except InputError:
@@ -224,7 +221,9 @@ class GeneralPlanner(Planner):
             )
             each = resources.seconds_per_pass(network, train, plan.micro_batch, runtime, False) / plan.micro_batch
         evaluated = min(FINAL_CALIBRATION, len(train)) + len(data.validation) + len(data.test)
-        return 1.2 + _EXPORT_PER_MODULE * len(list(network.modules())) + each * evaluated, speed
+        return sizing.export_seconds(self.request) + _EXPORT_PER_MODULE * len(
+            list(network.modules())
+        ) + each * evaluated, speed
 
     def _supernets(self, settings: Settings) -> Iterator[nn.Module]:
         return self.method.heaviest(self.space(settings), settings.options) if self.method else iter(())

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 
 from netcarve.data.augmentation import are_photographs
 from netcarve.data.batches import Feed
@@ -10,12 +12,12 @@ from netcarve.data.dataset import Dataset, Glance, Shape
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
-from netcarve.job import resources, sizing
+from netcarve.job import gauge, resources, sizing
 from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.base import UNPLANNED, Planner, require_time
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
-from netcarve.methods import probe, transfer
+from netcarve.methods import fronts, probe, transfer
 from netcarve.methods.catalogue import TRANSFER, sorted_out
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.models.resnet import weights
@@ -54,14 +56,16 @@ class TransferPlanner(Planner):
         self.source = source or str(request.pretrained)
 
     @staticmethod
-    def by_default(request: Request, glance: Glance) -> "TransferPlanner":
+    def by_default(request: Request, asked: Limits, glance: Glance) -> "TransferPlanner":
         """Refuses where a search from scratch is the better one, or the only one."""
-        if Limits(request.max_macs, request.max_params).use(LEAST) > 1:
+        if asked.use(LEAST) > 1:
             raise InputError(f"They need a limit of at least {Limits(LEAST.macs, LEAST.params)}.")
         if (request.time or math.inf) < _LEAST_SECONDS:
             raise InputError(f"They need --time {_LEAST_SECONDS}s or more.")
         planner = TransferPlanner(request, weights.DEFAULT)
-        planner.space(Task((3, 32, 32), glance.classes), Limits(request.max_macs, request.max_params)).shortlist()
+        planner.asked, space = asked, planner.space(Task((3, 32, 32), glance.classes), asked)
+        if space.cost(space.typical()).macs < LEAST.macs * bool(asked.latency_ms):
+            raise InputError(f"Within {asked}, too little of their network would be left.")
         planner.notes.append(
             "These are few photographs, which do best on pretrained weights. --pretrained none would not use any."
         )
@@ -78,17 +82,19 @@ class TransferPlanner(Planner):
     def _aim(self, task: Task, pictures: int, runtime: Runtime) -> tuple[Limits, float]:
         """The limits to aim at, and the seconds of the whole run (0 under --epochs)."""
         request = self.request
-        space = self.space(task, asked := Limits(request.max_macs, request.max_params))
+        space = self.space(task, asked := self.asked)
         if isinstance(request.arch, dict):
             macs = space.cost(space.adopt(request.arch)).macs
         else:
-            macs = min(asked.macs or space.cost(space.whole).macs // 2, space.cost(space.whole).macs)
+            whole = space.cost(space.typical() if asked.latency_ms else space.whole).macs
+            macs = min(asked.macs or (whole if asked.latency_ms else whole // 2), whole)
         each = _enough_pictures(pictures) / _speed(runtime)  # seconds, for each MAC of the network
         seconds = 0.0 if request.epochs else request.time or 60.0 * min(max(math.ceil(macs * each / 60), 1), 10)
         if isinstance(request.arch, dict):
             return asked, seconds
         affordable = max(sizing.rounded(max(seconds - _OVERHEAD, 0) / each), LEAST.macs) if seconds else macs
-        return Limits(affordable if affordable < macs else asked.macs or macs, asked.params), seconds
+        usual = None if asked.latency_ms else macs
+        return asked.but(macs=affordable if affordable < macs else asked.macs or usual), seconds
 
     def shape_for(self, glance: Glance, runtime: Runtime) -> Shape:
         """Large pictures are decoded at the resolution of the most promising network."""
@@ -105,6 +111,13 @@ class TransferPlanner(Planner):
         self, data: Dataset, facts: DataFacts, train: Feed, runtime: Runtime, stopwatch: Stopwatch
     ) -> Settings:
         request, pictures, task = self.request, len(data.train), facts.task
+        arch = request.arch if isinstance(request.arch, dict) else None
+        self.asked = gauge.calibrated(
+            request,
+            self.asked,
+            lambda within: self.space(task, within),
+            lambda space: space.adopt(arch) if arch else space.typical(),
+        )
         limits, seconds = self._aim(task, pictures, runtime)
         notes = [f"Starting from {self.source} (licence: {self.weights.licence}), which was trained on ImageNet."]
         if not (request.time or request.epochs):
@@ -112,7 +125,7 @@ class TransferPlanner(Planner):
             notes.append(f"No budget given: using --time {format_seconds(seconds)}.")
         if limits.macs != request.max_macs:
             aim = f"No limit on MACs given: using --max-macs {format_count(limits.macs or 0, up=True)}."
-            notes.append(sizing.aiming_lower(limits) if request.max_macs else aim)
+            notes.append(sizing.aiming_lower(limits) if request.max_macs or request.max_latency else aim)
         space = self.space(task, limits)
         paths = [space.adopt(request.arch)] if isinstance(request.arch, dict) else space.shortlist()
         batch = min(pictures, (32 if runtime.device == "cpu" else 64) * max(1, runtime.processes // 2))
@@ -124,7 +137,11 @@ class TransferPlanner(Planner):
             *(Recipe(batch, 1, self.augmentation(data, 0)), runtime, UNPLANNED),
             notes=notes,
             warnings=list(data.warnings),
-            architectures=[dict(path) for path in paths[:count]],
+            architectures=[
+                *map(
+                    dict, dict.fromkeys([*paths[: min(count, 2)], *self._rungs(space, paths[0], count), *paths[:count]])
+                )
+            ],
             pretrained=self.weights.about,
         )
         settings, reserve = settings.planned(self.plans(settings, train)), 0.0
@@ -132,13 +149,19 @@ class TransferPlanner(Planner):
             size, network = min(16, settings.memory.micro_batch), space.network(paths[0])
             one = resources.seconds_per_pass(network, train, size, runtime, False) / size
             evaluated = min(transfer.FineTune.calibration, pictures) + len(data.validation) + len(data.test)
-            reserve = 1.2 + 1.5e-7 * space.cost(paths[0]).params + one * evaluated
+            reserve = sizing.export_seconds(request) + 2.5e-7 * space.cost(paths[0]).params + one * evaluated
             require_time(seconds, stopwatch.spent + reserve, 1 + one * 2.5 * (each + 3 * batch))
             samples = runtime.processes * (seconds - stopwatch.spent - reserve) / (2 * one)
         changes = settings.recipe.augmentation  # a short run too gains from wide shifts, since it has little to learn
         changes = dataclasses.replace(changes, shift=min(data.shape[1:]) // 8 * bool(changes.shift))
         recipe = Recipe(batch, max(1, math.ceil(samples / batch)), changes, _SMOOTHING)
         return dataclasses.replace(settings, recipe=recipe, reserve=reserve)
+
+    def _rungs(self, space: ResNetSpace, best: Architecture, count: int) -> Iterator[Architecture]:
+        """Cheaper networks, for the front."""
+        for times in fronts.RUNGS[: 2 * (count > 1)]:
+            with suppress(InputError):
+                yield self.space(space.task, space.limits.but(macs=space.cost(best).macs // times)).typical()
 
     def plans(self, settings: Settings, train: Feed) -> list[MemoryPlan]:
         """For the heaviest candidate. The weights, as read and as a supernet, lie beside it at times."""

@@ -11,7 +11,6 @@ from netcarve.models.capsules.network import CapsNet, Geometry
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, Cost, ValueChoice
 from netcarve.space.paths import check
-from netcarve.units import format_count
 
 PUBLISHED = {
     "stem.width": 256,
@@ -78,10 +77,9 @@ class CapsuleSpace(Space):
         least |= {"stem.kernel": self._geometry.kernel}  # which leaves the fewest capsules
         if found := next(filter(self.feasible, (self._middle(self._fitted), least)), None):
             return found
-        params, macs = (format_count(amount, up=True) for amount in self.cost(least))
         raise InputError(
-            f"No capsule network fits within {self.limits}. On this data the least has {macs} MACs and {params} "
-            "parameters. Raise the limit, or lower --image-size."
+            f"No capsule network fits within {self.limits}. On this data the least has {self.needs(least)}. "
+            "Raise the limit, or lower --image-size."
         )
 
     def heaviest_pick(self) -> Architecture:

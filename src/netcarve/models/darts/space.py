@@ -15,13 +15,13 @@ from netcarve.models.elastic import shrunk
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, Cost, choices
 from netcarve.space.paths import narrow
-from netcarve.units import format_count
 
 _PUBLISHED_SIZE = {"cifar": (36, 20), "strided": (36, 20), "imagenet": (48, 14)}  # channels and layers
 _CHANNELS = (*range(2, 12), *range(12, 257, 4))
 _DEPTHS = (20, 14, 8, 5, 3)
 _CHANNELS_PER_LAYER = 1.8  # as in the published CIFAR network
 _WIDENING = 2.5  # how much wider than the dearest cell's network a cheap cell's may be
+_MOST_MACS_A_MS = 2e8  # no processor runs these thin layers faster
 _SIZE = ("stem", "channels", "layers")
 
 
@@ -64,7 +64,7 @@ def network_cost(genotype: Genotype, input_shape: Sequence[int], classes: int, s
 class DartsSpace(Space):
     """`channels` and `layers` are the supernet's or, where a genotype is given, its network's."""
 
-    name, method, regular_steps = "darts", "pdarts", True
+    name, method, regular_steps, sizes_picks = "darts", "pdarts", True, True
     progressive_start: Values = {"layers": 5}
     for_search = ("operations", "nodes", "partial")
     published_for: Values = {"input_shape": [3, 32, 32], "classes": 10}
@@ -95,9 +95,15 @@ class DartsSpace(Space):
         stem = networks.stem_for(self.task.input_shape)
         return Architecture(genotype._asdict(), stem=stem, channels=channels, layers=layers)
 
+    def _is_over(self, architecture: Architecture) -> bool:
+        """A network whose arithmetic alone is far too slow is not built to have its blocks listed."""
+        if self.limits.use(cost := self.cost(architecture), cost.macs / _MOST_MACS_A_MS) > 1:
+            return True
+        return self.use(architecture) > 1
+
     def _widest(self, genotype: Genotype, layers: int, most: float = math.inf) -> Architecture | None:
         def is_over(channels: int) -> bool:
-            return channels > most or self.limits.use(self.cost(self._of_size(genotype, channels, layers))) > 1
+            return channels > most or self._is_over(self._of_size(genotype, channels, layers))
 
         fitting = bisect.bisect_left(_CHANNELS, True, key=is_over)
         return self._of_size(genotype, _CHANNELS[fitting - 1], layers) if fitting else None
@@ -108,11 +114,10 @@ class DartsSpace(Space):
             found = self._widest(genotype, layers)
             if found and (found["channels"] >= min(_CHANNELS_PER_LAYER * layers, 36) - 1 or layers == _DEPTHS[-1]):
                 return found
-        least = self.cost(self._of_size(genotype, _CHANNELS[0], _DEPTHS[-1]))
+        least = self.needs(self._of_size(genotype, _CHANNELS[0], _DEPTHS[-1]))
         raise InputError(
             f"No network of cells is sure to fit within {self.limits}. On this data the least has "
-            f"{format_count(least.macs, up=True)} MACs and {format_count(least.params, up=True)} parameters. "
-            "Raise the limit, or lower --image-size."
+            f"{least}. Raise the limit, or lower --image-size."
         )
 
     def _dearest(self) -> Genotype:
@@ -144,7 +149,7 @@ class DartsSpace(Space):
 
     def settle(self, pick: Values) -> Architecture:
         genotype = networks.genotype_of(pick)
-        if not (self.limits.macs or self.limits.params):
+        if not self.limits:
             return self._of_size(genotype, *_PUBLISHED_SIZE[networks.stem_for(self.task.input_shape)])
         heaviest = self.heaviest()
         return self._widest(genotype, heaviest["layers"], heaviest["channels"]) or self._fitted(genotype)
@@ -154,7 +159,7 @@ class DartsSpace(Space):
         genotype, asked = Genotype.of(architecture), {key: self.options[key] for key in _SIZE if key in self.options}
         published = self._of_size(genotype, *_PUBLISHED_SIZE[networks.stem_for(self.task.input_shape)])
         sized = self.checked({**published, **architecture, **asked})
-        return super().adopt(sized if asked or self.limits.use(self.cost(sized)) <= 1 else self._fitted(genotype))
+        return super().adopt(sized if asked or not self._is_over(sized) else self._fitted(genotype))
 
     @staticmethod
     def checked(architecture: Values) -> Architecture:

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from netcarve.models.elastic import shrunk
 from netcarve.space import BatchNorm2d, Conv2d, Cost, LayerChoice, Repeat, ValueChoice
+from netcarve.space.blocks import Block as Operation
+from netcarve.space.blocks import convolution, with_folding
 from netcarve.space.layers import Size
 from netcarve.space.paths import Options
 
@@ -102,20 +104,40 @@ def build(input_shape: Sequence[int], classes: int, options: Options) -> nn.Sequ
     return nn.Sequential(parts)
 
 
-def total_cost(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> Cost:
+def blocks(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> list[Operation]:
     """By arithmetic alone."""
-    block, size = architecture["block"], shrunk(resized(input_shape, architecture["resolution"]), 2)
-    layers = [(input_shape[0], STEM, 7, size)]
+    block, size = architecture["block"], resized(input_shape, architecture["resolution"])
+    found = [
+        Operation("input", *input_shape),
+        *[Operation("resize", input_shape[0], *size)] * (size != tuple(input_shape[1:])),
+    ]
+
+    def unit(inputs: int, made: int, kernel: int, stride: int, *after: str) -> None:
+        found.append(convolution(inputs, made, kernel, size, stride))
+        found.extend(Operation(kind, made, *size) for kind in ("norm", *after))
+
     size = shrunk(size, 2)
+    unit(input_shape[0], STEM, 7, 2, "relu")
+    found.append(Operation("max_pool", STEM, *(size := shrunk(size, 2)), 9))
     for number, name in enumerate(STAGES[: architecture["stages"]], 1):
         inputs, made, stride = outputs(block, number - 1), outputs(block, number), 1 + (number > 1)
         for _ in range(architecture[f"{name}.depth"]):
-            for *sizes, step in _convolutions(block, inputs, architecture[f"{name}.width"], made, stride):
-                layers.append((sizes[0], sizes[1], sizes[2], size := shrunk(size, step)))
-            layers += [(inputs, made, 1, size)] * ((inputs, stride) != (made, 1))
+            body = _convolutions(block, inputs, architecture[f"{name}.width"], made, stride)
+            for place, sizes in enumerate(body, 1):
+                size = shrunk(size, sizes[3])
+                unit(*sizes, *["relu"] * (place < len(body)))
+            if (inputs, stride) != (made, 1):
+                unit(inputs, made, 1, stride)
+            found += [Operation("sum", made, *size), Operation("relu", made, *size)]
             inputs, stride = made, 1
-    head = outputs(block, architecture["stages"]) * classes
+    head = [Operation("average_pool", made, 1, 1, math.prod(size)), Operation("product", classes, 1, 1, made)]
+    return with_folding([*found, *head, Operation("output", classes, 1, 1)])
+
+
+def total_cost(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> Cost:
+    """Each channel has a batch norm's two parameters, and each class a bias."""
+    layers = [b for b in blocks(architecture, input_shape, classes) if b.inputs or b.kind == "product"]
     return Cost(
-        sum((inputs * kernel**2 + 2) * made for inputs, made, kernel, _ in layers) + head + classes,
-        sum(inputs * made * kernel**2 * math.prod(size) for inputs, made, kernel, size in layers) + head,
+        sum((layer.reads + 2) * layer.channels for layer in layers) - classes,
+        sum(layer.reads * layer.channels * layer.height * layer.width for layer in layers),
     )

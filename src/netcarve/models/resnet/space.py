@@ -13,8 +13,8 @@ from netcarve.models.resnet.network import EXPANSION, STAGES
 from netcarve.models.resnet.weights import Weights
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, Cost, extract
+from netcarve.space.blocks import Block
 from netcarve.space.paths import Options, check
-from netcarve.units import format_count
 
 RESOLUTIONS = (32, 48, 64, 96, 128, 160, 192, 224)
 RESNET18 = Architecture(
@@ -66,6 +66,9 @@ class ResNetSpace(Space):
     def cost(self, architecture: Values) -> Cost:
         return network.total_cost(architecture, self.task.input_shape, self.task.classes)
 
+    def blocks(self, architecture: Values) -> list[Block]:
+        return network.blocks(architecture, self.task.input_shape, self.task.classes)
+
     def canonical(self, pick: Values) -> Architecture:
         absent = (f"{name}.{key}" for name in STAGES[pick["stages"] :] for key in ("depth", "width"))
         return Architecture(pick) | {label: self.whole[label] for label in absent}
@@ -85,8 +88,8 @@ class ResNetSpace(Space):
 
     def _carved(self, cut: Architecture) -> Architecture:
         """Takes away what saves most for its harm, until the network is within the limits or can lose no more."""
-        while (use := self.limits.use(self.cost(cut))) > 1 and (cuts := list(self._cuts(cut))):
-            gains = [(use - self.limits.use(self.cost(c))) / (self.harm(c) - self.harm(cut)) for c in cuts]
+        while (use := self.use(cut)) > 1 and (cuts := list(self._cuts(cut))):
+            gains = [(use - self.use(c)) / (self.harm(c) - self.harm(cut)) for c in cuts]
             cut = cuts[gains.index(max(gains))]
         return cut
 
@@ -97,9 +100,9 @@ class ResNetSpace(Space):
         carved = list(dict.fromkeys(map(self._carved, starts)))
         if found := sorted(filter(self.feasible, carved), key=self.harm):
             return found
-        params, macs = (format_count(min(amounts), up=True) for amounts in zip(*map(self.cost, carved)))
+        least = self.limits.least(Cost(*map(min, zip(*map(self.cost, carved)))), min(map(self.latency, carved)))
         raise InputError(
-            f"No ResNet fits within {self.limits}. The least has {macs} MACs and {params} parameters. Raise the limit, "
+            f"No ResNet fits within {self.limits}. The least has {least}. Raise the limit, "
             "or search the default space from scratch, with --pretrained none."
         )
 

@@ -1,0 +1,109 @@
+"""Tables of measured blocks: this machine's, which is cached, and another device's, which a kit brings back."""
+
+import functools
+import importlib
+import json
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from netcarve.data import cache
+from netcarve.engine import host
+from netcarve.errors import InputError
+from netcarve.export.onnx_file import to_onnx
+from netcarve.files import read_json, reading, write_bytes, write_json
+from netcarve.latency import samples, timing
+from netcarve.latency.measure import Deployment
+from netcarve.space.blocks import Block, traced
+
+_FEWEST_ROWS, _MOST_BYTES = 50, 20_000_000
+
+
+class Row(NamedTuple):
+    blocks: list[Block]
+    whole: bool
+    ms: float
+
+
+class Table(NamedTuple):
+    machine: str
+    deployment: Deployment
+    rows: list[Row]
+
+
+def read_table(path: Path) -> Table:
+    advice = "Give the latency-table.json that measure.py writes on the device; netcarve profile makes that script."
+    if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is not a latency table. {advice}")
+    stored = read_json(path, timing.FORMAT)
+    if "machine" not in stored or "rows" not in stored:
+        raise InputError(f"{path} holds no measurements. {advice}")
+    with reading(path):
+        rows = [
+            Row(
+                [Block(str(kind), *map(int, sizes)) for kind, *sizes in row["blocks"]],
+                bool(row["whole"]),
+                float(row["ms"]),
+            )
+            for row in stored["rows"]
+        ]
+        if len(rows) < _FEWEST_ROWS or not all(0 < row.ms < math.inf for row in rows):
+            raise InputError(f"{path} has too few rows, or times that are not above zero. Measure it again.")
+        return Table(str(stored["machine"]), Deployment(str(stored["runtime"]), int(stored["threads"])), rows)
+
+
+def _described(sample: samples.Sample) -> dict[str, Any]:
+    return {"blocks": traced(sample.network, sample.input_shape), "whole": sample.whole}
+
+
+def own_folder(deployment: Deployment) -> AbstractContextManager[Path]:
+    """In the cache, for all that a measurement on this machine depends on."""
+    version = torch.__version__ if deployment.runtime == "torch" else importlib.import_module("onnxruntime").__version__
+    machine = timing.machine(), torch.backends.cpu.get_cpu_capability(), host.cores()
+    return cache.entry("latency", samples.VERSION, *machine, *deployment, version)
+
+
+def own_table(deployment: Deployment, progress: Callable[[float], None], again: bool = False) -> tuple[Table, Path]:
+    """And the file that keeps it."""
+    with own_folder(deployment) as folder:
+        path = folder / "latency-table.json"
+        with suppress(InputError):
+            if not again:
+                return read_table(path), path
+        for earlier in folder.glob("*.json"):
+            earlier.unlink()
+        write_bytes(path, json.dumps(_measured(deployment, progress)).encode())
+        host.release_memory()
+        return read_table(path), path
+
+
+def _measured(deployment: Deployment, progress: Callable[[float], None]) -> dict[str, Any]:
+    def maker(sample: samples.Sample) -> Callable[[], timing.Run]:
+        if deployment.runtime == "torch":
+            return lambda: deployment.loaded(sample.network, sample.input_shape)
+        model = functools.cache(lambda: to_onnx(sample.network, sample.input_shape))
+        return lambda: timing.one_picture(model(), deployment.threads)
+
+    chosen = samples.samples()
+    with deployment.applied():
+        times = timing.time_all([*map(maker, chosen)], progress)
+    return timing.table([*map(_described, chosen)], times, *deployment)
+
+
+def write_kit(folder: Path, threads: int, progress: Callable[[float], None]) -> None:
+    """A folder whose measure.py makes the table of the device that it runs on."""
+    is_kit = (folder / "blocks.json").exists() or (folder / "blocks").is_dir()
+    if folder.exists() and not is_kit and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} is in use already. Choose another --out.")
+    chosen = samples.samples()
+    for index, sample in enumerate(chosen):
+        write_bytes(folder / "blocks" / f"{index}.onnx", to_onnx(sample.network, sample.input_shape))
+        progress((index + 1) / len(chosen))
+    write_bytes(folder / "measure.py", Path(timing.__file__).read_bytes())
+    write_json(
+        folder / "blocks.json", {"format": timing.FORMAT, "threads": threads, "rows": [*map(_described, chosen)]}
+    )

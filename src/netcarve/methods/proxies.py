@@ -1,0 +1,79 @@
+"""Zero-cost scores of a freshly initialised network. Higher is better."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from netcarve.outputs import class_scores
+
+# NASWOT was defined for ReLU. Its smooth relatives bend at the same place.
+_GATES = {
+    F.relu,
+    F.relu_,
+    torch.relu,
+    Tensor.relu,
+    Tensor.relu_,
+    F.relu6,
+    F.hardtanh,
+    F.leaky_relu,
+    F.silu,
+    F.gelu,
+    F.hardswish,
+}
+
+
+class _Codes(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.agreements: list[tuple[Any, Tensor]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if function not in _GATES:
+            return function(*args, **(kwargs or {}))
+        signs = (args[0].detach() > 0).flatten(1).float().mul_(2).sub_(1)
+        output = function(*args, **(kwargs or {}))
+        self.agreements.append((output.grad_fn, ((signs @ signs.T).cpu().double() + signs.shape[1]) / 2))
+        return output
+
+
+def _reaching(output: Tensor) -> set[Any]:
+    found, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def naswot(network: nn.Module, x: Tensor) -> float:
+    """Mellor et al., 2021: the log-determinant of how many activations each two pictures leave in the same state."""
+    with torch.enable_grad(), _Codes() as codes:
+        output = class_scores(network.train()(x.clone().requires_grad_().clone()))
+    live = _reaching(output)
+    kernel = sum((part for node, part in codes.agreements if node in live), torch.zeros(len(x), len(x)).double())
+    is_singular = torch.linalg.matrix_rank(kernel, hermitian=True) < len(x)
+    return -torch.inf if is_singular else float(torch.linalg.slogdet(kernel)[1])
+
+
+def synflow(network: nn.Module, x: Tensor) -> float:
+    """Tanaka et al., 2020: the sum over all paths of the products of their weights' sizes, once for each layer on them.
+
+    It reads only the shape of `x`, and leaves the network's weights changed.
+    """
+    network.cpu().double().eval()
+    with torch.enable_grad(), ExitStack() as hooks:
+        for parameter in network.parameters():
+            parameter.detach().abs_()
+        for layer in network.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                hooks.enter_context(layer.register_forward_hook(lambda _, inputs, __: inputs[0].clone()))
+        total = class_scores(network(torch.ones(1, *x.shape[1:], dtype=torch.float64))).sum()
+        weights = [
+            m.weight for m in network.modules() if isinstance(m, nn.Conv2d | nn.Linear) and m.weight.requires_grad
+        ]
+        gradients = torch.autograd.grad(total, weights, allow_unused=True) if weights and total.requires_grad else ()
+    return sum(float((w.detach() * g).abs().sum()) for w, g in zip(weights, gradients) if g is not None)

@@ -1,0 +1,89 @@
+"""The space of NAS-Bench-201 (Dong and Yang, 2020): one cell of four nodes, with an operation on each of six edges."""
+
+import re
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from netcarve.models.space import Values
+from netcarve.models.tabulated import TabulatedSpace
+from netcarve.space import Architecture, LayerChoice, Zero
+
+LABELS = ("0-1", "0-2", "1-2", "0-3", "1-3", "2-3")  # an edge's source and its target
+OPERATIONS = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
+_NODES = (1, 2, 3)
+
+
+def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(nn.ReLU(), conv, nn.BatchNorm2d(outputs))
+
+
+class Cell(nn.Module):
+    may_pick_none = True
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+
+        def candidates() -> list[nn.Module]:
+            pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+            return [Zero(), nn.Identity(), _unit(channels, channels, 1), _unit(channels, channels, 3), pool]
+
+        self.edges = nn.ModuleList(LayerChoice(dict(zip(OPERATIONS, candidates())), label) for label in LABELS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        states, edges = [x], iter(self.edges)
+        for _ in _NODES:
+            first, *others = (next(edges)(state) for state in states)
+            states.append(sum(others, first))
+        return states[-1]
+
+
+class Reduction(nn.Module):
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_unit(inputs, 2 * inputs, 3, 2), *_unit(2 * inputs, 2 * inputs, 3))
+        self.shortcut = nn.Sequential(nn.AvgPool2d(2, ceil_mode=True), nn.Conv2d(inputs, 2 * inputs, 1, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.body(x) + self.shortcut(x)
+
+
+def nb201_supernet(
+    input_shape: Sequence[int] = (3, 32, 32), classes: int = 10, *, channels: int = 16, cells: int = 5
+) -> nn.Sequential:
+    """Three stages of `cells` cells. The label "1-3" is the edge from node 1 to node 3 in all of them."""
+    stem = nn.Sequential(nn.Conv2d(input_shape[0], channels, 3, 1, 1, bias=False), nn.BatchNorm2d(channels))
+    layers: list[nn.Module] = [stem]
+    for stage in range(3):
+        layers += [Reduction(channels << stage - 1)] if stage else []
+        layers += [Cell(channels << stage) for _ in range(cells)]
+    pool = (nn.BatchNorm2d(4 * channels), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(*layers, nn.Sequential(*pool, nn.Linear(4 * channels, classes)))
+
+
+class Nb201Space(TabulatedSpace):
+    name, labels, operations = "nb201", LABELS, OPERATIONS
+    size: Values = {"channels": 16, "cells": 5}
+    defaults: Values = {**size, "search_channels": 16, "search_cells": 5}
+    for_search = ("search_channels", "search_cells")
+    build = staticmethod(nb201_supernet)
+
+    @classmethod
+    def spelling(cls, architecture: Values) -> dict[str, str]:
+        nodes = ("|".join(f"{architecture[f'{i}-{node}']}~{i}" for i in range(node)) for node in _NODES)
+        return super().spelling(architecture) | {"cell": "+".join(f"|{node}|" for node in nodes)}
+
+    @classmethod
+    def from_code(cls, code: str) -> Architecture | None:
+        """Six digits, or the benchmark's own string."""
+        edges = re.findall(r"(\w+)~(\d)", code)
+        if code.startswith("|") and [source for _, source in edges] == [label[0] for label in LABELS]:
+            return Architecture(dict(zip(LABELS, (name for name, _ in edges))))
+        return super().from_code(code)
+
+    @staticmethod
+    def describe(architecture: Values) -> list[tuple[str, str]]:
+        sums = (" + ".join(f"{architecture[f'{i}-{node}']}(s{i})" for i in range(node)) for node in _NODES)
+        size = "3 stages of {cells} cells, {channels} channels at first".format(**{**Nb201Space.size, **architecture})
+        return [*zip(("cell", "", ""), (f"s{node} = {text}" for node, text in zip(_NODES, sums))), ("network", size)]

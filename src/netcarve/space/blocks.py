@@ -1,0 +1,92 @@
+"""A network as the list of operations that one picture goes through, which is what its latency depends on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from netcarve.outputs import class_scores
+
+CONVOLUTIONS = ("dense", "pointwise", "depthwise")
+_KINDS = {
+    **dict.fromkeys(["add", "sub", "mul", "div"], "sum"),
+    **dict.fromkeys(["relu", "hardtanh"], "relu"),
+    **dict.fromkeys(["silu", "gelu", "sigmoid", "tanh", "hardswish", "hardsigmoid", "softmax", "exp"], "curve"),
+    **dict.fromkeys(["native_batch_norm", "native_batch_norm_legit_no_training"], "norm"),
+    **dict.fromkeys(["max_pool2d_with_indices", "adaptive_max_pool2d"], "max_pool"),
+    **dict.fromkeys(["avg_pool2d", "adaptive_avg_pool2d", "mean"], "average_pool"),
+    **dict.fromkeys(["mm", "addmm", "bmm"], "product"),
+    **dict.fromkeys(["upsample_bicubic2d", "upsample_bilinear2d"], "resize"),
+    **dict.fromkeys(["cat", "stack"], "join"),
+}
+_FREE = ("empty", "unsafe_view")
+
+
+class Block(NamedTuple):
+    """Height and width are the output's. `reads` is how many values go into each value of the output."""
+
+    kind: str
+    channels: int
+    height: int
+    width: int
+    reads: int = 1
+    inputs: int = 0  # a convolution's channels, per group
+    stride: int = 1
+
+
+def convolution(inputs: int, outputs: int, kernel: int, size: Sequence[int], stride: int = 1) -> Block:
+    """With no `inputs`, it is depthwise."""
+    kind = "depthwise" if not inputs else "pointwise" if kernel == 1 else "dense"
+    return Block(kind, outputs, size[0], size[1], max(inputs, 1) * kernel**2, max(inputs, 1), stride)
+
+
+def with_folding(blocks: Sequence[Block]) -> list[Block]:
+    """Marks each batch norm and ReLU that a runtime can fold into the convolution before it."""
+    marked: list[Block] = []
+    for block in blocks:
+        folds = block.kind in ("norm", "relu") and marked and marked[-1].kind in (*CONVOLUTIONS, "folded_norm")
+        marked.append(block._replace(kind=f"folded_{block.kind}") if folds else block)
+    return marked
+
+
+def _block(kind: str, y: Tensor, reads: int = 1) -> Block:
+    if y.ndim == 4:
+        return Block(kind, y.shape[0] * y.shape[1], y.shape[2], y.shape[3], reads)
+    return Block(kind, y.numel(), 1, 1, reads)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks: list[Block] = []
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        y, name = class_scores(result), function.overloadpacket.__name__.strip("_")
+        if function.is_view or name in _FREE or not isinstance(y, Tensor):
+            return result
+        kind = _KINDS.get(name, "copy")
+        if name == "convolution":
+            (_, inputs, *taps), stride, groups = args[1].shape, args[3][0], args[8]
+            kind = "depthwise" if groups > 1 == inputs else "pointwise" if math.prod(taps) == 1 else "dense"
+            block = _block(kind, y, inputs * math.prod(taps))._replace(inputs=inputs, stride=stride)
+        elif kind == "product":
+            block = _block(kind, y, args[-1].shape[-2])
+        elif name in ("max_pool2d_with_indices", "avg_pool2d"):
+            block = _block(kind, y, args[1][0] * args[1][-1])
+        else:
+            block = _block(kind, y, args[0].numel() // max(y.numel(), 1) if kind.endswith("pool") else 1)
+        self.blocks.append(block)
+        return result
+
+
+@torch.no_grad()
+def traced(network: nn.Module, input_shape: Sequence[int]) -> list[Block]:
+    """It leaves the network in eval mode."""
+    x, network = torch.zeros(1, *input_shape), network.eval()
+    with _Recorder() as recorder:
+        y = class_scores(network(x))
+    return with_folding([_block("input", x), *recorder.blocks, _block("output", y)])
