@@ -36,7 +36,7 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Score searchers, or a run, against a table of true accuracies."""
-    for flag, count in (("--evaluations", evaluations), ("--seeds", seeds), ("--samples", samples)):
+    for flag, count in (("--evaluations", evaluations), ("--seeds", seeds)):
         if count < 1:
             raise InputError(f"{flag} is {count}, but must be at least 1.")
     if run is not None:
