@@ -3,7 +3,11 @@
     python benchmarks/latency.py [--runtime onnxruntime] [--networks 60]
 
 It measures a fresh table. The networks are uniform draws from the default space, for three inputs and limits that the
-table's own networks do not share. The baseline predicts from MACs, by the best single rate for these very networks.
+table's own networks do not share.
+
+scaled   as a search on this machine predicts: by the table, scaled by a measurement of the space's centre
+table    by the table alone, as for another device
+MACs     the baseline: MACs, times the best single rate for these very networks
 """
 
 import argparse
@@ -40,14 +44,18 @@ def main() -> None:
 
     for shape, macs in TASKS:
         task = scaling.Task(shape, 10)
-        options = scaling.options_around(scaling.reference(task, scaling.Limits(int(macs))))
+        options = scaling.options_around(centre := scaling.reference(task, scaling.Limits(int(macs))))
         paths = [{label: dice.choice(values) for label, values in options.items()} for _ in range(args.networks)]
+        paths.append(centre)
         runs = [deployment.loaded(elastic.network(path, shape, 10), shape) for path in paths]
         with deployment.applied():
             measured = np.min([[timing.median_ms(run, 0.02) for run in runs] for _ in range(6)], 0)
-        counted = np.array([task.cost(path).macs for path in paths])
+        predicted = np.array([predictor(elastic.blocks(path, shape, 10)) for path in paths])
+        scale, predicted, measured = measured[-1] / predicted[-1], predicted[:-1], measured[:-1]
+        counted = np.array([task.cost(path).macs for path in paths[:-1]])
         print(f"{shape}, {measured.min():.2f} to {measured.max():.2f} ms")
-        report("blocks", np.array([predictor(elastic.blocks(path, shape, 10)) for path in paths]), measured)
+        report("scaled", scale * predicted, measured)
+        report("table", predicted, measured)
         report("MACs", counted * statistics.median(measured / counted), measured)
 
 

@@ -20,7 +20,9 @@ def run_examples(page):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", ["capsnet.md", "darts.md", "engine.md", "spaces.md", "usage.md"])
+@pytest.mark.parametrize(
+    "page", ["capsnet.md", "darts.md", "engine.md", "searchers.md", "shipping.md", "spaces.md", "usage.md"]
+)
 def test_a_pages_examples_run_as_one_script(page):
     assert run_examples(page)
 
@@ -35,5 +37,6 @@ def test_the_shipping_example_names_a_pictures_class(finished):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_page_and_a_heading(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        text = (page.parent / (target or page.name)).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]

@@ -102,7 +102,7 @@ def test_a_search_keeps_the_weights_says_so_and_resumes_exactly(timm, broken_up)
     }
     run = netcarve.search(photos(), out="whole", **asked)
     assert (
-        run.result["method"] == "transfer" and run.macs <= 12e6 and run.params <= 1e6 and run.result["candidates"] == 2
+        run.result["method"] == "transfer" and run.macs <= 12e6 and run.params <= 1e6 and run.result["candidates"] == 3
     )
     assert run.accuracy["test"] > 0.8
     assert json.loads(Path("whole/model/model.json").read_text())["pretrained"]["licence"] == "cc0-1.0"

@@ -48,7 +48,7 @@ def test_a_run_stopped_in_every_phase_ends_with_the_same_weights(finished, shape
 
 def test_a_stop_during_export_loses_no_training(finished, shapes_npz, quick, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(delivery, "torch_latency_ms", lambda *_: 1 / 0)
+        patch.setattr(delivery, "ship_onnx", lambda *_: 1 / 0)
         netcarve.search(shapes_npz, out="run", **quick)
     monkeypatch.setattr(RunSupervisor, "pause", lambda self: pytest.fail("it trained again"))
     assert weights(resume().path) == weights(finished.path)

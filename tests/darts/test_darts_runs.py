@@ -130,7 +130,7 @@ def test_the_authors_search_logs_its_facts_and_resumes_within_and_between_stages
         genotype(folder / "log.txt") == genotype(folder) == genotype(folder / "genotype.txt")
         and genotype(folder).skips == 0
     )
-    with pytest.raises(InputError, match="stopped at its genotype"):
+    with pytest.raises(InputError, match="stopped at its pick"):
         netcarve.open_run(folder).model  # noqa: B018
 
     broken_up(4, cli, f"{line} --out between --resume auto")

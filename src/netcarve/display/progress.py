@@ -11,6 +11,7 @@ from netcarve.job.journal import Listener
 from netcarve.units import format_count, format_seconds
 
 _PHASES = {
+    "profile": "preparing to predict latency",
     "load": "loading the data",
     "supernet": "training the supernet",
     "search": "searching",

@@ -34,7 +34,7 @@ def to_onnx(network: nn.Module, input_shape: Sequence[int]) -> bytes:
     """For any batch size. It leaves the network in eval mode."""
     file, axes = io.BytesIO(), {name: {0: "batch"} for name in (INPUT, OUTPUT)}
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             # The tracing exporter takes milliseconds where the newer one takes seconds, and a profile needs hundreds.
             torch.onnx.export(

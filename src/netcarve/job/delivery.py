@@ -119,6 +119,7 @@ def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Modu
     counted = cost(model, facts.input_shape)
     if settings.limits.use(counted) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
+    host.release_memory()
     latency = _latency(folder, settings, model, examples, journal)
     found: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
     for name in found:

@@ -34,7 +34,7 @@ from netcarve.units import format_bytes
 log = logging.getLogger(__name__)
 MOST_THREADS = 16  # networks of this size gain nothing from more
 _LEAST_TO_TRAIN = 150_000_000  # beyond the idle process and the data
-_LIBRARIES = 20_000_000  # code that is loaded only for evaluation and export
+_LIBRARIES = 40_000_000  # code that is loaded only for evaluation and export
 _RESIDENT_SHARE = 0.4  # of a card's memory, for the pictures
 
 

@@ -78,6 +78,8 @@ class Job:
             locked = team.first(lambda: claim(folder.started))
             runtime = dataclasses.replace(team.own(planner.runtime), processes=team.size)
             stack.enter_context(runtime.applied())
+            if request.max_latency:
+                self.journal.emit("phase", phase="profile")
             planner.asked = team.first(lambda: gauge.asked_limits(request, self._progress()))
             planner, data, facts = self._load(planner, runtime)
             feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
@@ -251,8 +253,14 @@ class Job:
             raise
         except (OutOfMemory, ProcessLost, StorageError) as error:
             raise type(error)(f"{error} The run is safe. {way_back}") from error
-        team.first(lambda: write_report(folder))
+        team.first(lambda: self._report(folder))
         return self._announce(folder)
+
+    def _report(self, folder: RunFolder) -> None:
+        try:
+            write_report(folder)
+        except (InputError, StorageError) as error:
+            self.journal.show("warning", message=f"The run is finished, but has no report. {error}")
 
     def _announce(self, folder: RunFolder) -> Run:
         run = Run(folder.path, processes.team().first(lambda: Run(folder.path).result))

@@ -3,7 +3,6 @@
 They are the same on every machine, and for all data.
 """
 
-import math
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from netcarve.models import catalogue, elastic, scaling
 from netcarve.models.scaling import Limits, Task
 
+COUNT = 192
 VERSION = 1  # of this set, so that a cached table of another one is measured again
 _SIDES = (2, 3, 4, 6, 7, 8, 12, 14, 16, 24, 28, 32, 56)
 _WIDTHS = [width for width in scaling.WIDTHS if width <= 256]
@@ -72,13 +72,14 @@ def _networks(dice: random.Random) -> Iterator[Sample]:
         for path in (centre, *({label: dice.choice(values) for label, values in options.items()} for _ in range(3))):
             yield Sample(elastic.network(path, shape, 10), shape, True)
     for name, macs in _OTHERS:
-        space = catalogue.SPACES[name](Task((3, 32, 32), 10), Limits(math.floor(macs)))
+        space = catalogue.SPACES[name](Task((3, 32, 32), 10), Limits(int(macs)))
         yield Sample(space.network(space.typical()), (3, 32, 32), True)
 
 
-def samples() -> list[Sample]:
+def samples() -> Iterator[Sample]:
+    """One at a time, to keep the process small. Their weights come from PyTorch's own generator."""
     dice = random.Random(0)
-    counts = {"stem": 20, "dense": 40, "pointwise": 24, "depthwise": 24, "ragged": 12}
-    with torch.random.fork_rng(devices=[]):
-        convolutions = [_convolution(kind, dice) for kind, count in counts.items() for _ in range(count)]
-        return [*convolutions, *_others(dice), *_networks(dice)]
+    for kind, count in {"stem": 20, "dense": 40, "pointwise": 24, "depthwise": 24, "ragged": 12}.items():
+        yield from (_convolution(kind, dice) for _ in range(count))
+    yield from _others(dice)
+    yield from _networks(dice)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import json
 import math
+import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from netcarve.data import cache
 from netcarve.engine import host
 from netcarve.errors import InputError
 from netcarve.export.onnx_file import to_onnx
-from netcarve.files import read_json, reading, write_bytes, write_json
+from netcarve.files import read_json, reading, storing, write_bytes
 from netcarve.latency import samples, timing
 from netcarve.latency.measure import Deployment
 from netcarve.space.blocks import Block, traced
@@ -81,29 +82,35 @@ def own_table(deployment: Deployment, progress: Callable[[float], None], again: 
         return read_table(path), path
 
 
-def _measured(deployment: Deployment, progress: Callable[[float], None]) -> dict[str, Any]:
-    def maker(sample: samples.Sample) -> Callable[[], timing.Run]:
-        if deployment.runtime == "torch":
-            return lambda: deployment.loaded(sample.network, sample.input_shape)
-        model = functools.cache(lambda: to_onnx(sample.network, sample.input_shape))
-        return lambda: timing.one_picture(model(), deployment.threads)
+def _write_blocks(folder: Path, progress: Callable[[float], None]) -> list[dict[str, Any]]:
+    rows = []
+    with torch.random.fork_rng(devices=[]):
+        for index, sample in enumerate(samples.samples()):
+            with storing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"{index}.onnx").write_bytes(to_onnx(sample.network, sample.input_shape))
+            rows.append(_described(sample))
+            progress((index + 1) / samples.COUNT)
+    return rows
 
-    chosen = samples.samples()
-    with deployment.applied():
-        times = timing.time_all([*map(maker, chosen)], progress)
-    return timing.table([*map(_described, chosen)], times, *deployment)
+
+def _measured(deployment: Deployment, progress: Callable[[float], None]) -> dict[str, Any]:
+    """ONNX Runtime is measured just as a kit does it."""
+    if deployment.runtime != "torch":
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = _write_blocks(Path(scratch), lambda done: progress(done / 3))
+            return timing.measured(Path(scratch), rows, deployment.threads, lambda done: progress((1 + 2 * done) / 3))
+    with torch.random.fork_rng(devices=[]), deployment.applied():
+        chosen = list(samples.samples())
+        makers = [functools.partial(deployment.loaded, sample.network, sample.input_shape) for sample in chosen]
+        return timing.table([*map(_described, chosen)], timing.time_all(makers, progress), *deployment)
 
 
 def write_kit(folder: Path, threads: int, progress: Callable[[float], None]) -> None:
     """A folder whose measure.py makes the table of the device that it runs on."""
-    is_kit = (folder / "blocks.json").exists() or (folder / "blocks").is_dir()
+    is_kit = (folder / "blocks" / "0.onnx").exists()
     if folder.exists() and not is_kit and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} is in use already. Choose another --out.")
-    chosen = samples.samples()
-    for index, sample in enumerate(chosen):
-        write_bytes(folder / "blocks" / f"{index}.onnx", to_onnx(sample.network, sample.input_shape))
-        progress((index + 1) / len(chosen))
+    kit = {"format": timing.FORMAT, "threads": threads, "rows": _write_blocks(folder / "blocks", progress)}
     write_bytes(folder / "measure.py", Path(timing.__file__).read_bytes())
-    write_json(
-        folder / "blocks.json", {"format": timing.FORMAT, "threads": threads, "rows": [*map(_described, chosen)]}
-    )
+    write_bytes(folder / "blocks.json", json.dumps(kit).encode())

@@ -67,6 +67,13 @@ def table(rows: Sequence[dict[str, Any]], times: Sequence[float], runtime: str, 
     return {"format": FORMAT, "machine": machine(), "runtime": runtime, "threads": threads, "rows": timed}
 
 
+def measured(folder: Path, rows: list[Any], threads: int, progress: Callable[[float], object]) -> dict[str, Any]:
+    def maker(index: int) -> Callable[[], Run]:
+        return lambda: one_picture((folder / f"{index}.onnx").read_bytes(), threads)
+
+    return table(rows, time_all([*map(maker, range(len(rows)))], progress), "onnxruntime", threads)
+
+
 def main() -> None:
     here = Path(__file__).resolve().parent
     kit = json.loads((here / "blocks.json").read_text())
@@ -77,11 +84,10 @@ def main() -> None:
     if args.threads < 1 or not args.out.parent.is_dir():
         parser.error("--threads must be at least 1, and --out must be in a folder that exists")
 
-    def maker(index: int) -> Callable[[], Run]:
-        return lambda: one_picture((here / "blocks" / f"{index}.onnx").read_bytes(), args.threads)
-
-    times = time_all([*map(maker, range(len(kit["rows"])))], lambda done: print(f"\r{done:4.0%}", end="", flush=True))
-    args.out.write_text(json.dumps(table(kit["rows"], times, "onnxruntime", args.threads)))
+    found = measured(
+        here / "blocks", kit["rows"], args.threads, lambda done: print(f"\r{done:4.0%}", end="", flush=True)
+    )
+    args.out.write_text(json.dumps(found))
     print(f"\rWrote {args.out}. Give it to: netcarve search DATA --max-latency 5ms --latency-table {args.out.name}")
 
 

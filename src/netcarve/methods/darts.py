@@ -125,7 +125,10 @@ class Darts(Method):
             sizes = {"weights": weights, "logits": logits, "candidates": self.sizes[self.index]}
             emit("stage", stage=self.index + 1, stages=len(self.stages), options=self.stages[self.index], **sizes)
             self.stage.fit()
-            emit("probabilities", probabilities=self.stage.logits.probabilities())
+            values = {
+                label: decision.values for label, decision in self.stage.logits.decisions.items() if not decision.inputs
+            }
+            emit("probabilities", probabilities=self.stage.logits.probabilities(), values=values)
             if self.index + 1 == len(self.stages):
                 return self._finish()
             self._prune()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -68,6 +69,9 @@ class Nb201Space(TabulatedSpace):
     defaults: Values = {**size, "search_channels": 16, "search_cells": 5}
     for_search = ("search_channels", "search_cells")
     build = staticmethod(nb201_supernet)
+
+    def lighter(self) -> dict[str, Any]:
+        return {} if {"cells", "search_cells"} & set(self.options) else {"search_cells": 1}
 
     @classmethod
     def spelling(cls, architecture: Values) -> dict[str, str]:
