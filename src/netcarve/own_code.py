@@ -31,8 +31,8 @@ def reference_to(given: Any, default: str) -> str:
 def load(reference: str, what: str) -> Any:
     if reference.startswith(IN_PYTHON):
         raise InputError(
-            f"This run's {what} was given from Python, as {reference.removeprefix(IN_PYTHON)}. Repeat that call "
-            f"with resume='auto', or call netcarve.resume(run, {what}=...)."
+            f"This run's {what} was given from Python, as {reference.removeprefix(IN_PYTHON)}. Give it again, "
+            f"as {what}=..., to netcarve.resume, export_run or verify_run."
         )
     path, _, name = reference.rpartition(":")
     if not os.path.isfile(path):

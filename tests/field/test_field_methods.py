@@ -39,28 +39,27 @@ class Beside(nn.ModuleList):
 
 
 def planted():
-    """For the zero-cost scores too: only `conv` lets the shapes through, and it is neither the first nor the last candidate."""
+    """Only `conv` lets the shapes through, and it is neither the first nor the last candidate."""
     both = Beside(LayerChoice({"blur": Blur(), "conv": unit(), "dead": nn.Hardtanh(-2, -1)}, label) for label in "ab")
     head = nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(6, 3)
     return nn.Sequential(nn.Conv2d(1, 6, 3, padding=1), nn.ReLU(), both, *head)
 
 
 class Reader(nn.Module):
-    """Tells a bar across from a bar down, with the right sign, the wrong one or none."""
+    """Scores one class, a bar across or a bar down: with the right sign, the wrong one or none."""
 
-    def __init__(self, sign):
+    def __init__(self, label, sign):
         super().__init__()
-        self.sign, self.bias = sign, nn.Parameter(torch.zeros(3))
+        self.label, self.sign, self.bias = label, sign, nn.Parameter(torch.zeros(3))
 
     def forward(self, x):
-        across, down = (x[:, 0].mean(axis).amax(1) for axis in (2, 1))
-        return self.sign * torch.stack([across - down, down - across, 0 * down], 1) + self.bias
+        bar = x[:, 0].mean(2 - self.label).amax(1, keepdim=True) - 2
+        return self.sign * F.pad(bar, (self.label, 2 - self.label)) + 0.1 * self.bias
 
 
 def readers():
-    return Beside(
-        LayerChoice({"blind": Reader(0), "best": Reader(0.2), "wrong": Reader(-0.2)}, label) for label in "ab"
-    )
+    signs = {"blind": 0, "right": 0.5, "wrong": -0.5}
+    return Beside(LayerChoice({name: Reader(i, sign) for name, sign in signs.items()}, "ab"[i]) for i in (0, 1))
 
 
 LEARNT = {"arch_rate": 0.05, "periods": 8}
@@ -69,7 +68,7 @@ PLANTED = {
     **dict.fromkeys(("drnas", "gdas", "dartspt"), LEARNT),
     "betadarts": LEARNT | {"beta_weight": 0.5},
     "proxyless": LEARNT | {"warmup": 2, "arch_every": 1, "portion": 0.5},
-    "enas": {"arch_rate": 0.02, "arch_every": 2, "arch_samples": 8, "evaluations": 1},
+    "enas": {"arch_rate": 0.02, "arch_every": 2, "arch_samples": 8, "evaluations": 2},
 }
 
 
@@ -84,7 +83,7 @@ def test_it_finds_the_planted_operation_and_resumes_exactly(name, shapes_npz, br
     }
     arguments |= {"device": "cpu", "progress": False}
     run = netcarve.search(shapes_npz, **arguments)
-    assert dict(run.architecture) == dict.fromkeys("ab", "best" if learns else "conv")
+    assert dict(run.architecture) == dict.fromkeys("ab", "right" if learns else "conv")
     trains = METHODS[name].passes(METHODS["darts"].defaults | METHODS[name].defaults)
     again, phases = broken_up(37 if trains else 4, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
     assert phases and again.front == run.front and again.architecture == run.architecture

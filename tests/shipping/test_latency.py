@@ -110,6 +110,8 @@ def test_another_devices_table_limits_a_search_that_resumes_without_it(shapes_np
         return netcarve.resume("again", progress=False)
 
     assert weights(broken_up(25, go)[0].path) == weights(run.path)
+    cheapest = netcarve.export_run(run.path.rename("moved"), pick=run.front[0]["id"], epochs=1, progress=False)
+    assert truth(cheapest) == pytest.approx(latencies[0], rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["darts", "shufflenet", "capsnet", "resnet", "nb201", "macro"])
@@ -202,6 +204,15 @@ def test_refusals(changes, message, shapes_npz, quick, table):
     with pytest.raises(InputError, match=message):
         netcarve.search(shapes_npz, **quick | {"max_latency": "1ms", "latency_table": table} | changes)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    "damage", [{"threads": 0}, {"runtime": "tflite"}, {"rows": [{"blocks": [], "whole": 0, "ms": 1}] * 60}, {"rows": 3}]
+)
+def test_a_table_that_makes_no_sense_is_refused(damage, stored):
+    Path("odd.json").write_text(json.dumps(stored | damage))
+    with pytest.raises(InputError, match=r"odd\.json"):
+        tables.read_table(Path("odd.json"))
 
 
 def test_latencies_as_people_write_them():

@@ -159,6 +159,8 @@ def test_another_point_is_finished_from_the_supernet_and_resumes(run, broken_up,
     assert weights(broken_up(40, netcarve.export_run, run, pick=point["id"], progress=False)[0].path) == unbroken
 
     assert netcarve.export_run(run, pick=run.front[-1]["id"]).path == run.path
+    with pytest.raises(InputError, match="not the data"):
+        netcarve.export_run(run, pick=run.front[0]["id"], data=shapes(90, seed=1), progress=False)
     with pytest.raises(InputError, match="has no point 999"):
         netcarve.export_run(run, pick=999)
     (run.path / "checkpoints/supernet.pt").unlink()

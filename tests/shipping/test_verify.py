@@ -41,9 +41,16 @@ def test_the_intervals_cover_the_truth_about_as_often_as_they_claim():
 )
 def test_the_verdict(own, words):
     trials = [{"picked": True, "score": None, "accuracy": own}] * 3
-    trials += [{"picked": False, "score": score, "accuracy": 0.8 + score / 100} for score in (-2, -1, 0, 1, 2)]
+    trials += [
+        {"picked": False, "score": score, "accuracy": 0.8 + score / 100, "relative_cost": 0.9}
+        for score in (-2, -1, 0, 1, 2)
+    ]
     found = verifying.conclusions(trials, 1000)
     assert words in found["verdict"] and found["tau"] == 1 > found["tau_interval"][0]
+    assert (
+        "0.5 to 0.9 times its pick's cost"
+        in verifying.conclusions([*trials, trials[-1] | {"relative_cost": 0.5}], 1000)["verdict"]
+    )
 
 
 def test_verify_trains_networks_of_like_cost_and_carries_on_where_it_stopped(finished, monkeypatch, capsys):

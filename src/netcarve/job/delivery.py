@@ -102,8 +102,8 @@ def _latency(
         latency = deployment.latency_ms(deployment.loaded(model, examples.shape[1:]), seconds, limit)
     if limit and latency > limit:
         journal.warn(
-            f"The model measured {latency:.3g} ms just now, over the limit of {limit:g} ms that it met before it was "
-            "trained. If this machine is idle and `python model/predict.py --time` agrees, export a cheaper point."
+            f"The model measured {latency:.3g} ms just now, over the limit of {limit:g} ms. "
+            "If this machine is idle and `python model/predict.py --time` agrees, export a cheaper point."
         )
     return {"latency_ms": latency, "latency_runtime": deployment.runtime, "latency_threads": deployment.threads}
 

@@ -24,7 +24,7 @@ def finish_point(job: Job, run: Run, pick: Any, overwrite: bool = False, **given
     folder = RunFolder(run.path)
     with reading(folder.result):
         point = shipping.point_of(run.result, pick, folder)
-        if point["picked"]:
+        if point["picked"] and run.result["trained"] and not (given["time"] or given["epochs"]):
             return run
     own = RunFolder(folder.picks / str(int(point["id"])))
     if processes.team().first(lambda: own.started) and not (overwrite or given["time"] or given["epochs"]):

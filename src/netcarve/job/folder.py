@@ -65,7 +65,7 @@ class RunFolder:
             self.diagnosis,
             self.verification,
             self.picks,
-            self.board,
+            *[self.board] * bool(self._stored("request", "tensorboard")),
         ]
         return [self.result, self.checkpoints, self.model, *written, self.settings]
 

@@ -13,7 +13,9 @@ from netcarve.data.dataset import Progress
 from netcarve.errors import InputError
 from netcarve.export.bundle import as_shipped
 from netcarve.files import read_json, write_json
+from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
+from netcarve.job.settings import Settings
 from netcarve.latency import fitting, tables, timing
 from netcarve.methods.confirming import WITHIN
 from netcarve.models.scaling import Limits
@@ -28,6 +30,8 @@ _ROUNDS = 5
 def asked_limits(request: Request, progress: Progress) -> Limits:
     """With a predictor, if latency is limited. The first time on a machine, that takes a profile."""
     limits = Limits(request.max_macs, request.max_params, request.max_latency)
+    if request.parent:
+        return limits.but(predictor=Settings.load(RunFolder(request.parent).settings).limits.predictor)
     if request.latency_table:
         return limits.but(predictor=fitting.fitted(tables.read_table(Path(request.latency_table)), confirmed=False))
     if request.max_latency:
@@ -64,7 +68,7 @@ def calibrated(
     request: Request, limits: Limits, space_for: Callable[[Limits], Space], network: Callable[[Space], Architecture]
 ) -> Limits:
     """Scales the predictions by a measurement of the space's `network`, until that is really within the limit."""
-    if not (limits.predictor and (measure := timer(request, space_for(limits).task.input_shape))):
+    if request.parent or not (limits.predictor and (measure := timer(request, space_for(limits).task.input_shape))):
         return limits
     predictor, bound, first = limits.predictor, WITHIN * (limits.latency_ms or 0), True
     if isinstance(request.arch, dict):  # it is measured itself, so there is no error of prediction to allow for
@@ -74,10 +78,13 @@ def calibrated(
         with torch.random.fork_rng(devices=[]):
             found = measure((space := space_for(limits)).network(architecture))
         if found <= bound and not first:
-            break
+            return limits.but(predictor=predictor)
         scale = float(f"{found / space.latency(architecture):.4g}")
         predictor, first = dataclasses.replace(predictor, scale=scale), False
-    return limits.but(predictor=predictor)
+    raise InputError(
+        f"Networks that should be within {limits} keep measuring slower; the last took {found:.3g} ms. Let the machine "
+        "be idle and run `netcarve profile --here`, or raise the limit."
+    )
 
 
 def _nearest(

@@ -24,7 +24,7 @@ def against_table(run: str, table: Table, data: str | None, samples: int) -> dic
         )
     with reopened(finished, data, "auto", {}) as search:
         space = search.space
-        within = [one for one in table.test if space.limits.use(space.cost(space.settle(one))) <= 1]
+        within = [one for one in table.test if space.feasible(one)]
         distinct = [one for one in table.test if space.canonical(one) == one]
         drawn = random.Random(0).sample(distinct, min(samples, len(distinct)))
         scores = [search.judge.opinion(one)["score"] for one in drawn]

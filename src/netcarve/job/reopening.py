@@ -14,7 +14,7 @@ from netcarve.job import resources
 from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.folder import RunFolder
 from netcarve.job.plans import planner_class, planner_for
-from netcarve.job.request import live_objects
+from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
 from netcarve.job.supervisor import kept_supernet
@@ -30,18 +30,20 @@ class Search(NamedTuple):
     judge: Judge
 
 
-def own_data(folder: RunFolder, settings: Settings, data: Any, runtime: Runtime) -> Dataset:
-    """Split as it was. `data` is its new place, if it has moved."""
-    request, (channels, *size) = settings.request, settings.data.input_shape
+def place_of(folder: RunFolder, request: Request, data: Any) -> Any:
+    """`data` is the new place of a run's data, if it has moved."""
     try:
-        place = request.data if data is None else data
-        locate(place)
+        return locate(request.data) if data is None else data
     except InputError as error:
-        if data is not None:
-            raise
         raise InputError(
             f"The data of {folder} is not at {request.data}. Give it again, with --data or data=."
         ) from error
+
+
+def own_data(folder: RunFolder, settings: Settings, data: Any, runtime: Runtime) -> Dataset:
+    """Split as it was."""
+    request, (channels, *size) = settings.request, settings.data.input_shape
+    place = place_of(folder, request, data)
     wanted = Wanted((size[0], size[1]), channels, request.resize, request.group)
     if fingerprint(source := resources.load(place, wanted, runtime, None)) != settings.data.fingerprint:
         raise InputError(f"That is not the data that {folder} was made from. Give it as it was then, with --data.")

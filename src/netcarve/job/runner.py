@@ -66,6 +66,13 @@ class Job:
                 return lock
 
             def plan() -> Settings:
+                if (
+                    request.parent
+                    and facts.fingerprint != Settings.load(RunFolder(request.parent).settings).data.fingerprint
+                ):
+                    raise InputError(
+                        f"That is not the data that {request.parent} was made from. Give it as it was then."
+                    )
                 settings = planner.settings(data, facts, feeds[0], runtime, self.stopwatch)
                 settings.notes[:0] = planner.notes
                 claim(not locked)  # only now, with nothing left to refuse, is anything written or removed
@@ -78,7 +85,7 @@ class Job:
             locked = team.first(lambda: claim(folder.started))
             runtime = dataclasses.replace(team.own(planner.runtime), processes=team.size)
             stack.enter_context(runtime.applied())
-            if request.max_latency:
+            if request.max_latency and not request.parent:
                 self.journal.emit("phase", phase="profile")
             planner.asked = team.first(lambda: gauge.asked_limits(request, self._progress()))
             planner, data, facts = self._load(planner, runtime)
@@ -120,6 +127,9 @@ class Job:
             def prepare() -> tuple[Planner, Runtime]:
                 changes: Any = {"data": locate(stored.request.data if data_path is None else data_path)}
                 changes["objects"] = (objects or {}) | live_objects(data=data_path)
+                changes["parent"] = stored.request.parent and str(
+                    folder.path.absolute().parent.parent
+                )  # it may have moved
                 if memory is not None:
                     changes["memory"] = parse_bytes(memory, "--memory")
                 return planner_for(dataclasses.replace(stored.request, **changes), stored), self._runtime_for(
@@ -313,11 +323,11 @@ def _summary(settings: Settings) -> dict[str, Any]:
 def _require_same(stored: Request, asked: Request, folder: RunFolder) -> None:
     """Device and memory belong to the node, and the data is known by its content once it is read."""
     for name, value in vars(asked).items():
-        exempt = name in ("device", "devices", "memory", "objects", "tensorboard") or (
+        exempt = name in ("device", "devices", "memory", "objects", "tensorboard", "parent") or (
             name == "data" and not folder.finished
         )
         if not exempt and value != getattr(stored, name):
             raise InputError(
                 f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "
-                "Repeat its command exactly, or choose another --out."
+                f"Repeat its command exactly, or {'add --overwrite' if asked.parent else 'choose another --out'}."
             )

@@ -15,6 +15,7 @@ from netcarve.export import bundle, int8, onnx_file
 from netcarve.files import read_json, reading, write_bytes, write_json
 from netcarve.job.accuracy import as_input, batch_size
 from netcarve.job.folder import RunFolder
+from netcarve.job.reopening import place_of
 from netcarve.job.request import Request, live_objects, make_budget
 from netcarve.job.settings import Settings
 from netcarve.latency import timing
@@ -120,7 +121,7 @@ def request_for(
     return dataclasses.replace(
         asked,
         **make_budget(time, epochs),
-        data=locate(asked.data if data is None else data),
+        data=locate(place_of(folder, asked, data)),
         objects=live_objects(data=data, space=space),
         device=str(device or asked.device),
         devices=None if device else asked.devices,

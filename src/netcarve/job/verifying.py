@@ -1,4 +1,4 @@
-"""netcarve verify: did a search beat chance? It trains the pick and random networks of like cost by one recipe."""
+"""netcarve verify: did a search beat chance? It trains the pick and random networks of {cost} by one recipe."""
 
 import dataclasses
 import math
@@ -38,14 +38,14 @@ def rivals(search: Search, winner: Architecture, count: int, seed: int) -> list[
     distances: dict[Architecture, float] = {}
     for _ in range(_DRAWS):
         pick = space.canonical({label: dice.choice(values) for label, values in search.judge.options.items()})
-        if pick not in distances and (network := space.settle(pick)) != winner:
-            apart = max(abs(math.log(space.expense(network) / space.expense(winner))), math.log(_LIKE))
-            distances[pick] = apart + 10 * (space.use(network) > 1)
+        if pick not in distances and (network := space.settle(pick)) != winner and space.use(network) <= 1:
+            distances[pick] = max(abs(math.log(space.expense(network) / space.expense(winner))), math.log(_LIKE))
             if sum(distance <= math.log(_LIKE) for distance in distances.values()) == count:
                 break
     if len(distances) < FEWEST:
         raise InputError(
-            f"The space has only {len(distances)} other networks, and a check needs {FEWEST}. Train each instead."
+            f"Only {len(distances)} other networks were found within the limits, and a check needs {FEWEST}. "
+            "Train those one by one instead."
         )
     return sorted(distances, key=distances.__getitem__)[:count]
 
@@ -94,15 +94,21 @@ def conclusions(trials: list[dict[str, Any]], pictures: int) -> dict[str, Any]:
     tau = statistics.kendall([-math.inf if t["score"] is None else t["score"] for t in others], accuracies)
     gain, (low, high) = statistics.gain([trial["accuracy"] for trial in own], accuracies, pictures)
     span = f"95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    least, most = (end(trial["relative_cost"] for trial in others) for end in (min, max))
+    cost = (
+        "like cost"
+        if 0.99 / _LIKE <= least <= most <= 1.01 * _LIKE
+        else f"{least:.2g} to {most:.2g} times its pick's cost"
+    )
     if low > 0:
-        verdict = f"The search beat random networks of like cost by {100 * gain:.1f} points of accuracy ({span})."
+        verdict = f"The search beat random networks of {cost} by {100 * gain:.1f} points of accuracy ({span})."
     elif high < 0:
         verdict = (
-            f"The search did worse than random networks of like cost, by {-100 * gain:.1f} points of accuracy ({span})."
+            f"The search did worse than random networks of {cost}, by {-100 * gain:.1f} points of accuracy ({span})."
         )
     else:
         verdict = (
-            f"The search's gain over random networks of like cost, {100 * gain:+.1f} points ({span}), is within noise."
+            f"The search's gain over random networks of {cost}, {100 * gain:+.1f} points ({span}), is within noise."
         )
     interval = None if tau is None else statistics.kendall_interval(tau, len(others))
     return {"tau": tau, "tau_interval": interval, "gain": gain, "gain_interval": [low, high], "verdict": verdict}
@@ -121,8 +127,9 @@ def verify(
     listener: Listener,
     started: float | None = None,
 ) -> dict[str, Any]:
-    """Writes verify.json after each network, and carries on from there if it is asked the same again."""
+    """It carries on after the last network that finished, if it is asked the same again."""
     stopwatch, folder = Stopwatch(started), RunFolder(run.path)
+    unfinished = folder.checkpoints / folder.verification.name
     asked = make_budget(time if time is not None or epochs is not None else "5m", epochs)
     asked |= {"networks": whole_number(NETWORKS if networks is None else networks, "--networks", FEWEST, MOST)}
     asked |= {"seed": whole_number(seed, "--seed", 0)}
@@ -149,8 +156,8 @@ def verify(
             "trials": [],
         }
         with suppress(InputError):
-            earlier = read_json(folder.verification, FORMAT)
-            found = earlier if earlier.get("asked") == asked and "verdict" not in earlier else found
+            earlier = read_json(unfinished, FORMAT)
+            found = earlier if earlier.get("asked") == asked else found
         listener(
             {
                 "event": "trials",
@@ -164,12 +171,14 @@ def verify(
             network = run.architecture if pick is None else search.space.settle(pick)
             opinion = {"score": math.nan} if pick is None else search.judge.opinion(pick)
             trial = {"architecture": dict(network), "picked": pick is None, **search.space.cost(network)._asdict()}
+            trial["relative_cost"] = round(search.space.expense(network) / search.space.expense(run.architecture), 3)
             trial |= {key: value if math.isfinite(value) else None for key, value in opinion.items()}
             trial["accuracy"] = trainer.accuracy(network, asked["seed"] + number, seconds)
             found["trials"].append(trial)
-            write_json(folder.verification, found)
+            write_json(unfinished, found)
             listener({"event": "trial", "number": number + 1, "count": len(turns), **trial})
         pictures = len(set(trainer.judged.split.rows.tolist()))
         write_json(folder.verification, found := found | conclusions(found["trials"], pictures))
+        unfinished.unlink(missing_ok=True)
         write_report(folder)
     return found

@@ -18,7 +18,7 @@ from netcarve.errors import InputError
 from netcarve.export.onnx_file import to_onnx
 from netcarve.files import read_json, reading, storing, write_bytes
 from netcarve.latency import samples, timing
-from netcarve.latency.measure import Deployment
+from netcarve.latency.measure import RUNTIMES, Deployment
 from netcarve.space.blocks import Block, traced
 
 _FEWEST_ROWS, _MOST_BYTES = 50, 20_000_000
@@ -54,7 +54,13 @@ def read_table(path: Path) -> Table:
         ]
         if len(rows) < _FEWEST_ROWS or not all(0 < row.ms < math.inf for row in rows):
             raise InputError(f"{path} has too few rows, or times that are not above zero. Measure it again.")
-        return Table(str(stored["machine"]), Deployment(str(stored["runtime"]), int(stored["threads"])), rows)
+        deployment = Deployment(stored["runtime"], int(stored["threads"]))
+        has_blocks = all(row.blocks and min(min(block[1:5]) for block in row.blocks) > 0 for row in rows)
+        if deployment.runtime not in RUNTIMES or deployment.threads < 1 or not has_blocks:
+            raise InputError(
+                f"{path} has been changed: its runtime, threads or blocks make no sense. Measure it again."
+            )
+        return Table(str(stored["machine"]), deployment, rows)
 
 
 def _described(sample: samples.Sample) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Bilevel(SgdTraining):
         )
         self.tuned_at = -1  # the last step whose logits have been updated
         self.accuracy: float | None = None
-        self.between_periods: Callable[[], None] = lambda: None
+        self.before_period: Callable[[], None] = lambda: None
 
     def forward(self, model: nn.Module, x: Tensor) -> Any:
         self.logits.mix(self.skip_dropout(self.period))
@@ -58,6 +58,8 @@ class Bilevel(SgdTraining):
             super().fit()
 
     def before_step(self) -> None:
+        if not self.open:
+            self.before_period()
         super().before_step()
         is_due = self.tuned_at < 0 or self.step - self.tuned_at >= max(self.options["arch_every"], 1)
         if self.period >= self.options["warmup"] and is_due:
@@ -76,7 +78,6 @@ class Bilevel(SgdTraining):
 
     def after_period(self) -> None:
         self.logits.begin(None, self.logits.fraction, False)
-        self.between_periods()
         if self.options["report_every"]:
             self.accuracy = self.score(self.held) if self.options["periods"] - self.period < 5 else self.accuracy
         elif self.done or self._curve.is_due(self.step):

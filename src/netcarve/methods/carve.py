@@ -33,6 +33,7 @@ SUPERNET_SHARE, SEARCH_SHARE = 0.1, 0.03  # of the budget
 DRAWS, PATHS, CLIMB = 1500, 24, 250
 MUTATION = (0.5, 0.25)  # one round of draws far from the centre, and one near the best of those
 FEWEST, MOST = 7, 200  # candidates scored
+SLOPE = 0.6  # how much of a difference in worth showed in the logarithm of the error, over 20 networks
 TRUST = 0.5  # how much of a lead in the supernet's loss lasts to the end
 
 
@@ -46,8 +47,10 @@ def shortlist(centre: Architecture, promise: Promise, seed: int) -> list[Archite
         promises |= {new: promise(new) for new in dict.fromkeys(drawn) if new not in promises}
         best = [architecture for architecture in ranked(promises)[:PATHS] if promises[architecture] > -math.inf]
     space, rungs = ElasticSpace(promise.task, promise.limits), list[Architecture]()
-    for times in fronts.RUNGS:
-        rungs += _cheaper(rungs[-1] if rungs else centre, space.expense(centre) / times, options, promise, dice)
+    least = space.expense({label: values[-1 if label == "stem.stride" else 0] for label, values in options.items()})
+    for times in fronts.RUNGS:  # counted from the least, since no network is free
+        most = least + (space.expense(centre) - least) / times
+        rungs += _cheaper(rungs[-1] if rungs else centre, most, options, promise, dice)
     return list(dict.fromkeys([centre, *best[:2], *rungs, *best[2:]]))
 
 
@@ -109,7 +112,7 @@ class Carve(TrainOne):
         context, recipe, step = self.context, self.context.recipe, self.training.step
         each = cost_in_pictures(len(context.train), len(context.validation))
         affordable = min(MOST, max(FEWEST, round(SEARCH_SHARE * recipe.steps * recipe.batch_size / each)))
-        cheap = [path for path in self.paths if 2 * self.space.expense(path) <= self.space.expense(self.paths[0])]
+        cheap = [path for path in self.paths[:6] if self.space.expense(path) < 0.8 * self.space.expense(self.paths[0])]
         floor = min(self.promise(path) for path in self.paths if path not in cheap)
         heaviest = max(elastic.activations(self.task.layout(path)) for path in self.paths)
 
@@ -154,7 +157,9 @@ class Carve(TrainOne):
     def findings(self) -> dict[str, Any]:
         entries = map(self._entry, self.scores)
         return {
-            "front": fronts.front(entries, self.space, self.architecture, lambda one: math.exp(-(one["score"] or 0)))
+            "front": fronts.front(
+                entries, self.space, self.architecture, lambda one: math.exp(-SLOPE * (one["score"] or 0))
+            )
         }
 
     def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:

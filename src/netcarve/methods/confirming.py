@@ -14,7 +14,10 @@ _SURELY, _MOST = 3, 10  # networks measured
 
 
 def confirmed(context: Context, space: Space, picks: Iterable[Values]) -> Architecture:
-    """The first of `picks` that is really within the limit on latency, or else the space's typical network."""
+    """The first of `picks` that is really within the limit on latency.
+
+    Failing that, it is the space's typical network, which measured within the limit when the run was planned.
+    """
     if not (timer := context.timer):
         return space.settle(next(iter(picks)))
     bound, fallback = WITHIN * (space.limits.latency_ms or 0), space.typical()

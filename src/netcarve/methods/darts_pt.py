@@ -1,5 +1,6 @@
 """DARTS-PT (Wang et al., 2021): the pick goes by what the supernet would miss most, not by the size of its logits."""
 
+import logging
 import math
 import random
 from typing import Any, ClassVar, cast
@@ -15,6 +16,8 @@ from netcarve.methods.relaxation import Logits
 from netcarve.methods.scoring import SCORED, batches, glanced
 from netcarve.models.space import Space, Values
 
+log = logging.getLogger(__name__)
+_BY = 0.8  # of the time for deciding, all are due: a decision takes time too
 _FEWEST = 32  # pictures that judge a removal
 
 
@@ -66,16 +69,18 @@ class DartsPt(Darts):
         labels = list(self.masked.sizes)
         labels = random.Random(self.context.seed).sample(labels, len(labels))
         self._order = sorted(labels, key=lambda label: bool(self.masked.decisions[label].inputs))
-        stage.between_periods = self._catch_up
+        stage.before_period = self._catch_up
         return stage
 
     def _catch_up(self) -> None:
         left = 1 - self.stage.context.clock.fraction(self.stage.step)
-        self._decide_until(math.floor(len(self._order) * (1 - left / max(self.options["deciding"], 1e-9))))
+        self._decide_until(math.floor(len(self._order) * (1 - left / max(self.options["deciding"], 1e-9)) / _BY))
 
     def _decide_until(self, count: int) -> None:
-        masked = self.masked
+        masked, clock = self.masked, self.stage.context.clock
         for label in self._order[len(masked.decided) : max(count, 0)]:
+            if clock.timed and clock.fraction(0) >= 1:
+                return
             decision, mask = masked.decisions[label], [1.0] * masked.sizes[label]
             if decision.inputs:  # drop the input that is missed least, until few enough are left
                 while sum(mask) > (decision.chosen or math.ceil(len(mask) / 2)):
@@ -87,6 +92,7 @@ class DartsPt(Darts):
                 mask = [float(place == missed) for place in range(len(mask))]
             masked.masks[label] = mask
             masked.decided.append(label)
+            self.context.supervisor.pause()
 
     def _without(self, label: str, mask: list[float], place: int) -> tuple[float, float]:
         """Validation accuracy, with ties broken by the loss. All such scoring costs about a fifth of the training."""
@@ -102,4 +108,10 @@ class DartsPt(Darts):
 
     def _pick(self) -> Pick:
         self._decide_until(len(self._order))
+        if left := len(self._order) - len(self.masked.decided):
+            log.warning(
+                "Time ran out, so %d of %d choices go by their logits, as in DARTS. Give more --time.",
+                left,
+                len(self._order),
+            )
         return super()._pick()

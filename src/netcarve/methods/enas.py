@@ -46,8 +46,8 @@ class Controller(nn.Module):
 
 
 class Enas(SinglePath):
-    default_space = "darts"
-    defaults: ClassVar[Values] = {"evaluations": 20, "arch_every": 10, "arch_samples": 20, "arch_rate": 3.5e-4}
+    default_space, most_evaluations = "darts", 20
+    defaults: ClassVar[Values] = {"arch_every": 10, "arch_samples": 20, "arch_rate": 3.5e-4}
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
         super().__init__(space, context, options)

@@ -15,7 +15,7 @@ from netcarve.models.elastic import Layer, shrunk, stages
 from netcarve.models.scaling import Limits, Task
 
 _LANES = {"avx512": 16, "avx2": 8, "portable": 4}
-_LAYERS_PER_STAGE = 2.5
+_LAYERS_PER_STAGE, _AMPLE_STEM = 2.5, 24
 _LEAST_SHARE = 50  # a resolution counts as having one part in this many of the MACs more, so that none has zero
 
 
@@ -49,7 +49,8 @@ def _native_seconds(layer: Layer, lanes: int) -> float:
 def capacity(architecture: Mapping[str, Any], layers: Sequence[Layer]) -> float:
     """Minus the logarithm of the error to expect after equal steps, up to a constant.
 
-    More arithmetic helps, and helps most when no layer and no resolution is starved of it.
+    More arithmetic helps, and helps most when no layer and no resolution is starved of it. What a narrow stem
+    loses, no later layer gets back.
     """
     macs, names = sum(layer.macs for layer in layers), stages(architecture)
     by_layer = [layer.macs for layer in layers if layer.kind not in ("depthwise", "linear")]
@@ -58,7 +59,9 @@ def capacity(architecture: Mapping[str, Any], layers: Sequence[Layer]) -> float:
     depth = sum(layer.kind in ("stem", "dense", "depthwise") for layer in layers)
     blocks = [architecture[f"{name}.block"] for name in names for _ in range(architecture[f"{name}.depth"])]
     return (
-        0.2 * math.log(macs)
+        0.14 * math.log(macs)
+        + 0.06 * math.log(sum(layer.weights for layer in layers))
+        + 0.15 * math.log(min(architecture["stem.width"], _AMPLE_STEM))
         + 0.25 * _evenness(by_layer)
         + 0.15 * _evenness(by_size)
         - 0.2 * abs(math.log(depth / (_LAYERS_PER_STAGE * len(names))))

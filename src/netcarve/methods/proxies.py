@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from netcarve.engine.nested import map_tensors
 from netcarve.outputs import class_scores
 
 # NASWOT was defined for ReLU. Its smooth relatives bend at the same place.
@@ -27,14 +28,15 @@ _GATES = {
 
 
 class _Codes(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, pictures: int) -> None:
         super().__init__()
+        self.pictures = pictures
         self.agreements: list[tuple[Any, Tensor]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if function not in _GATES:
+        if function not in _GATES or args[0].ndim == 0 or len(args[0]) % self.pictures:
             return function(*args, **(kwargs or {}))
-        signs = (args[0].detach() > 0).flatten(1).float().mul_(2).sub_(1)
+        signs = (args[0].detach() > 0).reshape(self.pictures, -1).float().mul_(2).sub_(1)
         output = function(*args, **(kwargs or {}))
         self.agreements.append((output.grad_fn, ((signs @ signs.T).cpu().double() + signs.shape[1]) / 2))
         return output
@@ -51,12 +53,16 @@ def _reaching(output: Tensor) -> set[Any]:
 
 def naswot(network: nn.Module, x: Tensor) -> float:
     """Mellor et al., 2021: the log-determinant of how many activations each two pictures leave in the same state."""
-    with torch.enable_grad(), _Codes() as codes:
+    with torch.enable_grad(), _Codes(len(x)) as codes:
         output = class_scores(network.train()(x.clone().requires_grad_().clone()))
     live = _reaching(output)
     kernel = sum((part for node, part in codes.agreements if node in live), torch.zeros(len(x), len(x)).double())
     is_singular = torch.linalg.matrix_rank(kernel, hermitian=True) < len(x)
     return -torch.inf if is_singular else float(torch.linalg.slogdet(kernel)[1])
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() else x
 
 
 def synflow(network: nn.Module, x: Tensor) -> float:
@@ -69,6 +75,8 @@ def synflow(network: nn.Module, x: Tensor) -> float:
         for parameter in network.parameters():
             parameter.detach().abs_()
         for layer in network.modules():
+            if next(layer.parameters(recurse=False), None) is not None:  # the network may cast to float32 itself
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: map_tensors(_widened, inputs)))
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 hooks.enter_context(layer.register_forward_hook(lambda _, inputs, __: inputs[0].clone()))
         total = class_scores(network(torch.ones(1, *x.shape[1:], dtype=torch.float64))).sum()

@@ -15,7 +15,7 @@ from netcarve.methods.several_paths import SeveralPaths
 from netcarve.methods.training import loss_for
 from netcarve.models.space import Values
 from netcarve.outputs import class_scores
-from netcarve.space import Architecture
+from netcarve.space import Architecture, LayerChoice, Zero
 from netcarve.space.layers import Elastic
 from netcarve.space.paths import live_modules, select
 
@@ -37,12 +37,18 @@ class Sandwich(SeveralPaths):
 
     @functools.cached_property
     def _ends(self) -> list[Architecture]:
-        """The paths with the most and the fewest weights, as changing one choice at a time finds them."""
-        ends = []
+        """The uncut paths with the most and the fewest weights, as changing one choice at a time finds them."""
+        ends, layers = [], ((label, c) for label, c in self._found if isinstance(c, LayerChoice))
+        absent = {
+            (label, v) for label, c in layers for v, layer in zip(c.values, c.candidates) if isinstance(layer, Zero)
+        }
         for best in (max, min):
             path = self.space.heaviest_pick()
             for label, values in [*self.choices.items()] * 2:
-                path = best([path, *(path | {label: value} for value in values[:16])], key=self._weights_on)
+                path = best(
+                    [path, *(path | {label: value} for value in values[:16] if (label, value) not in absent)],
+                    key=self._weights_on,
+                )
             ends.append(path)
         return ends
 

@@ -22,7 +22,7 @@ from netcarve.space import Architecture, activate, choices
 from netcarve.space.paths import labelled, select
 
 _TRAINING_SHARE = 0.8  # of the method's budget
-_FEWEST, _MOST = 12, 1050  # candidates scored
+_FEWEST = 12  # candidates scored
 _FINALISTS, _LAPS, _CHEAP = 10, 8, 5
 _CACHE = 512_000_000  # bytes of shared activations, at most
 
@@ -52,7 +52,7 @@ class SinglePath(Method):
     so it may hold only tensors and plain values.
     """
 
-    default_space = "shufflenet"
+    default_space, most_evaluations = "shufflenet", 1050
     defaults: ClassVar[Values] = {**Method.defaults, "evaluations": 0, "recipe": "netcarve"}
     searcher: type[Searcher] | None = Generations
 
@@ -135,7 +135,7 @@ class SinglePath(Method):
         context = self.context
         each = scoring.cost_in_pictures(len(context.train), len(context.validation)) / 4
         return self.options["evaluations"] or min(
-            _MOST, max(_FEWEST, round(self.step * context.recipe.batch_size / 4 / each))
+            self.most_evaluations, max(_FEWEST, round(self.step * context.recipe.batch_size / 4 / each))
         )
 
     def _race(self, finalists: int) -> Race:
@@ -156,7 +156,7 @@ class SinglePath(Method):
 
         def enough() -> bool:
             if context.clock.timed and not self.options["evaluations"]:
-                return len(self._laps) >= (2 if context.clock.fraction(0) >= 1 else _MOST)
+                return len(self._laps) >= (2 if context.clock.fraction(0) >= 1 else self.most_evaluations)
             return len(self._laps) >= evaluations
 
         context.supervisor.emit("phase", phase=self.phase)

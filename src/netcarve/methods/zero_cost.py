@@ -57,7 +57,7 @@ class ZeroCost(Method):
         """No two alike, or NASWOT's matrix would be singular."""
         some = self.context.train.some(4 * _PICTURES)
         places = np.unique(some.split.pixels().reshape(len(some), -1), axis=0, return_index=True)[1]
-        count = min(_PICTURES, max(2, self.context.stage_memory[0].micro_batch // 2))
+        count = min(_PICTURES, max(2, self.context.stage_memory[0].micro_batch))
         return some.plain(np.sort(places)[:count])[0]
 
     def run(self) -> Values:

@@ -9,6 +9,7 @@ from torch import nn
 
 from netcarve.errors import InputError
 from netcarve.models import elastic, scaling
+from netcarve.models.predictor import Predictor
 from netcarve.models.scaling import Limits, Task
 from netcarve.space import Architecture, Cost
 from netcarve.space.blocks import Block, traced
@@ -69,8 +70,11 @@ class Space:
     def latency(self, architecture: Values) -> float:
         """As predicted, in milliseconds. Zero without a limit on it."""
         if self.limits.predictor and (key := Architecture(architecture)) not in self._latencies:
-            self._latencies[key] = self.limits.predictor(self.blocks(key))
+            self._latencies[key] = self._predicted(self.limits.predictor, key)
         return self._latencies[key] if self.limits.predictor else 0.0
+
+    def _predicted(self, predictor: Predictor, architecture: Architecture) -> float:
+        return predictor(self.blocks(architecture))
 
     def found_slower(self, architecture: Values, latency_ms: float) -> None:
         """Lets a measurement replace the prediction."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.models.predictor import Predictor
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, Cost, extract
 from netcarve.space.paths import check, labelled
@@ -55,6 +56,14 @@ class TabulatedSpace(Space):
                 self._tables[size] = _additions(self._build(**size), self.task.input_shape)
         base, added = self._tables[size]
         return Cost(*map(sum, zip(base, *(added[label, architecture[label]] for label in self.labels))))
+
+    def _predicted(self, predictor: Predictor, architecture: Architecture) -> float:
+        """Likewise, so that a whole table can be told from a few traces."""
+        base = architecture | self._all(self.operations[0])
+        changes = [base | {label: architecture[label]} for label in self.labels if architecture[label] != base[label]]
+        if len(changes) <= 1:
+            return super()._predicted(predictor, architecture)
+        return self.latency(base) + sum(self.latency(changed) - self.latency(base) for changed in changes)
 
     def settle(self, pick: Values) -> Architecture:
         return self.canonical(pick) | self._size_of(self.options)
