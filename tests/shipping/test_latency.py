@@ -110,7 +110,8 @@ def test_another_devices_table_limits_a_search_that_resumes_without_it(shapes_np
         return netcarve.resume("again", progress=False)
 
     assert weights(broken_up(25, go)[0].path) == weights(run.path)
-    cheapest = netcarve.export_run(run.path.rename("moved"), pick=run.front[0]["id"], epochs=1, progress=False)
+    moved = run.path.rename("moved")
+    cheapest, _ = broken_up(25, netcarve.export_run, moved, pick=run.front[0]["id"], epochs=1, progress=False)
     assert truth(cheapest) == pytest.approx(latencies[0], rel=0.1)
 
 
