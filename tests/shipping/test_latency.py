@@ -146,11 +146,20 @@ def here(stored, monkeypatch, tmp_path):
 
 def test_the_winner_is_measured_and_under_epochs_its_first_measurement_stands(shapes_npz, quick, here):
     arguments = quick | {"max_macs": None, "max_latency": 0.3, "epochs": 3}
-    here["surprise"] = lambda blocks: 1.5 + 0.6 * any(block.kind == "sum" for block in blocks[3:])  # shortcuts are slow
+    favourite = []
+
+    def surprise(blocks):
+        """All are slower than the table says, and the search's favourite much more so."""
+        if not favourite and list(Path().rglob("supernet.pt")):
+            favourite.append(blocks)
+        return 4 if blocks in favourite else 1.5
+
+    here["surprise"] = surprise
     run = netcarve.search(shapes_npz, **arguments)
     events = [json.loads(line) for line in (run.path / "events.jsonl").read_text().splitlines()]
-    assert not next(event for event in events if event["event"] == "confirmed")["within"]
-    assert truth(run) * here["surprise"](traced(run.model, (1, 12, 12))) <= 0.3
+    first, *_, last = (event for event in events if event["event"] == "confirmed")
+    assert not first["within"] and last["within"] and 1.5 * truth(run) <= 0.3
+    assert first["architecture"] != last["architecture"] == dict(run.architecture)
     here["surprise"] = lambda blocks: 0.5
     assert weights(netcarve.search(shapes_npz, **arguments).path) == weights(run.path) and here["profiles"] == 1
 
