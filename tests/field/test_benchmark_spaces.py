@@ -61,7 +61,9 @@ def test_a_cell_adds_each_edge_of_its_source():
 
 def test_a_narrow_supernet_picks_a_network_that_trains_at_its_own_size(shapes_npz):
     options = {"channels": 4, "search_channels": 2, "evaluations": 6}
-    run = netcarve.search(shapes_npz, space="macro", options=options, epochs=2, max_macs="300k", progress=False)
+    run = netcarve.search(
+        shapes_npz, space="macro", method="spos", options=options, epochs=2, max_macs="300k", progress=False
+    )
     assert run.architecture["channels"] == 4 and count_by_hooks(run.model, (1, 12, 12)) == (run.params, run.macs)
     with pytest.raises(InputError, match="No network of the macro space fits"):
         netcarve.search(shapes_npz, space="macro", epochs=1, max_macs="1k", progress=False)

@@ -258,7 +258,7 @@ def _parts(arch: Any, method: Any, space: Any, searcher: Any) -> tuple[str, str,
     if arch is not None:
         return "train", space or ElasticSpace.name, None
     suited = space_called(space or ElasticSpace.name).method
-    suited = "spos" if searcher and suited != DEFAULT else suited
+    suited = "spos" if searcher and suited in METHODS and not METHODS[suited].searcher else suited
     method = suited if method is None else _named(method, (DEFAULT, TRANSFER, *METHODS), "method", "Method")
     own = ElasticSpace.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
     return method, space or own, searcher

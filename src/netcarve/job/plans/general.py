@@ -46,7 +46,7 @@ class GeneralPlanner(Planner):
         if request.method == DEFAULT:
             raise InputError(
                 f"The method {DEFAULT} predicts speed and capacity from the layers of the elastic space, so it "
-                f"searches no other. Give --method: {', '.join(METHODS)}."
+                f"searches no other. Leave --method out, or give one of {', '.join(METHODS)}."
             )
         self.method: type[Method] | None = (
             None if request.method == "train" else request.part("method", METHODS, SinglePath)
