@@ -1,4 +1,4 @@
-"""netcarve finds, trains and exports the best image network for your data and your size limit."""
+"""netcarve finds, trains and exports the best image network for your data and your latency or size limit."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

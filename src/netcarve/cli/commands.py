@@ -38,7 +38,7 @@ def _start(
 def netcarve(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Find, train and export the best image network for your data and your size limit.
+    """Find, train and export the best image network for your data and your latency or size limit.
 
     Try: netcarve search demo
     """
