@@ -33,7 +33,7 @@ SUPERNET_SHARE, SEARCH_SHARE = 0.1, 0.03  # of the budget
 DRAWS, PATHS, CLIMB = 1500, 24, 250
 MUTATION = (0.5, 0.25)  # one round of draws far from the centre, and one near the best of those
 FEWEST, MOST = 7, 200  # candidates scored
-SLOPE = 0.6  # how much of a difference in worth showed in the logarithm of the error, over 20 networks
+SLOPE = 0.6  # how much of a difference in worth showed in the logarithm of the error, over 19 networks
 TRUST = 0.5  # how much of a lead in the supernet's loss lasts to the end
 
 
