@@ -20,11 +20,11 @@ import sys
 from pathlib import Path
 import numpy as np
 from PIL import Image
-from netcarve.data.dataset import Wanted
+from netcarve.data.dataset import ReadOptions
 from netcarve.data.sources import read_source
 
 data, folder, most, seed, tuning = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
-parts = read_source(data, Wanted(choose=lambda glance: (3, *[min(224, max(glance.sizes["median"]))] * 2))).parts
+parts = read_source(data, ReadOptions(choose=lambda glance: (3, *[min(224, max(glance.sizes["median"]))] * 2))).parts
 train, random = parts["train"], np.random.default_rng(seed)
 for label, name in enumerate(train.names):
     rows = random.permutation(np.flatnonzero(train.labels == label))

@@ -28,13 +28,13 @@ for index in range(int(sys.argv[2])):
 """
 LOAD = """
 import sys, time
-from netcarve.data.dataset import Wanted, fingerprint
+from netcarve.data.dataset import ReadOptions, fingerprint
 from netcarve.data.splits import make_splits
 from netcarve.job import resources
 from netcarve.units import parse_bytes
 
 runtime, start = resources.choose_runtime("cpu", False), time.perf_counter()
-source = resources.load(sys.argv[1], Wanted((96, 96)), runtime, parse_bytes(sys.argv[2], ""))
+source = resources.load(sys.argv[1], ReadOptions((96, 96)), runtime, parse_bytes(sys.argv[2], ""))
 make_splits(source, 0).statistics(), fingerprint(source)
 print(time.perf_counter() - start)
 """

@@ -40,10 +40,10 @@ def netcarve_steps(args, mark):
     from netcarve.engine import MemoryPlan, host
     from netcarve.job.budget import Budget, Stopwatch
     from netcarve.job.resources import choose_runtime
-    from netcarve.methods.bilevel import Bilevel
     from netcarve.methods.context import Context, Recipe
-    from netcarve.methods.pdarts import PDarts
-    from netcarve.methods.relaxation import Logits
+    from netcarve.methods.darts.bilevel import Bilevel
+    from netcarve.methods.darts.pdarts import PDarts
+    from netcarve.methods.darts.relaxation import Logits
     from netcarve.methods.sgd import SgdTraining
 
     random, count, steps = np.random.default_rng(0), 4 * args.batch, args.steps + 1
@@ -104,7 +104,7 @@ def arithmetic(args):
     """The rate of a large matrix product, and each network's MACs for one picture."""
     import torch
 
-    from netcarve.methods.relaxation import Logits
+    from netcarve.methods.darts.relaxation import Logits
 
     matrix, times, macs = torch.randn(2048, 2048, device=args.device), [], {}
     for _ in range(10):

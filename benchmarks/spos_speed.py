@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from netcarve.compat import nni as ours
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Wanted
+from netcarve.data.dataset import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, host
@@ -159,7 +159,7 @@ def main():
     for flag, default in {"macs": 20e6, "rounds": 3, "steps": 500, "evaluations": 120}.items():
         parser.add_argument(f"--{flag}", type=type(default), default=default)
     args = parser.parse_args()
-    data, runtime = make_splits(read_source(args.data, Wanted()), 0), resources.choose_runtime("cpu", False)
+    data, runtime = make_splits(read_source(args.data, ReadOptions()), 0), resources.choose_runtime("cpu", False)
     space = ShuffleNetSpace(Task(data.shape, len(data.classes)), Limits(int(args.macs)))
     trained, unseen = data.train.take(slice(5000, None)), data.train.take(slice(5000))
     loaders = {

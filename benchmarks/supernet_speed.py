@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Split, Wanted
+from netcarve.data.dataset import ReadOptions, Split
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, devices, host
@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    data, runtime = make_splits(read_source(args.data, Wanted()), 0), resources.choose_runtime(args.device, False)
+    data, runtime = make_splits(read_source(args.data, ReadOptions()), 0), resources.choose_runtime(args.device, False)
     task, limits, device = (
         scaling.Task(data.shape, len(data.classes)),
         scaling.Limits(int(args.macs)),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netcarve.data.dataset import Wanted
+from netcarve.data.dataset import ReadOptions
 from netcarve.data.known import DEMO
 from netcarve.data.sources import read_source
 
@@ -22,7 +22,7 @@ PER_CLASS = {"train": 400, "test": 100}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", type=Path, default="/usr/share/datasets/fashion-mnist")
-    parts = read_source(parser.parse_args().source, Wanted()).parts
+    parts = read_source(parser.parse_args().source, ReadOptions()).parts
     arrays = {"classes": np.array(CLASSES)}
     for split, count in PER_CLASS.items():
         part = parts[split]

@@ -14,7 +14,7 @@ from netcarve import InputError
 from netcarve.data import pictures
 from netcarve.data.augmentation import Augmentation, survives_mirroring
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Part, Source, Split, Wanted
+from netcarve.data.dataset import Part, ReadOptions, Source, Split
 from netcarve.data.decoding import Item
 from netcarve.data.known import DEMO
 from netcarve.data.sources import read_source
@@ -22,7 +22,7 @@ from netcarve.data.splits import make_splits
 
 
 def read(path, **wanted):
-    return read_source(path, Wanted(**wanted, threads=2))
+    return read_source(path, ReadOptions(**wanted, threads=2))
 
 
 def holds(part, images, names):

@@ -25,7 +25,7 @@ from support import shapes, write_cifar_python, write_folders
 
 from netcarve import InputError
 from netcarve.data import archives, cache, known
-from netcarve.data.dataset import Wanted
+from netcarve.data.dataset import ReadOptions
 from netcarve.data.sources import read_source
 
 IMAGES, LABELS = shapes(9, (5, 7), 3)
@@ -33,7 +33,7 @@ NAMES = np.array(["car", "train", "zèbre"])
 
 
 def read(data, **wanted):
-    return read_source(data, Wanted(**wanted, threads=2))
+    return read_source(data, ReadOptions(**wanted, threads=2))
 
 
 def content(source):

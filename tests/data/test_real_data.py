@@ -19,7 +19,7 @@ import netcarve
 from netcarve.data import dataset, pictures
 from netcarve.data.augmentation import Augmentation, survives_mirroring
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Part, Source, Wanted, fingerprint
+from netcarve.data.dataset import Part, ReadOptions, Source, fingerprint
 from netcarve.data.decoding import Item
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
@@ -30,7 +30,7 @@ from netcarve.job.inspection import inspect
 
 
 def read(data, **wanted):
-    return read_source(data, Wanted(**wanted, threads=2))
+    return read_source(data, ReadOptions(**wanted, threads=2))
 
 
 def test_the_cache_decodes_only_what_has_changed(monkeypatch):
@@ -75,12 +75,12 @@ def test_a_run_on_more_data_than_memory_stays_within_it():
 import psutil, torch
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Wanted
+from netcarve.data.dataset import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 peak = lambda: int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024
 before = peak()
-train = make_splits(read_source(".", Wanted(max_bytes=10**8)), 0).train
+train = make_splits(read_source(".", ReadOptions(max_bytes=10**8)), 0).train
 for _ in Feed(train, torch.device("cpu"), [0] * 3, [1] * 3, True).in_order(16):
     pass
 print(peak() - before)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import netcarve
 from netcarve.engine import Events, create_supervised_trainer, plan_memory
 from netcarve.job.supervisor import RunSupervisor
-from netcarve.methods.muon import Muon, orthogonalise
+from netcarve.training.muon import Muon, orthogonalise
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 

@@ -25,10 +25,10 @@ from netcarve.engine import (
 )
 from netcarve.engine.runtime import Runtime
 from netcarve.job.budget import Budget, Stopwatch
-from netcarve.methods.bilevel import Bilevel
 from netcarve.methods.context import Context, Recipe
-from netcarve.methods.darts import Darts
-from netcarve.methods.relaxation import Logits
+from netcarve.methods.darts.bilevel import Bilevel
+from netcarve.methods.darts.method import Darts
+from netcarve.methods.darts.relaxation import Logits
 from netcarve.methods.training import Training
 from netcarve.models import darts_supernet, elastic, scaling
 from netcarve.schedules import cosine_decay

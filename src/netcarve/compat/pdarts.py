@@ -9,7 +9,7 @@ from typing import Any
 
 from netcarve.errors import InputError
 from netcarve.job.request import Request, make_request
-from netcarve.methods.pdarts import PDarts
+from netcarve.methods.darts.pdarts import PDarts
 
 _STAGES = 3
 _FOLDERS = {10: ("cifar-10-batches-py", "cifar-10-batches-bin"), 100: ("cifar-100-python", "cifar-100-binary")}

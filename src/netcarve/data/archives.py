@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from netcarve.data import cache
-from netcarve.data.dataset import Wanted, listing
+from netcarve.data.dataset import ReadOptions, listing
 from netcarve.errors import InputError
 from netcarve.files import storing
 from netcarve.units import format_bytes
@@ -71,7 +71,7 @@ def _require_modest(path: Path, size: int, count: int) -> None:
         )
 
 
-def _unpack(path: Path, target: Path, wanted: Wanted) -> list[str]:
+def _unpack(path: Path, target: Path, wanted: ReadOptions) -> list[str]:
     """Gives the names that it passed over."""
     size, passed_over = 0, []
     with path.open("rb") as file:
@@ -90,7 +90,7 @@ def _unpack(path: Path, target: Path, wanted: Wanted) -> list[str]:
     return passed_over
 
 
-def unpacked(path: Path, wanted: Wanted) -> tuple[Path, list[str]]:
+def unpacked(path: Path, wanted: ReadOptions) -> tuple[Path, list[str]]:
     """The folder that has the archive's files, and warnings."""
     with cache.entry("archive", str(path)) as folder:
         target, note, stamp = folder / "files", folder / "unpacked", ascii(cache.stamp(path))

@@ -12,7 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netcarve.data import pictures, stores
-from netcarve.data.dataset import SPLIT_NAMES, Glance, Part, Shape, Source, Wanted, listing, natural_order, some_of
+from netcarve.data.dataset import (
+    SPLIT_NAMES,
+    DataPreview,
+    Part,
+    ReadOptions,
+    Shape,
+    Source,
+    listing,
+    natural_order,
+    some_of,
+)
 from netcarve.data.pickles import text
 from netcarve.data.stores import Mapped, Store
 from netcarve.errors import InputError
@@ -36,7 +46,7 @@ _PICKLED = (
 )
 
 
-def read_npz(path: Path, wanted: Wanted) -> Source:
+def read_npz(path: Path, wanted: ReadOptions) -> Source:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {_key(info.filename): info for info in archive.infolist()}
@@ -61,7 +71,7 @@ def npy_files(paths: Sequence[Path]) -> list[Path]:
     return [path for path in paths if path.suffix.lower() == ".npy"]
 
 
-def read_npy(beside: Sequence[Path], wanted: Wanted, given: Path | None = None) -> Source:
+def read_npy(beside: Sequence[Path], wanted: ReadOptions, given: Path | None = None) -> Source:
     """Files named as the arrays of an .npz file are, after any start that they share, as in cats_x.npy."""
     files = npy_files(beside)
     keys = {
@@ -90,7 +100,9 @@ def _mapped(path: Path) -> Store:
         raise InputError(f"{path} {cause}") from error
 
 
-def _paired(layout: str, arrays: dict[str, Any], held: list[str], wanted: Wanted, origin: Path, advice: str) -> Source:
+def _paired(
+    layout: str, arrays: dict[str, Any], held: list[str], wanted: ReadOptions, origin: Path, advice: str
+) -> Source:
     found: dict[str, dict[int, Any]] = {}
     for key in arrays.keys() & _KEYS.keys():
         split, role = _KEYS[key]
@@ -121,7 +133,7 @@ def to_source(
     layout: str,
     pairs: Mapping[str, tuple[Store, np.ndarray]],
     names: Sequence[str] | None,
-    wanted: Wanted,
+    wanted: ReadOptions,
     origin: object,
     any_range: bool = False,
 ) -> Source:
@@ -146,8 +158,8 @@ def to_source(
 
     given, (_, height, width, channels) = pairs[first][0], channels_last(pairs[first][0][:1]).shape
     wanted.require_few(classes := len(np.unique(codes[first][0])))
-    some = given[some_of(len(given), Glance.SAMPLE)]
-    glance = Glance.of(
+    some = given[some_of(len(given), DataPreview.SAMPLE)]
+    glance = DataPreview.of(
         np.array([[channels, height, width]]), classes, lambda side: converted(first, some, (3, side, side)), len(given)
     )
     shape, parts = wanted.shape_for(glance), {}

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from netcarve.data.arrays import to_source
-from netcarve.data.dataset import Source, Wanted
+from netcarve.data.dataset import ReadOptions, Source
 from netcarve.data.pickles import read_table, text
 from netcarve.errors import InputError
 
@@ -19,7 +19,7 @@ def is_cifar(path: Path) -> bool:
     return bool(_FILE.fullmatch(path.name)) and path.is_file()
 
 
-def read_cifar(files: list[Path], wanted: Wanted) -> Source:
+def read_cifar(files: list[Path], wanted: ReadOptions) -> Source:
     binary = [path for path in files if path.suffix]
     files = binary or files
     folder, hundred = files[0].parent, files[0].stem in ("train", "test")

@@ -63,7 +63,7 @@ def some_of(total: int, count: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Glance:
+class DataPreview:
     """What is known of the training pictures before they are decoded."""
 
     SAMPLE: ClassVar = 24
@@ -74,10 +74,10 @@ class Glance:
     sample: Callable[[int], np.ndarray]  # a few of them, as RGB squares of a side
 
     @staticmethod
-    def of(shapes: np.ndarray, classes: int, sample: Callable[[int], np.ndarray], count: int = 0) -> "Glance":
+    def of(shapes: np.ndarray, classes: int, sample: Callable[[int], np.ndarray], count: int = 0) -> "DataPreview":
         ordered = np.sort(shapes[:, 1:], 0)[[0, (len(shapes) - 1) // 2, -1]].tolist()
         sizes = dict(zip(("smallest", "median", "largest"), ordered))
-        return Glance(count or len(shapes), classes, int(shapes[:, 0].max()), sizes, sample)
+        return DataPreview(count or len(shapes), classes, int(shapes[:, 0].max()), sizes, sample)
 
     def shrunk(self, area: float) -> tuple[int, int]:
         """The median size, or its proportions within an area."""
@@ -93,7 +93,7 @@ class Glance:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ReadOptions:
     """What a reader should deliver. None leaves it to the training pictures."""
 
     size: tuple[int, int] | None = None
@@ -102,10 +102,10 @@ class Wanted:
     group: str | None = None  # a column to read, if there is one of this name
     max_bytes: int | None = None
     threads: int = 1
-    choose: Callable[[Glance], Shape] | None = None  # in place of size and channels. It may refuse the data.
+    choose: Callable[[DataPreview], Shape] | None = None  # in place of size and channels. It may refuse the data.
     progress: Progress = lambda doing, fraction: None
 
-    def shape_for(self, glance: Glance) -> Shape:
+    def shape_for(self, glance: DataPreview) -> Shape:
         if self.choose:
             return self.choose(glance)
         return self.channels or glance.channels, *(self.size or glance.usual_size)
@@ -153,7 +153,7 @@ class Source:
     layout: str
     parts: dict[str, Part]  # data without splits is all "train"
     warnings: list[str] = field(default_factory=list)
-    sizes: dict[str, list[int]] = field(default_factory=dict)  # as in `Glance`
+    sizes: dict[str, list[int]] = field(default_factory=dict)  # as in `DataPreview`
     skipped: list[str] = field(default_factory=list)  # each unreadable picture, with the cause
 
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from netcarve.data import cache, pictures, stores
-from netcarve.data.dataset import Glance, Part, Source, Wanted, natural_order, some_of
+from netcarve.data.dataset import DataPreview, Part, ReadOptions, Source, natural_order, some_of
 from netcarve.data.stores import Mapped
 from netcarve.errors import InputError
 from netcarve.files import atomic
@@ -124,7 +124,7 @@ def decode(
     layout: str,
     origin: Path,
     found: Mapping[str, Sequence[Item]],
-    wanted: Wanted,
+    wanted: ReadOptions,
     warnings: list[str],
     classes: Sequence[str] = (),
 ) -> Source:
@@ -150,11 +150,11 @@ def decode(
             raise InputError(f"No picture can be read: {survey.failed[0]}. Convert them to JPEG or PNG.")
 
         def sample(side: int) -> np.ndarray:
-            some = [found[first][index] for index in some_of(len(found[first]), Glance.SAMPLE)]
+            some = [found[first][index] for index in some_of(len(found[first]), DataPreview.SAMPLE)]
             made = in_parallel(lambda i: pictures.read(some[i], (3, side, side)), len(some), 1, wanted.threads)
             return np.array([pixels for pixels in made if not isinstance(pixels, str)])
 
-        shape = wanted.shape_for(glance := Glance.of(shapes, count, sample))
+        shape = wanted.shape_for(glance := DataPreview.of(shapes, count, sample))
         in_memory = wanted.has_room(sum(map(len, found.values())) * math.prod(shape))
         parts, problems = {}, list[str]()
         for split, items in found.items():

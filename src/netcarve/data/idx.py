@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from netcarve.data.arrays import to_source
-from netcarve.data.dataset import Source, Wanted, split_in
+from netcarve.data.dataset import ReadOptions, Source, split_in
 from netcarve.errors import InputError
 
 _IDX_IMAGES = re.compile(r"(.*?)images([-._]?idx)\d(.*)", re.IGNORECASE)
@@ -21,7 +21,7 @@ def is_idx(path: Path) -> bool:
     return bool(_IDX_IMAGES.fullmatch(path.name)) and path.is_file()
 
 
-def read_idx(files: list[Path], wanted: Wanted) -> Source:
+def read_idx(files: list[Path], wanted: ReadOptions) -> Source:
     found: dict[str, Path] = {}
     for path in files:
         split = split_in(path.name) or "train"
@@ -42,7 +42,7 @@ def _labels_of(images: Path) -> Path:
     raise InputError(f"{images} has no labels. Put {_stem(images)}labels-idx1-ubyte beside it.")
 
 
-def _idx(path: Path, wanted: Wanted) -> np.ndarray:
+def _idx(path: Path, wanted: ReadOptions) -> np.ndarray:
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw

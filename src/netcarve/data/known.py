@@ -10,7 +10,7 @@ from typing import NamedTuple
 import filelock
 
 from netcarve.data import cache
-from netcarve.data.dataset import Wanted
+from netcarve.data.dataset import ReadOptions
 from netcarve.errors import InputError
 from netcarve.files import atomic
 
@@ -84,7 +84,7 @@ def _is_whole(path: Path, checksum: str) -> bool:
     return found.hexdigest() == checksum
 
 
-def fetched(name: str, wanted: Wanted) -> Path:
+def fetched(name: str, wanted: ReadOptions) -> Path:
     """Its archive, or the folder of its files."""
     known = KNOWN[name]
     for folder in map(Path.absolute, map(Path, known.copies)):  # Debian compresses anew, so no checksum would hold
@@ -100,7 +100,7 @@ def fetched(name: str, wanted: Wanted) -> Path:
     return folder / next(iter(known.checksums)) if len(known.checksums) == 1 else folder
 
 
-def _download(name: str, path: Path, wanted: Wanted) -> None:
+def _download(name: str, path: Path, wanted: ReadOptions) -> None:
     known, mirror = KNOWN[name], os.environ.get("NETCARVE_MIRROR")
     address = f"{mirror.rstrip('/')}/{name}" if mirror else known.address
     way_out = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from netcarve.data import columns, folders, pictures, tables
-from netcarve.data.dataset import Source, Wanted, listing, split_in
+from netcarve.data.dataset import ReadOptions, Source, listing, split_in
 from netcarve.data.decoding import Item, decode
 from netcarve.data.naming import Files
 from netcarve.errors import InputError
@@ -13,7 +13,7 @@ Found = dict[str, list[Item]]
 _UNREAD = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tar.gz", ".rar", ".7z")
 
 
-def read_pictures(root: Path, wanted: Wanted, table: Path | None = None) -> Source:
+def read_pictures(root: Path, wanted: ReadOptions, table: Path | None = None) -> Source:
     """With `table`, that alone gives the labels."""
     warnings: list[str] = []
     with pictures.decoding():
@@ -104,7 +104,9 @@ def _folders_are_classes(root: Path, parsed: Sequence[tables.Table], files: File
     return not any(_split_of(table, root) or table.column(columns.SPLIT_COLUMNS) is not None for table in parsed)
 
 
-def _by_tables(root: Path, parsed: Sequence[tables.Table], files: Files, wanted: Wanted, warnings: list[str]) -> Found:
+def _by_tables(
+    root: Path, parsed: Sequence[tables.Table], files: Files, wanted: ReadOptions, warnings: list[str]
+) -> Found:
     found: Found = {}
     owners: dict[str, Path] = {}
     for table in parsed:

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from netcarve.data import arrays, pictures, stores
-from netcarve.data.dataset import SPLIT_NAMES, Glance, Part, Shape, Source, Wanted, listing
+from netcarve.data.dataset import SPLIT_NAMES, DataPreview, Part, ReadOptions, Shape, Source, listing
 from netcarve.data.decoding import Item, skipping
 from netcarve.data.tables import LABEL_COLUMNS, plain_name
 from netcarve.errors import InputError
@@ -38,7 +38,7 @@ def _is_pair(data: Any) -> bool:
     return isinstance(data, tuple | list) and len(data) == 2 and all(hasattr(part, "__len__") for part in data)
 
 
-def read_object(data: Any, wanted: Wanted) -> Source:
+def read_object(data: Any, wanted: ReadOptions) -> Source:
     given = data if isinstance(data, Mapping) else {"train": data}
     if odd := [str(key) for key in given if str(key).lower() not in SPLIT_NAMES]:
         raise InputError(f"The data has the keys {listing(odd)}, which are not splits. {_HELP}")
@@ -111,7 +111,7 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [*map(str, names)] if isinstance(names, list | tuple) and not is_changed else None
 
 
-def _read_sets(sets: Mapping[str, Any], wanted: Wanted, warnings: list[str]) -> Source:
+def _read_sets(sets: Mapping[str, Any], wanted: ReadOptions, warnings: list[str]) -> Source:
     """One pass finds the sizes, the labels and the range of the values, and a second keeps the pictures."""
     shapes: dict[str, list[Shape]] = {}
     labels: dict[str, list[Any]] = {}
@@ -153,14 +153,14 @@ def _read_sets(sets: Mapping[str, Any], wanted: Wanted, warnings: list[str]) -> 
                 yield pictures.read(picture, shape, resize)[None]
 
     def sample(side: int) -> np.ndarray:
-        return np.concatenate([*itertools.islice(pixels(first, (3, side, side), "stretch"), Glance.SAMPLE)])
+        return np.concatenate([*itertools.islice(pixels(first, (3, side, side), "stretch"), DataPreview.SAMPLE)])
 
     codes = {
         split: arrays.numbered(_label_array(found), _class_names(sets[split]) or _class_names(sets[first]), _ORIGIN)
         for split, found in labels.items()
     }
     wanted.require_few(classes := len(np.unique(codes[first][0])))
-    shape = wanted.shape_for(glance := Glance.of(np.array(shapes[first]), classes, sample))
+    shape = wanted.shape_for(glance := DataPreview.of(np.array(shapes[first]), classes, sample))
     in_memory, parts = wanted.has_room(sum(map(len, shapes.values())) * int(np.prod(shape))), {}
     for split, found in shapes.items():
         made = pixels(split, shape, wanted.resize)

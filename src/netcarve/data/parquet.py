@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from netcarve.data import cache
 from netcarve.data.columns import SPLIT_COLUMNS, label_of
-from netcarve.data.dataset import Source, Wanted, listing, split_in
+from netcarve.data.dataset import ReadOptions, Source, listing, split_in
 from netcarve.data.decoding import Item, decode
 from netcarve.data.tables import LABEL_COLUMNS, plain_name
 from netcarve.errors import InputError
@@ -102,7 +102,7 @@ def _items(path: Path, cells: _Cells, group: str | None) -> tuple[list[tuple[str
     return rows, names
 
 
-def read_parquet(root: Path, files: list[Path], wanted: Wanted) -> Source:
+def read_parquet(root: Path, files: list[Path], wanted: ReadOptions) -> Source:
     try:
         from pyarrow import ArrowException
     except ImportError as error:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.data import archives, arrays, cifar, folders, idx, known, parquet, tables
-from netcarve.data.dataset import Source, Wanted, listing, split_in
+from netcarve.data.dataset import ReadOptions, Source, listing, split_in
 from netcarve.data.labelled import read_pictures
 from netcarve.data.objects import read_object
 from netcarve.errors import InputError
@@ -32,7 +32,7 @@ def locate(data: Any) -> str:
     raise InputError(f"There is no {os.fspath(data)!r}. {_KINDS}; or one of {listing(['demo', *known.KNOWN])}.")
 
 
-def read_source(data: Any, wanted: Wanted) -> Source:
+def read_source(data: Any, wanted: ReadOptions) -> Source:
     if not isinstance(data, str | os.PathLike):
         return read_object(data, wanted)
     if (place := locate(data)) not in known.KNOWN:
@@ -43,7 +43,7 @@ def read_source(data: Any, wanted: Wanted) -> Source:
     return source
 
 
-def _read(path: Path, wanted: Wanted) -> Source:
+def _read(path: Path, wanted: ReadOptions) -> Source:
     if path.is_dir():
         return _read_folder(path, wanted)
     if idx.is_idx(path):
@@ -65,7 +65,7 @@ def _read(path: Path, wanted: Wanted) -> Source:
     raise InputError(f"{path} is not a kind of data that netcarve reads. {advice}.")
 
 
-def _read_archive(path: Path, wanted: Wanted) -> Source:
+def _read_archive(path: Path, wanted: ReadOptions) -> Source:
     """Messages name the archive, not its copy in the cache."""
     folder, warnings = archives.unpacked(path, wanted)
 
@@ -82,7 +82,7 @@ def _read_archive(path: Path, wanted: Wanted) -> Source:
     return source
 
 
-def _read_folder(root: Path, wanted: Wanted, may_unpack: bool = True) -> Source:
+def _read_folder(root: Path, wanted: ReadOptions, may_unpack: bool = True) -> Source:
     """The data may lie a few folders down, as archives unpack."""
     folder = top = root
     for _ in range(_DEEPEST + 1):

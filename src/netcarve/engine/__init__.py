@@ -7,7 +7,7 @@ from netcarve.engine.events import Events
 from netcarve.engine.loop import Engine, State
 from netcarve.engine.memory import MemoryPlan, plan_memory
 from netcarve.engine.metrics import Accuracy, ConfusionMatrix, Loss, Metric, TopKCategoricalAccuracy
-from netcarve.engine.processes import alone
+from netcarve.engine.processes import single_process
 from netcarve.engine.trainer import create_supervised_trainer
 
 __all__ = [
@@ -27,4 +27,7 @@ __all__ = [
     "create_supervised_evaluator",
     "create_supervised_trainer",
     "plan_memory",
+    "single_process",
 ]
+
+alone = single_process  # its first name, which programs may still use

@@ -123,7 +123,7 @@ class Team:
         result: Any = None
         failure = None
         try:
-            with alone():
+            with single_process():
                 result = work()
         except BaseException as error:
             failure = error
@@ -209,7 +209,7 @@ def leave() -> None:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def single_process() -> Iterator[None]:
     """Engines that run within this block pay no heed to the other processes."""
     token = _alone.set(True)
     try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.data.dataset import Split
-from netcarve.engine import alone, create_supervised_evaluator
+from netcarve.engine import create_supervised_evaluator, single_process
 
 _VALUES_PER_BATCH = 400_000
 FIGURES = ("accuracy", "accuracy_interval", "balanced_accuracy", "balanced_accuracy_interval", "recall")
@@ -28,7 +28,7 @@ def answers(model: nn.Module, split: Split, device: torch.device, most: int = 25
     """Each picture's class scores."""
     size = batch_size(split.store.shape[1:], most)
     parts = (split.take(slice(start, start + size)) for start in range(0, len(split), size))
-    with alone(), create_supervised_evaluator(model, device=device).stepping() as step:
+    with single_process(), create_supervised_evaluator(model, device=device).stepping() as step:
         return torch.cat([step((as_input(part.pixels()), None))[0] for part in parts]).cpu()
 
 

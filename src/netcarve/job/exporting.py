@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from netcarve.engine import alone, processes
+from netcarve.engine import processes, single_process
 from netcarve.export import bundle
 from netcarve.files import read_json, reading
 from netcarve.job import resources, shipping
@@ -42,7 +42,7 @@ def export_forms(run: Run, int8: bool, data: Any = None) -> dict[str, Any]:
     model, folder = run.model, RunFolder(run.path)
     settings, runtime = Settings.load(folder.settings), resources.choose_runtime("cpu", True)
     threads = settings.request.deployment.threads
-    with folder.locked(), alone(), runtime.applied():
+    with folder.locked(), single_process(), runtime.applied():
         pictures = own_data(folder, settings, data, runtime) if int8 else None
         examples = torch.rand(2, *settings.data.input_shape, generator=torch.Generator().manual_seed(0))
         shipping.ship_onnx(folder, model, examples, threads, _SECONDS)

@@ -11,7 +11,7 @@ import torch
 from netcarve import kernels
 from netcarve.data import groups
 from netcarve.data.augmentation import survives_mirroring
-from netcarve.data.dataset import SPLITS, Progress, Wanted, imbalance
+from netcarve.data.dataset import SPLITS, Progress, ReadOptions, imbalance
 from netcarve.data.pictures import SUFFIXES
 from netcarve.data.splits import make_splits, relabel
 from netcarve.engine import devices
@@ -25,7 +25,7 @@ from netcarve.models.scaling import Limits, Task
 from netcarve.space import architecture
 
 
-def inspect(target: str, group: str | None = None, progress: Progress = Wanted.progress) -> dict[str, Any]:
+def inspect(target: str, group: str | None = None, progress: Progress = ReadOptions.progress) -> dict[str, Any]:
     folder = RunFolder(target)
     if target != "demo" and folder.started:
         if folder.finished:
@@ -36,7 +36,7 @@ def inspect(target: str, group: str | None = None, progress: Progress = Wanted.p
         not os.path.exists(target) and (named(target) or is_code(target) or "Genotype" in target)
     ):
         return _architecture(target)
-    return _data(target, Wanted(group=group, progress=progress))
+    return _data(target, ReadOptions(group=group, progress=progress))
 
 
 def _lists_pictures(target: str) -> bool:
@@ -61,7 +61,7 @@ def _architecture(source: str) -> dict[str, Any]:
     return facts | {key: about[key] for key in ("input_shape", "classes")}
 
 
-def _data(target: str, wanted: Wanted) -> dict[str, Any]:
+def _data(target: str, wanted: ReadOptions) -> dict[str, Any]:
     source = resources.load(target, wanted, resources.choose_runtime("cpu", False), None)
     first = source.parts.get("train") or next(iter(source.parts.values()))
     _, height, width, channels = first.images.shape

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from netcarve.data.dataset import Dataset, Wanted, fingerprint
+from netcarve.data.dataset import Dataset, ReadOptions, fingerprint
 from netcarve.data.sources import locate
-from netcarve.engine import alone, host
+from netcarve.engine import host, single_process
 from netcarve.engine.runtime import Runtime, seed_torch
 from netcarve.errors import InputError
 from netcarve.job import resources
@@ -44,7 +44,7 @@ def own_data(folder: RunFolder, settings: Settings, data: Any, runtime: Runtime)
     """Split as it was."""
     request, (channels, *size) = settings.request, settings.data.input_shape
     place = place_of(folder, request, data)
-    wanted = Wanted((size[0], size[1]), channels, request.resize, request.group)
+    wanted = ReadOptions((size[0], size[1]), channels, request.resize, request.group)
     if fingerprint(source := resources.load(place, wanted, runtime, None)) != settings.data.fingerprint:
         raise InputError(f"That is not the data that {folder} was made from. Give it as it was then, with --data.")
     return planner_class(request).split_for(source, request)
@@ -55,7 +55,7 @@ def reopened(run: Run, data: Any, device: str, objects: dict[str, Any]) -> Itera
     """This process works on it alone."""
     settings = Settings.load((folder := RunFolder(run.path)).settings)
     request = dataclasses.replace(settings.request, objects=live_objects(**objects))
-    with alone(), host.keeping_memory(True), (runtime := resources.choose_runtime(device, True)).applied():
+    with single_process(), host.keeping_memory(True), (runtime := resources.choose_runtime(device, True)).applied():
         if settings.method == "train":
             raise InputError(
                 f"{folder} trained one given network, so it has no search to check. Give a search's folder."

@@ -14,7 +14,7 @@ from torch import nn
 from netcarve import kernels
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Source, Split, Wanted
+from netcarve.data.dataset import ReadOptions, Source, Split
 from netcarve.data.sources import read_source
 from netcarve.engine import MemoryPlan, devices, host, plan_memory, processes
 from netcarve.engine.forward import Forward
@@ -60,7 +60,7 @@ def choose_runtime(device: str, deterministic: bool) -> Runtime:
     )
 
 
-def load(data: Any, wanted: Wanted, runtime: Runtime, memory: int | None) -> Source:
+def load(data: Any, wanted: ReadOptions, runtime: Runtime, memory: int | None) -> Source:
     """Read the data: into memory, if that leaves enough to train in."""
     used, room = host.resident_memory(), devices.free_memory(torch.device("cpu"))
     if memory is not None and runtime.device == "cpu":

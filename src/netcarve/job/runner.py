@@ -10,7 +10,7 @@ import torch
 
 from netcarve import kernels
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Glance, Progress, Shape, Wanted, fingerprint, paced
+from netcarve.data.dataset import DataPreview, Dataset, Progress, ReadOptions, Shape, fingerprint, paced
 from netcarve.data.sources import locate
 from netcarve.engine import MemoryPlan, devices, host, processes
 from netcarve.engine.launch import launched
@@ -201,12 +201,12 @@ class Job:
         request = planner.request
         self.journal.emit("phase", phase="load")
 
-        def choose(glance: Glance) -> Shape:
+        def choose(glance: DataPreview) -> Shape:
             nonlocal planner
             return tuple(shape) if shape else (planner := planner.suited_to(glance)).shape_for(glance, runtime)
 
         def load() -> tuple[Dataset, DataFacts]:
-            wanted = Wanted(resize=request.resize, group=request.group, choose=choose, progress=self._progress())
+            wanted = ReadOptions(resize=request.resize, group=request.group, choose=choose, progress=self._progress())
             source = resources.load(request.objects.get("data", request.data), wanted, runtime, request.memory)
             data = planner.split_for(source, request)
             about = (source.layout, fingerprint(source), list(data.shape), list(data.classes), data.samples)

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from netcarve.data import folders, pictures
-from netcarve.data.dataset import SPLITS, Progress, Shape, Source, Split, Wanted, fingerprint, listing
+from netcarve.data.dataset import SPLITS, Progress, ReadOptions, Shape, Source, Split, fingerprint, listing
 from netcarve.data.decoding import Item, in_parallel
 from netcarve.data.splits import relabel
-from netcarve.engine import alone, create_supervised_evaluator
+from netcarve.engine import create_supervised_evaluator, single_process
 from netcarve.errors import InputError
 from netcarve.export import bundle
 from netcarve.files import read_json, reading
@@ -34,7 +34,7 @@ def _description(run: Run) -> tuple[Shape, str, str]:
 
 
 def evaluate(
-    run: Run, data: str, split: str | None, device: str, progress: Progress = Wanted.progress
+    run: Run, data: str, split: str | None, device: str, progress: Progress = ReadOptions.progress
 ) -> dict[str, Any]:
     """Accuracy on one split. By default: the test split if there is one, else all the pictures."""
     if split not in (None, "all", *SPLITS):
@@ -45,7 +45,7 @@ def evaluate(
         RunFolder(run.path),
     )
     settings = Settings.load(folder.settings) if folder.started else None
-    wanted = Wanted(shape[1:], shape[0], resize, settings.request.group if settings else None, progress=progress)
+    wanted = ReadOptions(shape[1:], shape[0], resize, settings.request.group if settings else None, progress=progress)
     source = resources.load(data, wanted, runtime, None)
     warnings = list(source.warnings)
     splits = _splits(run, settings, source, warnings)
@@ -109,7 +109,7 @@ def predict(run: Run, paths: Sequence[str | os.PathLike[str]], device: str) -> I
         return list(in_parallel(lambda i: pictures.read(some[i], shape, resize), len(some), 1, runtime.threads))
 
     for start in range(0, len(files), size := batch_size(shape)):
-        with runtime.applied(), pictures.decoding(), alone():
+        with runtime.applied(), pictures.decoding(), single_process():
             batch = read(files[start : start + size])
             images = [made for made in batch if not isinstance(made, str)]
             rows = iter(evaluator.run([(as_input(np.stack(images)), None)]).output[0].cpu() if images else ())

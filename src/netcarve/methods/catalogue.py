@@ -5,18 +5,18 @@ from typing import Any
 
 from netcarve.errors import InputError
 from netcarve.methods.base import Method
-from netcarve.methods.beta_darts import BetaDarts
-from netcarve.methods.darts import Darts
-from netcarve.methods.darts_pt import DartsPt
-from netcarve.methods.drnas import DrNas
-from netcarve.methods.enas import Enas
-from netcarve.methods.fairnas import FairNas
-from netcarve.methods.gdas import Gdas
-from netcarve.methods.pcdarts import PcDarts
-from netcarve.methods.pdarts import PDarts
-from netcarve.methods.proxyless import Proxyless
-from netcarve.methods.sandwich import Sandwich
-from netcarve.methods.single_path import SinglePath
+from netcarve.methods.darts.beta_darts import BetaDarts
+from netcarve.methods.darts.darts_pt import DartsPt
+from netcarve.methods.darts.drnas import DrNas
+from netcarve.methods.darts.gdas import Gdas
+from netcarve.methods.darts.method import Darts
+from netcarve.methods.darts.pcdarts import PcDarts
+from netcarve.methods.darts.pdarts import PDarts
+from netcarve.methods.darts.proxyless import Proxyless
+from netcarve.methods.oneshot.enas import Enas
+from netcarve.methods.oneshot.fairnas import FairNas
+from netcarve.methods.oneshot.sandwich import Sandwich
+from netcarve.methods.oneshot.single_path import SinglePath
 from netcarve.methods.zero_cost import MostMacs, MostParams, Naswot, SynFlow
 from netcarve.models.space import Values
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.data.batches import Feed
-from netcarve.engine import alone, create_supervised_evaluator
+from netcarve.engine import create_supervised_evaluator, single_process
 from netcarve.engine.placement import to_channels_last
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
@@ -53,7 +53,7 @@ def probe(body: nn.Module, context: Context, classes: int) -> Probe:
     pieces = max(1, min(len(places) // (2 * context.memory.micro_batch), len(places) // 2))
     norms = [module for module in to_channels_last(body, some.device).modules() if isinstance(module, nn.BatchNorm2d)]
     evaluator = create_supervised_evaluator(body, amp_mode=context.runtime.amp_mode)
-    with alone(), accelerated(body), evaluator.stepping() as step:
+    with single_process(), accelerated(body), evaluator.stepping() as step:
         for norm in norms:
             norm.training = True
         features = (

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from netcarve.data.batches import Batch, Feed
-from netcarve.engine import Engine, Events, alone, create_supervised_evaluator, processes
+from netcarve.engine import Engine, Events, create_supervised_evaluator, processes, single_process
 from netcarve.engine.nested import map_tensors
 from netcarve.engine.placement import own_loss
 from netcarve.engine.snapshots import scratch_buffers
@@ -107,7 +107,7 @@ def recalibrate(model: nn.Module, context: Context, count: int = CALIBRATION) ->
             norm.training, norm.momentum = True, sizes[-1] / sum(sizes)
 
     try:
-        with accelerated(model), alone():  # so that every process has the same statistics
+        with accelerated(model), single_process():  # so that every process has the same statistics
             engine.run(batches(context.train, count, context.memory.micro_batch))
     finally:
         for norm, momentum in zip(norms, momenta):
@@ -122,7 +122,13 @@ def glanced(
     found, scores = labelled(model), []
     parts = [(x, y) if len(x) > 1 else (torch.cat([x, x]), torch.cat([y, y])) for x, y in parts]
     evaluator = judge(model, context.runtime.amp_mode)
-    with scratch_buffers(model), selected(model, None), accelerated(model), alone(), evaluator.stepping() as step:
+    with (
+        scratch_buffers(model),
+        selected(model, None),
+        accelerated(model),
+        single_process(),
+        evaluator.stepping() as step,
+    ):
         for norm in norms:
             norm.training = True
         for path in paths:

@@ -14,8 +14,8 @@ from netcarve.engine.placement import to_channels_last
 from netcarve.engine.snapshots import random_state, set_random_state
 from netcarve.kernels import accelerated
 from netcarve.methods.context import Context
-from netcarve.methods.muon import Muon
 from netcarve.outputs import class_scores
+from netcarve.training.muon import Muon
 
 
 class _CrossEntropy(nn.CrossEntropyLoss):

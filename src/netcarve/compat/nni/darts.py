@@ -12,8 +12,8 @@ from netcarve.compat.nni.mutables import InputChoice, LayerChoice
 from netcarve.compat.nni.mutator import Mutator, mask_of
 from netcarve.compat.nni.trainer import Trainer, usual_layout
 from netcarve.engine import create_supervised_trainer
-from netcarve.methods.relaxation import learning
-from netcarve.methods.unrolled import Backward, first_order, second_order
+from netcarve.methods.darts.relaxation import learning
+from netcarve.methods.darts.unrolled import Backward, first_order, second_order
 
 
 class DartsMutator(Mutator):

@@ -20,7 +20,7 @@ from netcarve.engine import host, nested, processes
 from netcarve.engine.placement import own_device
 from netcarve.errors import InputError
 from netcarve.files import write_json
-from netcarve.methods.race import Race
+from netcarve.methods.oneshot.early_stop import Race
 from netcarve.methods.searchers import Generations, ranked
 from netcarve.space import Architecture
 from netcarve.space.numbering import relabelled

@@ -4,7 +4,7 @@ import math
 
 from netcarve.data import augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Glance, Shape, Source, imbalance
+from netcarve.data.dataset import DataPreview, Dataset, Shape, Source, imbalance
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
@@ -31,11 +31,11 @@ class Planner:
     def runtime(self) -> Runtime:
         return resources.choose_runtime(self.request.device, self.request.epochs is not None)
 
-    def suited_to(self, glance: Glance) -> "Planner":
+    def suited_to(self, glance: DataPreview) -> "Planner":
         """This one, unless the data calls for another."""
         return self
 
-    def shape_for(self, glance: Glance, runtime: Runtime) -> Shape:
+    def shape_for(self, glance: DataPreview, runtime: Runtime) -> Shape:
         height, width = self.request.image_size or glance.usual_size
         self.vet(Task(shape := (glance.channels, height, width), glance.classes))
         return shape

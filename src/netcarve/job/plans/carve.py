@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Glance
+from netcarve.data.dataset import DataPreview, Dataset
 from netcarve.engine import MemoryPlan, devices, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
@@ -45,7 +45,7 @@ class CarvePlanner(Planner):
         sorted_out(request.options)
         self.searcher = request.part("searcher", SEARCHERS, Searcher) if request.searcher else None
 
-    def suited_to(self, glance: Glance) -> Planner:
+    def suited_to(self, glance: DataPreview) -> Planner:
         if self.request.pretrained != "auto" or not is_small_set_of_photographs(glance):
             return self
         try:

@@ -24,8 +24,8 @@ from netcarve.methods.base import Method, SearchThenTrain
 from netcarve.methods.catalogue import DEFAULT, METHODS, sorted_out
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.methods.fixed import FINAL_CALIBRATION, TrainOne
+from netcarve.methods.oneshot.single_path import SinglePath
 from netcarve.methods.searchers import SEARCHERS, Searcher
-from netcarve.methods.single_path import SinglePath
 from netcarve.models.catalogue import SPACES
 from netcarve.models.own import OwnSpace
 from netcarve.models.scaling import Limits, Task

@@ -18,8 +18,8 @@ from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.general import GeneralPlanner
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
-from netcarve.methods.cell_training import CellTraining, TrainCells
 from netcarve.methods.context import Context, Recipe, Work
+from netcarve.methods.darts.cell_training import CellTraining, TrainCells
 from netcarve.methods.sgd import SGD
 from netcarve.models.darts.space import DartsSpace
 from netcarve.models.scaling import Limits

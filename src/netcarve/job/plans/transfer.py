@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from netcarve.data.augmentation import are_photographs
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Glance, Shape
+from netcarve.data.dataset import DataPreview, Dataset, Shape
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
@@ -34,7 +34,7 @@ _MACS_A_SECOND = {"cpu": 20e9, "card": 2e12}  # of fine-tuning, as forward MACs:
 _MOST_CANDIDATES, _SMOOTHING = 12, 0.1
 
 
-def is_small_set_of_photographs(glance: Glance) -> bool:
+def is_small_set_of_photographs(glance: DataPreview) -> bool:
     might = glance.count <= FEW_PICTURES and glance.channels == 3 and min(glance.sizes["median"]) >= 32
     return might and are_photographs(glance.sample(32))
 
@@ -56,7 +56,7 @@ class TransferPlanner(Planner):
         self.source = source or str(request.pretrained)
 
     @staticmethod
-    def by_default(request: Request, asked: Limits, glance: Glance) -> "TransferPlanner":
+    def by_default(request: Request, asked: Limits, glance: DataPreview) -> "TransferPlanner":
         """Refuses where a search from scratch is the better one, or the only one."""
         if asked.use(LEAST) > 1:
             raise InputError(f"They need a limit of at least {Limits(LEAST.macs, LEAST.params)}.")
@@ -96,7 +96,7 @@ class TransferPlanner(Planner):
         usual = None if asked.latency_ms else macs
         return asked.but(macs=affordable if affordable < macs else asked.macs or usual), seconds
 
-    def shape_for(self, glance: Glance, runtime: Runtime) -> Shape:
+    def shape_for(self, glance: DataPreview, runtime: Runtime) -> Shape:
         """Large pictures are decoded at the resolution of the most promising network."""
         height, width = self.request.image_size or glance.shrunk(math.inf)
         task = Task((glance.channels, height, width), glance.classes)

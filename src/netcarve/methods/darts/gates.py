@@ -1,0 +1,56 @@
+"""Logits under which only drawn candidates run. Drawing needs them on the host, so each step waits for a card once."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from netcarve.methods.darts.relaxation import Logits, bulkiest
+from netcarve.space import LayerChoice
+from netcarve.space.choice import Mixable
+
+
+class Gates(Logits):
+    """Of each layer choice, the first drawn candidate gives the output. Other kinds of choice are mixed."""
+
+    one_path = True
+    paths = 1  # candidates that run when the logits learn
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        layers = {label: choice for label, choice in self.choices if isinstance(choice, LayerChoice)}
+        # Until the first draw, those that need most memory.
+        self.drawn = {label: [*map(c.values.index, bulkiest(c, self.paths))] for label, c in layers.items()}
+        self.tuning = True
+
+    def draw(self, label: str, logits: np.ndarray, random: np.random.Generator) -> list[int]:
+        raise NotImplementedError
+
+    def soft(self, label: str, row: Tensor) -> Tensor:
+        """For the drawn candidates: the values whose gradient their gates take."""
+        raise NotImplementedError
+
+    def begin(self, seed: int | None, fraction: float, tuning: bool) -> None:
+        super().begin(seed, fraction, tuning)
+        random, rows = np.random.default_rng(seed or 0), list(self.rows)
+        for label, row in zip(self.labels, torch.cat(rows).detach().cpu().split([len(row) for row in rows])):
+            if label in self.drawn:
+                logits = np.nan_to_num(row.double().numpy())
+                self.drawn[label] = [int(logits.argmax())] if seed is None else self.draw(label, logits, random)
+
+    def mixtures(self) -> dict[str, Tensor]:
+        found = {}
+        for label, row in zip(self.labels, self.rows):
+            if label not in self.drawn:
+                found[label] = row.softmax(0)
+            elif self.tuning:  # one for the first candidate and zero for any other, with the gradient of `soft`
+                soft = self.soft(label, row)
+                found[label] = nn.functional.pad(self.ones[:1], (0, len(soft) - 1)) + (soft - soft.detach())
+        return found
+
+    def set(self, label: str, choice: Mixable, weights: Tensor | None, skip_dropout: float) -> None:
+        if not isinstance(choice, LayerChoice):
+            super().set(label, choice, weights, skip_dropout)
+        elif weights is None:
+            choice.select(choice.values[self.drawn[label][0]])
+        else:
+            choice.mix(weights, among=self.drawn[label])

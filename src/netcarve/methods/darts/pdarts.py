@@ -1,0 +1,95 @@
+"""P-DARTS (Chen et al., 2019)."""
+
+import logging
+import math
+from typing import Any, ClassVar
+
+from torch import nn
+
+from netcarve.errors import InputError
+from netcarve.methods.darts import derivation
+from netcarve.methods.darts.derivation import Pick
+from netcarve.methods.darts.method import Darts
+from netcarve.models.space import Space, Values
+from netcarve.space import Architecture
+
+log = logging.getLogger(__name__)
+
+
+class PDarts(Darts):
+    """Each stage is deeper and has fewer candidates. Skips are hindered by dropout, and capped at the end."""
+
+    defaults: ClassVar[Values] = {
+        **Darts.defaults,
+        "final_rate": 0.0,
+        "periods": 25,
+        "warmup": 10,
+        "arch_rate": 6e-4,
+        "arch_clip": 5.0,
+        "max_skips": 2,
+        "add_layers": (0, 6, 12),
+        "add_channels": (0, 0, 0),
+        "skip_dropout": (0.1, 0.4, 0.7),
+        "keep": (),
+    }
+
+    @classmethod
+    def rebuilds(cls, space: Space, options: Values) -> list[dict[str, Any]]:
+        super().rebuilds(space, options)
+        lists = {key: options[key] for key in ("add_layers", "add_channels", "skip_dropout", "keep") if options[key]}
+        if len(counts := {len(values) for values in lists.values()}) > 1:
+            given = "; ".join(f"{key} has {len(values)}" for key, values in lists.items())
+            raise InputError(f"Each of these needs one value for each stage, but {given}.")
+        if not all(0 <= rate < 1 for rate in options["skip_dropout"]):
+            raise InputError(f"The dropout rates are {list(options['skip_dropout'])}. Each must be from 0 to below 1.")
+        base = {**space.defaults, **space.progressive_start, **space.options}
+        stages: list[dict[str, Any]] = [{} for _ in range(min(counts))]
+        for key in ("layers", "channels"):
+            if isinstance(base.get(key), int):
+                for stage, added in zip(stages, options[f"add_{key}"]):
+                    stage[key] = base[key] + added
+            elif any(options[f"add_{key}"]):
+                log.warning("The space's factory has no option %r, so the stages prune but do not grow.", key)
+        if not all(map(space.keeps_labels, stages)):
+            log.warning("The space has other labels when it is deeper, so the stages prune but do not grow.")
+            return [{} for _ in stages]
+        return stages
+
+    @classmethod
+    def keeps(cls, model: nn.Module, options: Values) -> list[int]:
+        (most,), stages = super().keeps(model, options), len(options["skip_dropout"])
+        shares = [(3 / 8) ** (index / max(stages - 1, 1)) for index in range(stages)]  # of 8: 8, 5 and 3
+        sizes = list(options["keep"]) or [max(round(most * share), min(most, 3 if most > 3 else 2)) for share in shares]
+        if sizes[0] != most or sizes[-1] < min(most, 2) or sizes != sorted(sizes, reverse=True):
+            raise InputError(
+                f"The stages cannot keep {sizes} candidates: the first has all {most}, none has more than the one "
+                "before it, and the last needs two to choose from."
+            )
+        return sizes
+
+    def skip_dropout(self, period: int) -> float:
+        first, periods, warmup = (
+            self.options["skip_dropout"][self.index],
+            self.options["periods"],
+            self.options["warmup"],
+        )
+        return first * ((periods - period - 1) / periods if period < warmup else math.exp(-0.2 * (period - warmup)))
+
+    def _series(self) -> dict[int | None, Pick]:
+        return dict(derivation.capped(self.stage.logits.decisions, self.stage.logits.probabilities()))
+
+    def _pick(self) -> Pick:
+        decisions, series, cap = self.stage.logits.decisions, self._series(), self.options["max_skips"]
+        self.context.supervisor.emit("capped", series=self._skip_series())
+        found = next((found for found in series.values() if len(derivation.skips(decisions, found)) <= cap), None)
+        if found is None:
+            log.warning("The cap of %d skips cannot hold: some edges have no other candidate left.", cap)
+        return found or list(series.values())[-1]
+
+    def _skip_series(self) -> list[dict[str, Any]]:
+        return [
+            {"max_skips": cap, "architecture": dict(self.space.settle(p.values))} for cap, p in self._series().items()
+        ]
+
+    def findings(self, winner: Architecture) -> dict[str, Any]:
+        return super().findings(winner) | {"skip_series": self._skip_series()}

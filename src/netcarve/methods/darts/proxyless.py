@@ -1,0 +1,81 @@
+"""ProxylessNAS (Cai et al., 2019): binary gates that learn two candidates at a time, and a term for latency."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from netcarve.methods.darts.gates import Gates
+from netcarve.methods.darts.method import Darts
+from netcarve.methods.darts.relaxation import Logits
+from netcarve.models.space import Space, Values
+
+
+class BinaryGates(Gates):
+    paths, betas = 2, (0.0, 0.999)
+    prices: Tensor | None = None  # of every candidate, row after row
+
+    def draw(self, label: str, logits: np.ndarray, random: np.random.Generator) -> list[int]:
+        order = np.argsort(-(logits + random.gumbel(size=len(logits))))  # a draw without replacement
+        if not self.tuning:
+            return [int(order[0])]
+        pair = order[:2]
+        return pair[np.argsort(-(logits[pair] + random.gumbel(size=len(pair))))].tolist()
+
+    def _pair(self, label: str, row: Tensor) -> Tensor:
+        return torch.stack([row[place] for place in self.drawn[label]])
+
+    def soft(self, label: str, row: Tensor) -> Tensor:
+        return self._pair(label, row).softmax(0)
+
+    def penalty(self) -> Tensor | None:
+        if self.prices is None:
+            return None
+        self.prices = self.prices.to(self.ones.device)
+        return torch.cat([row.softmax(0) for row in self.rows]) @ self.prices
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Each pair keeps its total weight, since it has learnt nothing about the other candidates."""
+        rows = {label: row.detach() for label, row in zip(self.labels, self.rows) if label in self.drawn}
+        before = {label: self._pair(label, row).logsumexp(0) for label, row in rows.items()}
+        yield
+        for label, row in rows.items():
+            gain = self._pair(label, row).logsumexp(0) - before[label]
+            for place in self.drawn[label]:
+                row[place] -= gain
+
+
+class Proxyless(Darts):
+    """The loss gains `cost_weight` times the expected share of the limit: of latency, or else of MACs or parameters."""
+
+    default_space = "shufflenet"
+    defaults: ClassVar[Values] = {
+        **Darts.defaults,
+        "rate": 0.05,
+        "weight_decay": 4e-5,
+        "periods": 160,
+        "warmup": 40,
+        "portion": 0.9,
+        "arch_every": 5,
+        "arch_rate": 1e-3,
+        "arch_decay": 0.0,
+        "cost_weight": 0.1,
+    }
+
+    @classmethod
+    def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
+        gates = BinaryGates(model)
+        if space.limits and not space.sizes_picks:
+            base = space.heaviest_pick()  # a price is what a candidate adds there, whatever the others are
+            shares = [
+                0.0 if decision.inputs else space.use(space.settle(base | {label: decision.values[place]}))
+                for label, row in zip(gates.labels, gates.rows)
+                for decision in [gates.decisions[label]]
+                for place in range(len(row))
+            ]
+            gates.prices = options["cost_weight"] * torch.tensor(shares)
+        return gates

@@ -1,0 +1,1 @@
+"""Trains and evaluates one network by a recipe."""

@@ -1,0 +1,182 @@
+"""Whole runs, in real processes on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import command, python, torchrun, weights, write_cifar_python
+
+import netcarve
+from netcarve.engine import devices
+
+# No __main__ guard. Every process notes the candidates that it scores and the state that it ends a phase with.
+SCRIPT = """
+import multiprocessing, sys, zlib
+import netcarve
+from netcarve.engine.processes import team
+from netcarve.methods import carve, training
+from netcarve.methods.oneshot import early_stop as race
+
+multiprocessing.set_start_method("spawn")
+rank, run, score, lap = team().rank, training.Training.run, carve.score, race.Race._run
+
+def note(kind, what):
+    print(kind, what, file=open(f"notes-{rank}", "a"), flush=True)
+
+def noted(self, *arguments):
+    run(self, *arguments)
+    if team().size > 1:
+        parts = [part for part in self._parts().values() if hasattr(part, "buffers")]
+        note("state", [zlib.crc32(x.contiguous().numpy().tobytes()) for p in parts for x in p.state_dict().values()])
+
+training.Training.run = noted
+carve.score = lambda model, context, path: note("scored", path) or score(model, context, path)
+race.Race._run = lambda self, path, step: note("scored", path) or lap(self, path, step)
+cell = {"channels": 4, "layers": 3, "nodes": 2, "periods": 2, "operations": ["none", "skip_connect", "sep_conv_3x3"]}
+for name, options in {
+    "carve": {"time": "11s", "max_macs": "300k"},
+    "spos": {"epochs": 2, "space": "capsnet", "max_macs": "200k", "options": {"evaluations": 7}},
+    "darts": {"epochs": 1, "method": "darts", "max_macs": "300k", "options": cell | {"order": 2}},
+}.items():
+    note("accuracy", netcarve.search(sys.argv[1], out=name, device="cpu", **options).accuracy)
+"""
+
+
+def events(folder, kind):
+    lines = Path(folder, "events.jsonl").read_text().splitlines()
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+
+def test_under_torchrun_replicas_stay_equal_and_share_the_scoring(shapes_npz):
+    Path("script.py").write_text(SCRIPT)
+    done = python(*torchrun(2), "script.py", shapes_npz, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("2 processes on cpu") == done.stdout.count("global batch 16, 8 to a process") == 3
+    first, second = (
+        {
+            kind: [line for line in Path(f"notes-{rank}").read_text().splitlines() if line.startswith(kind)]
+            for kind in ("state", "scored", "accuracy")
+        }
+        for rank in (0, 1)
+    )
+    assert first["state"] == second["state"] and len(first["state"]) >= 5 and first["accuracy"] == second["accuracy"]
+    assert not set(first["scored"]) & set(second["scored"]) and len(second["scored"]) >= 3
+    assert len(first["scored"] + second["scored"]) == len(events("carve", "candidate")) + 7
+    assert len(events("spos", "candidate")) == 7 and len(events("carve", "finished")) == 1
+
+
+def test_a_script_without_a_guard_starts_its_own_processes(shapes_npz):
+    Path("script.py").write_text(f"""
+import multiprocessing, netcarve
+from torch import nn
+from netcarve.space import LayerChoice
+
+multiprocessing.set_start_method("spawn")
+print("top of the script")
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), LayerChoice([nn.Linear(144, 3), nn.Linear(144, 3, bias=False)], "head"))
+
+given = dict(space=Net(), epochs=4, device="cpu", progress=False)
+for count in (2, 1):
+    netcarve.search({str(shapes_npz)!r}, devices=count, out=str(count), **given)
+""")
+    done = python("script.py", timeout=200)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "top of the script\n", "")
+    two, one = (netcarve.open_run(folder).model.state_dict() for folder in "21")
+    torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-4)
+    assert events("2", "settings")[0]["devices"] == ["cpu", "cpu"]
+
+
+def test_an_interrupted_run_resumes_exactly(shapes_npz, quick, interrupt):
+    quick = quick | {"epochs": 4}
+    whole = netcarve.search(shapes_npz, out="whole", devices=2, **quick)
+    interrupt(30)
+    with pytest.raises(KeyboardInterrupt, match="netcarve resume broken"):
+        netcarve.search(shapes_npz, out="broken", devices=2, **quick)
+    interrupt(10**6)
+    resumed = netcarve.resume("broken", progress=False)
+    assert weights("broken") == weights("whole") and resumed.warnings == whole.warnings and events("broken", "resumed")
+    assert not psutil.Process().children()
+
+
+def _until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("victim", ["first", "second"])
+def test_a_dead_process_ends_the_run_which_resumes_with_fewer(shapes_npz, victim):
+    flags = ["--epochs", 25, "--max-macs", "300k", "--device", "cpu", "--devices", 2, "--out", "run"]
+    first = subprocess.Popen(
+        command("search", shapes_npz, *flags), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
+    try:
+        _until(lambda: list(Path("run").glob("checkpoints/checkpoint-*.pt")))
+        (second,) = psutil.Process(first.pid).children()
+        os.kill((first if victim == "first" else second).pid, signal.SIGKILL)
+        said = first.communicate(timeout=30)[1]  # the pipe closes when both have ended
+    finally:
+        first.kill()
+    if victim == "second":
+        assert first.returncode == 2 and said.count("\n") == 1 and "has ended" in said and "netcarve resume run" in said
+    run = netcarve.resume("run", devices=1, progress=False)
+    assert run.accuracy["test"] > 0.8 and "processes 1, not 2" in run.warnings[0] and events("run", "resumed")
+
+
+def test_two_machines_need_no_shared_folder_and_report_an_error_once():
+    def on_two(*arguments):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+        started = [
+            subprocess.Popen(
+                command(*arguments),
+                cwd=f"machine{rank}",
+                env=os.environ | place | {"RANK": str(rank), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            for rank in (0, 1)
+        ]
+        return [(process.communicate(timeout=200)[0], process.returncode) for process in started]
+
+    write_cifar_python("machine0/data")
+    os.mkdir("machine1")
+    flags = ["--tmp_data_dir", "data", "--epochs", 1, "--batch_size", 8, "--init_channels", 2, "--layers", 3]
+    flags = ["pdarts", "train", *flags, "--device", "cpu", "--out", "run"]
+    (said, code), other = on_two(*flags)
+    assert code == 2 and said.startswith("netcarve: Process 1 of 2: There is no cifar") and other == ("", 2)
+    write_cifar_python("machine1/data")
+    (said, code), other = on_two(*flags)
+    assert code == 0 and "device: cpu, cpu, fp32; global batch: 8" in said and other == ("", 0), said
+    assert netcarve.open_run("machine0/run").result["trained"] and os.listdir("machine1") == ["data"]
+
+
+def test_each_process_takes_its_own_card(monkeypatch):
+    monkeypatch.setattr(devices, "_count", lambda kind: 2 * (kind == "cuda"))
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert devices.named("cuda") == torch.device("cuda:1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    with pytest.raises(netcarve.InputError, match="3 processes need a card each"):
+        devices.usable("auto")
+
+
+def test_what_cannot_be_sent_is_refused(shapes_npz):
+    with pytest.raises(netcarve.InputError, match="cannot be sent to other processes"):
+        netcarve.search(shapes_npz, space=lambda held=(x for x in sys.argv): None, devices=2)
+    with pytest.raises(netcarve.InputError, match="--devices is 0"):
+        netcarve.search(shapes_npz, devices=0)

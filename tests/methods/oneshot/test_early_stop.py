@@ -1,0 +1,123 @@
+"""Fast scoring against plain scoring, and the searchers."""
+
+import copy
+
+import pytest
+import torch
+from support import same_state
+from torch import nn
+
+from netcarve import InputError
+from netcarve.methods import Searcher, find_best
+from netcarve.methods.oneshot.early_stop import Race
+from netcarve.methods.searchers import SEARCHERS, Generations, ranked
+from netcarve.models import darts_supernet, elastic, scaling, shufflenet
+from netcarve.space import Architecture, Conv2d, LayerChoice, ValueChoice, extract, sample
+
+
+def choice(label=None):
+    return LayerChoice([nn.Sequential(nn.Conv2d(4, 4, k, padding="same"), nn.BatchNorm2d(4)) for k in (1, 3, 5)], label)
+
+
+class Awkward(nn.Module):
+    """It reads a value itself, changes a block's output in place, and may run a block twice."""
+
+    def __init__(self, twice):
+        super().__init__()
+        self.gain, self.stem, self.twice = ValueChoice([1, 2], "gain"), Conv2d(1, 4, ValueChoice([1, 3])), twice
+        self.blocks, self.head = nn.ModuleList(choice() for _ in range(4)), nn.Linear(4 * 8 * 8, 3)
+
+    def forward(self, x):
+        x = self.blocks[0](self.stem(x * self.gain.value))
+        for block in [self.blocks[0]] * self.twice + list(self.blocks[1:]):
+            x = block(x).relu_() if block is self.blocks[2] else block(x).relu()
+        return self.head(x.view(len(x), -1))
+
+
+TASK = scaling.Task((1, 8, 8), 3)
+SPACES = {
+    "shufflenet": lambda: shufflenet((1, 8, 8), 3, width=0.0625),
+    "darts": lambda: darts_supernet((1, 8, 8), 3, channels=2, layers=3, nodes=1),
+    "elastic": lambda: elastic.build(
+        (1, 8, 8), 3, scaling.options_around(scaling.reference(TASK, scaling.Limits(1e5)))
+    ),
+    "awkward": lambda: Awkward(False),
+    "twice": lambda: Awkward(True),
+}
+
+
+def plain_score(model, path, calibration, validation):
+    network = extract(model, path).double().eval()
+    norms = [m for m in network.modules() if isinstance(m, nn.BatchNorm2d)]
+    for seen, x in enumerate(calibration, 1):
+        for norm in norms:
+            norm.training, norm.momentum = True, 1 / seen
+        network(x.double())
+    x, y = map(torch.cat, zip(*validation))
+    scores = network.eval()(x.double())
+    return (scores.argmax(1) == y).float().mean().item(), nn.functional.cross_entropy(1.5 * scores, y).item()
+
+
+@pytest.mark.parametrize(
+    ("space", "memory"), [*((name, 1e9) for name in SPACES), ("shufflenet", 3e5), ("shufflenet", 0)]
+)
+def test_scores_equal_plain_ones_and_the_supernet_is_left_as_it_was(space, memory):
+    before = copy.deepcopy(model := SPACES[space]())
+    calibration = list(torch.randn(2, 12, 1, 8, 8))
+    validation = [(torch.randn(size, 1, 8, 8), torch.randint(3, (size,))) for size in (9, 9, 5)]
+    race, first = Race(model, calibration, validation, 4, memory), sample(model, 0)
+    labels = list(first)
+    paths = [first | {label: sample(model, k)[label] for label in labels[k * len(labels) // 8 :]} for k in range(8)]
+    with race.running() as score, torch.no_grad():
+        for path in race.in_order(paths):
+            laps = race.laps[score([path])[0]]
+            assert score([path]) == [path] and race.laps[path] is laps
+            if len(laps) > 1:  # it got past its heat
+                wanted = plain_score(before, path, calibration, validation[: len(laps) - 1])
+                assert laps[-1] == pytest.approx(wanted, rel=2e-3)
+            assert sum(kept.nbytes for lane in race.prefixes.lanes.values() for _, kept, _ in lane) <= memory
+    same_state(model, before)
+    assert all(m.training for m in model.modules()) and (race.prefixes.skipped > 0) == (memory > 0 and space != "twice")
+
+
+def test_weak_paths_are_dropped_early_and_the_best_is_not():
+    model = LayerChoice([nn.Linear(2, 2, bias=False) for _ in range(12)], "gain")
+    for index, layer in enumerate(model.candidates):  # the smaller the turn, the better
+        turn = torch.tensor(0.25 * (index * 5 % 12))
+        layer.weight.data = torch.stack([turn.cos(), turn.sin(), -turn.sin(), turn.cos()]).view(2, 2)
+    race = Race(model, [], [(x, x.argmax(1)) for x in torch.randn(4, 100, 2)], 3, 1e6)
+    with race.running() as score:
+        laps = [len(race.laps[score([Architecture(gain=index)])[0]]) for index in reversed(range(12))]
+    assert ranked(race.scores())[0] == {"gain": 0} and laps[:3] == [5] * 3 and laps.count(1) >= 4
+
+
+@pytest.mark.parametrize("name", SEARCHERS)
+def test_no_searcher_scores_twice_or_hangs_in_a_small_space(name):
+    calls = []
+    find_best(
+        {"a": "xyz", "b": (0, 1)}, lambda a: calls.append(a) or 0, 1000, 0, lambda a: a["a"] != "z", SEARCHERS[name]
+    )
+    assert len(calls) == len(set(calls)) == 4
+
+
+def test_the_papers_evolution_breeds_from_the_ten_best_of_all_time():
+    options = {f"layer{index}": range(4) for index in range(20)}
+    searcher, scores = Generations(options, 0, 1050, lambda a: a["layer0"] != 2), {}
+    for generation in range(21):
+        best, new = ranked(scores)[:10], searcher.propose(scores)
+        assert len(new) == 50 and not set(new) & set(scores)
+        if generation == 1:
+            changes = [min(sum(a[k] != b[k] for k in a) for b in best) for a in new]
+            assert 1.3 < sum(changes[:25]) / 25 < 2.6  # 20 x 0.1 x 3/4, given that it is not 0
+            assert all(any(all(c[k] in (a[k], b[k]) for k in c) for a in best for b in best) for c in new[25:])
+        scores |= {a: sum(value == 2 for value in a.values()) for a in new}
+    assert max(scores.values()) == 19
+
+
+def test_a_searchers_faulty_candidate_is_named():
+    class Wild(Searcher):
+        def candidates(self, scores, dice):
+            yield {"a": 7}
+
+    with pytest.raises(InputError, match=r"'a' is 7. Allowed: \[0, 1\]"):
+        find_best({"a": [0, 1]}, len, searcher=Wild)
