@@ -21,7 +21,7 @@ from measuring import measure
 ENTRANTS = ("plain", "search", "default", "random")
 DRAW = """
 import random, sys
-from netcarve.job.inspection import inspect
+from netcarve.job.commands.inspect import inspect
 from netcarve.models import scaling
 from netcarve.space import Architecture
 data, macs, dice = inspect(sys.argv[1]), int(sys.argv[2]), random.Random(int(sys.argv[3]))

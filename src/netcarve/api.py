@@ -10,8 +10,8 @@ from netcarve.display.progress import showing_progress
 from netcarve.display.screens import Lines
 from netcarve.engine.processes import team
 from netcarve.job import exporting, verifying
+from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
-from netcarve.job.reporting import write_report
 from netcarve.job.request import live_objects, make_request
 from netcarve.job.run import Run
 from netcarve.job.runner import Job
@@ -50,6 +50,7 @@ def search(
     tensorboard: bool = False,
     audit: bool = False,
     progress: bool = True,
+    task: str | type = "classes",
 ) -> Run:
     """Find, train and export the best network for `data` within the limits.
 
@@ -92,6 +93,7 @@ def train(
     tensorboard: bool = False,
     audit: bool = False,
     progress: bool = True,
+    task: str | type = "classes",
 ) -> Run:
     """Train one network and export it.
 
@@ -118,6 +120,7 @@ def resume(
     memory: str | int | None = None,
     audit: bool = False,
     progress: bool = True,
+    task: type | None = None,
 ) -> Run:
     """Carry on an interrupted run. `data` is its data's new place, if that has moved.
 
@@ -129,7 +132,7 @@ def resume(
             device and str(device),
             memory,
             data,
-            live_objects(space=space, method=method, searcher=searcher),
+            live_objects(space=space, method=method, searcher=searcher, task=task),
             devices,
         )
 

@@ -24,9 +24,9 @@ from netcarve.data.decoding import Item
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.data.stores import Mapped
-from netcarve.job import usage
 from netcarve.job.accuracy import as_input, figures
-from netcarve.job.inspection import inspect
+from netcarve.job.commands import evaluate as usage
+from netcarve.job.commands.inspect import inspect
 
 
 def read(data, **wanted):

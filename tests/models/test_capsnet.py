@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 import netcarve
 from netcarve.engine import create_supervised_trainer
-from netcarve.job import usage
 from netcarve.job.accuracy import as_input
+from netcarve.job.commands import evaluate as usage
 from netcarve.kernels.wide import toom_cook
 from netcarve.methods.scoring import judge, mean
 from netcarve.models import CapsNet

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from netcarve.data.dataset import Split
+from netcarve.job.commands.report import write_report
 from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
-from netcarve.job.reporting import write_report
 
 
 def copy_of(source, place="run"):

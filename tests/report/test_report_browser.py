@@ -6,8 +6,8 @@ import shutil
 import pytest
 from report_runs import change, copy_of, diagnose, diagnose_many, give_front
 
+from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
-from netcarve.job.reporting import write_report
 
 webdriver = pytest.importorskip("selenium.webdriver")
 FLAGS = (

@@ -85,8 +85,8 @@ def verify(
 
 def report(run: o.RunPath) -> None:
     """Write a run's report.html, also while the run is going."""
+    from netcarve.job.commands.report import write_report
     from netcarve.job.folder import RunFolder
-    from netcarve.job.reporting import write_report
 
     (folder := RunFolder(run)).require_started()
     show([f"Wrote {write_report(folder)}"])

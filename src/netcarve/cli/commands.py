@@ -76,6 +76,7 @@ def search(
     overwrite: o.Overwrite = False,
     tensorboard: o.TensorBoard = False,
     audit: o.Audit = False,
+    task: str = "classes",
 ) -> None:
     """Find the best network within a limit, train it and export it."""
     _start(**locals())
@@ -115,6 +116,7 @@ def train(
     overwrite: o.Overwrite = False,
     tensorboard: o.TensorBoard = False,
     audit: o.Audit = False,
+    task: str = "classes",
 ) -> None:
     """Train one given network and export it."""
     _start(**locals())
@@ -149,7 +151,7 @@ def evaluate(
     """Measure a run's model on labelled data."""
     from netcarve.display import summaries
     from netcarve.display.loading import showing_loading
-    from netcarve.job import usage
+    from netcarve.job.commands import evaluate as usage
     from netcarve.job.run import Run
 
     with showing_loading() as progress:
@@ -169,7 +171,7 @@ def predict(
     """Name the class of each picture."""
     if as_json and as_csv:
         raise InputError("Give --json or --csv, not both.")
-    from netcarve.job import usage
+    from netcarve.job.commands import evaluate as usage
     from netcarve.job.run import Run
 
     answers = list(usage.predict(Run(run), files, device))
@@ -195,7 +197,7 @@ def inspect(
     """Show what netcarve sees in data, a run or an architecture."""
     from netcarve.display import summaries
     from netcarve.display.loading import showing_loading
-    from netcarve.job import inspection
+    from netcarve.job.commands import inspect as inspection
 
     with showing_loading() as progress:
         facts = inspection.inspect(target, group, progress)
@@ -206,7 +208,7 @@ def inspect(
 def doctor(as_json: o.Json = False) -> None:
     """Check this machine's devices, driver and kernels."""
     from netcarve.display import summaries
-    from netcarve.job import inspection
+    from netcarve.job.commands import inspect as inspection
 
     facts = inspection.examine_machine()
     show(json.dumps(facts, indent=2).splitlines() if as_json else summaries.machine(facts))

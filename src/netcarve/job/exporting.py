@@ -8,9 +8,9 @@ from netcarve.engine import processes, single_process
 from netcarve.export import bundle
 from netcarve.files import read_json, reading
 from netcarve.job import resources, shipping
+from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
 from netcarve.job.reopening import own_data
-from netcarve.job.reporting import write_report
 from netcarve.job.request import live_objects
 from netcarve.job.run import Run
 from netcarve.job.runner import Job

@@ -25,6 +25,7 @@ from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import ElasticSpace
 from netcarve.own_code import is_reference, load, reference_to
 from netcarve.space import Architecture
+from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
 from netcarve.units import parse_bytes, parse_count, parse_milliseconds, parse_seconds, parse_size
 
 METRICS = ("accuracy", "balanced")
@@ -60,6 +61,7 @@ class Request:
     latency_threads: int = 1
     latency_table: str | None = None  # of another device
     tensorboard: bool = False
+    task: str = DEFAULT_TASK
     parent: str | None = None  # the run on whose front `arch` is the point `pick`
     pick: int | None = None
     objects: dict[str, Any] = field(default_factory=dict)  # those given from Python, which alone are not stored
@@ -74,7 +76,8 @@ class Request:
         if (name := getattr(self, what)) in known:
             return known[name]
         if not (isinstance(own := self.own(what), type) and issubclass(own, base)):
-            raise InputError(f"The {what} {name} must be a class that derives from netcarve.methods.{base.__name__}.")
+            package = "tasks" if what == "task" else "methods"
+            raise InputError(f"The {what} {name} must be a class that derives from netcarve.{package}.{base.__name__}.")
         return own
 
     def own(self, what: str) -> Any:
@@ -136,7 +139,8 @@ def make_request(
         group=parsed("group", lambda value, _: str(getattr(value, "pattern", value)) or None),
         metric=None if metric == "auto" else metric,
         pretrained=pretrained,
-        objects=live_objects(**parts, data=data),
+        objects=live_objects(**parts, data=data, task=given.get("task")),
+        task=_named(given.get("task") or DEFAULT_TASK, TASKS, "task", "Task"),
         options=_plain(options or {}),
         devices=parsed("devices", lambda value, what: whole_number(value, what, 1)),
         paper=given.get("paper", False),

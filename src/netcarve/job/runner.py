@@ -19,13 +19,13 @@ from netcarve.errors import InputError, OutOfMemory, ProcessLost, StorageError
 from netcarve.job import gauge, resources
 from netcarve.job.board import Board
 from netcarve.job.budget import Budget, Stopwatch
+from netcarve.job.commands.report import write_report
 from netcarve.job.delivery import deliver
 from netcarve.job.folder import RunFolder
 from netcarve.job.interrupts import deferred_stop
 from netcarve.job.journal import Journal, Listener
 from netcarve.job.paper_log import PaperLog
 from netcarve.job.plans import Planner, planner_for
-from netcarve.job.reporting import write_report
 from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import DataFacts, Settings, versions

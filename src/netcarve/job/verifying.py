@@ -13,9 +13,9 @@ from netcarve.errors import InputError
 from netcarve.files import read_json, write_json
 from netcarve.job import resources, sizing, statistics
 from netcarve.job.budget import Budget, Stopwatch
+from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
 from netcarve.job.reopening import Search, reopened
-from netcarve.job.reporting import write_report
 from netcarve.job.request import make_budget, whole_number
 from netcarve.job.run import Run
 from netcarve.methods.context import Context, Recipe

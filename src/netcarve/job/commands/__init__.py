@@ -1,0 +1,1 @@
+"""The commands other than search and train, one to a file."""
