@@ -1,6 +1,5 @@
 """Reads a CSV file with a row for each architecture's code, as a program or a spreadsheet wrote it."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -10,11 +9,12 @@ import zlib
 from pathlib import Path
 
 from netcarve.errors import InputError
+from netcarve.text_files import decode_text
 
 CODE = "arch"
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
@@ -22,8 +22,7 @@ def _text(path: Path) -> str:
         raise InputError(f"{path} is damaged or cut short ({error}). Fetch it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a .csv or .csv.gz file.") from error
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text, _ = decode_text(content)
     if "\0" in text:
         raise InputError(f"{path} is not text. Save the table as CSV.")
     return text
@@ -33,7 +32,7 @@ class Sheet:
     def __init__(self, path: str | os.PathLike[str], width: int = 0) -> None:
         """`width` is the length of a code, if that is known from another table."""
         self.path = Path(os.path.expanduser(path))
-        text = _text(self.path)
+        text = _read_text(self.path)
         self._delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=self._delimiter)
         try:

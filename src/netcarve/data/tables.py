@@ -3,7 +3,6 @@
 Its form is found from what it names: the right separator and column are those that give the most pictures.
 """
 
-import codecs
 import csv
 import io
 import itertools
@@ -19,6 +18,7 @@ from typing import NamedTuple
 from netcarve.data import pictures
 from netcarve.data.naming import Files
 from netcarve.errors import InputError
+from netcarve.text_files import decode_text
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl")
 LABEL_COLUMNS = (
@@ -44,21 +44,6 @@ class Table(NamedTuple):
     def column(self, names: Sequence[str]) -> int | None:
         plain = [plain_name(name) if index != self.files else None for index, name in enumerate(self.header)]
         return next((plain.index(name) for name in names if name in plain), None)
-
-
-def _text(path: Path) -> tuple[str, bool]:
-    """And whether its encoding is a guess."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-32" if content.startswith(codecs.BOM_UTF32_LE) else "utf-16", "replace"), False
-    if b"\0" in content[:40]:
-        return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le", "replace"), False
-    with suppress(UnicodeDecodeError):
-        return content.decode("utf-8-sig"), False
-    return content.decode("cp1252", "replace"), True  # as Excel saves in the West
 
 
 def _from_json_lines(path: Path, text: str) -> str:
@@ -93,7 +78,11 @@ def _merit(cells: list[str], files: Files) -> tuple | None:
 
 def parse(path: Path, files: Files) -> Table | None:
     """None if it names no picture."""
-    (text, guessed), found = _text(path), []
+    try:
+        text, guessed = decode_text(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    found = []
     if path.suffix.lower() == ".jsonl":
         text = _from_json_lines(path, text)
     for separator in ",;\t| ":
