@@ -11,6 +11,7 @@ from netcarve.data.dataset import Split
 from netcarve.job.commands.report import write_report
 from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
+from netcarve.tasks import Prediction
 
 
 def copy_of(source, place="run"):
@@ -33,11 +34,10 @@ def write_events(run, *events):
 
 
 def diagnose(run, names, labels, answers):
-    probabilities = np.zeros((len(labels), len(names)), np.float32)
-    probabilities[np.arange(len(labels)), answers] = np.linspace(0.6, 0.99, len(labels))
+    predictions = list(map(Prediction, answers, np.linspace(0.6, 0.99, len(labels))))
     store = np.random.default_rng(0).integers(0, 255, (7, 12, 12, 3), np.uint8)
     split = Split(store, np.arange(len(labels)) % len(store), np.asarray(labels))
-    write_diagnosis(run / "diagnosis.json", probabilities, split, "validation")
+    write_diagnosis(run / "diagnosis.json", predictions, split, "validation")
     change(run / "settings.json", "data", classes=names)
 
 

@@ -19,7 +19,6 @@ from report_runs import Page, change, copy_of, diagnose, diagnose_many, give_fro
 from netcarve.cli import commands, pdarts
 from netcarve.data.dataset import Split
 from netcarve.errors import InputError
-from netcarve.job import board
 from netcarve.job.commands import report as reporting
 from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
@@ -28,6 +27,7 @@ from netcarve.report.charts import Axis, line_chart
 from netcarve.report.choices import explained
 from netcarve.report.command import repeat
 from netcarve.report.record import Record
+from netcarve.tasks import Prediction
 
 
 @pytest.fixture
@@ -166,9 +166,9 @@ def test_the_verdict_and_the_exports_are_given(run):
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_a_diagnosis_counts_answers_and_keeps_the_surest_mistakes(channels):
     store = np.random.default_rng(0).integers(0, 255, (6, 5, 4, channels), np.uint8)
-    probabilities = np.array([[0.9, 0.1, 0], [0.3, 0.7, 0], [0.2, 0, 0.8], [0.1, 0.9, 0], [0.4, 0.6, 0]])
+    predictions = list(map(Prediction, [0, 1, 2, 1, 1], [0.9, 0.7, 0.8, 0.9, 0.6]))
     split = Split(store, np.array([5, 4, 3, 2, 1]), np.array([0, 0, 1, 1, 0], np.uint8))
-    write_diagnosis(path := Path("diagnosis.json"), probabilities, split, "test")
+    write_diagnosis(path := Path("diagnosis.json"), predictions, split, "test")
     found = json.loads(path.read_text())
     assert found["confusion"] == [[0, 0, 1], [0, 1, 2], [1, 1, 1], [1, 2, 1]]
     assert [(m["label"], m["answer"], m["probability"]) for m in found["mistakes"]] == [
@@ -287,7 +287,7 @@ def test_what_no_command_can_repeat_is_said(request_of):
 
 def test_tensorboard_reads_the_scalars_while_the_run_goes_on():
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    listener = board.Board(Path("board"))
+    listener = tensorboard_log.TensorBoardLog(Path("board"))
     for event, fields in (
         ("settings", {"memory": "a plan"}),
         ("phase", {"phase": "finish", "memory": 3e6}),
@@ -309,6 +309,6 @@ def test_tensorboard_reads_the_scalars_while_the_run_goes_on():
 
 
 def test_without_tensorboard_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr(board.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(tensorboard_log.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=re.escape('pip install ".[tensorboard]"')):
-        board.require_tensorboard()
+        tensorboard_log.require_tensorboard()

@@ -25,6 +25,7 @@ from netcarve.methods.context import Work
 from netcarve.models import CapsNet
 from netcarve.models.catalogue import space_called
 from netcarve.space import cost
+from netcarve.tasks import Classification
 
 _EXAMPLES = 2
 
@@ -127,7 +128,7 @@ def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Modu
             scores = answers(model, split, device, settings.memory.micro_batch)
             if not found["validation"]:  # mistakes invite changes, which the test split must not choose
                 write_diagnosis(
-                    folder.diagnosis, (scores.softmax(1) if kind.scores == "logits" else scores).numpy(), split, name
+                    folder.diagnosis, Classification(facts.classes, kind.scores).decode(scores), split, name
                 )
             found[name] = figures(tally(scores, split.labels))
     if found["validation"]:

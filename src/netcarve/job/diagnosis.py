@@ -1,6 +1,8 @@
 """diagnosis.json: which classes a model confuses, and the mistakes that it is surest of."""
 
 import json
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,35 +11,37 @@ from PIL import Image
 from netcarve.data.dataset import Split
 from netcarve.files import write_bytes
 from netcarve.report.embedding import data_uri
+from netcarve.tasks import Prediction
 
 FORMAT = 1
-_MISTAKES, _SIDE = 24, 96
+_MAX_MISTAKES = 24
+_THUMBNAIL_SIDE = 96
 _LOSSLESS_SIDE = 48
 
 
-def write_diagnosis(path: Path, probabilities: np.ndarray, split: Split, name: str) -> None:
-    """`probabilities` has a row for each picture of the split called `name`."""
-    labels, classes = split.labels.astype(np.int64), probabilities.shape[1]
-    answers = probabilities.argmax(1)
-    sureness = np.nan_to_num(probabilities[np.arange(len(labels)), answers].astype(float), posinf=1)
-    cells, counts = np.unique(labels * classes + answers, return_counts=True)
+def write_diagnosis(path: Path, predictions: Sequence[Prediction], split: Split, name: str) -> None:
+    """Write the file for the split called `name`, given a prediction for each of its pictures."""
+    labels = split.labels.astype(np.int64)
+    answers = np.array([prediction.label for prediction in predictions], np.int64)
+    confidence = np.nan_to_num([prediction.probability for prediction in predictions], posinf=1)
     wrong = np.flatnonzero(answers != labels)
-    worst = wrong[np.argsort(-sureness[wrong], kind="stable")[:_MISTAKES]]
+    surest = wrong[np.argsort(-confidence[wrong], kind="stable")[:_MAX_MISTAKES]]
     mistakes = [
         {
             "label": int(labels[index]),
             "answer": int(answers[index]),
-            "probability": round(float(sureness[index]), 4),
+            "probability": round(float(confidence[index]), 4),
             "picture": _thumbnail(split.take(slice(index, index + 1)).pixels()[0]),
         }
-        for index in worst
+        for index in surest
     ]
-    confusion = np.stack([*np.divmod(cells, classes), counts], 1).tolist()
+    pairs = Counter(zip(labels.tolist(), answers.tolist()))
+    confusion = [[label, answer, count] for (label, answer), count in sorted(pairs.items())]
     content = {"format": FORMAT, "split": name, "samples": len(labels), "confusion": confusion, "mistakes": mistakes}
     write_bytes(path, (json.dumps(content) + "\n").encode())  # indented, each count would take five lines
 
 
 def _thumbnail(pixels: np.ndarray) -> str:
     picture = Image.fromarray(np.ascontiguousarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]))
-    picture.thumbnail((_SIDE, _SIDE))
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     return data_uri(picture, "png" if max(picture.size) <= _LOSSLESS_SIDE else "jpeg")

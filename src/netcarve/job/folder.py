@@ -22,24 +22,32 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre and NFS 
 
 
 class RunFolder:
+    """The paths of a run's files, and the checks that keep one run from overwriting another."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = path = Path(path).expanduser()
-        self.result, self.model = path / "result.json", path / "model"
-        self.architecture, self.events = path / "architecture.json", path / "events.jsonl"
-        self.checkpoints, self.settings = path / "checkpoints", path / "settings.json"
-        self.genotype, self.log = path / "genotype.txt", path / "log.txt"
-        self.inputs, self.reconstructions = path / "inputs.png", path / "reconstructions.png"
-        self.report, self.diagnosis = path / "report.html", path / "diagnosis.json"
-        self.verification, self.picks, self.board = path / "verify.json", path / "picks", path / "tensorboard"
-        self.will_log = False  # by a new run. Otherwise a log.txt here may be the user's own.
+        self.path = Path(path).expanduser()
+        self.settings = self.path / "settings.json"
+        self.events = self.path / "events.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.result = self.path / "result.json"
+        self.model = self.path / "model"
+        self.architecture = self.path / "architecture.json"
+        self.genotype = self.path / "genotype.txt"
+        self.inputs = self.path / "inputs.png"
+        self.reconstructions = self.path / "reconstructions.png"
+        self.report = self.path / "report.html"
+        self.diagnosis = self.path / "diagnosis.json"
+        self.verification = self.path / "verify.json"
+        self.picks = self.path / "picks"
+        self.log = self.path / "log.txt"
+        self.tensorboard = self.path / "tensorboard"
+        self.will_log = False  # whether a new run writes log.txt. If not, a log.txt here may be the user's own.
 
     @staticmethod
     def for_data(data: str, fresh: bool) -> "RunFolder":
-        """runs/NAME or, for a `fresh` one, the first of runs/NAME-2, runs/NAME-3... that is not there."""
-        name = (
-            re.sub(r"[^\w.-]+", "-", re.sub(r"^python:|(\.tar)?\.[a-z]\w{1,6}$", "", Path(data).name)).strip("-.")
-            or "run"
-        )
+        """Return runs/NAME, named after the data. If it exists and `fresh` is set, try runs/NAME-2 and so on."""
+        stem = re.sub(r"^python:|(\.tar)?\.[a-z]\w{1,6}$", "", Path(data).name)
+        name = re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"
         paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
         return RunFolder(next(path for path in paths if not (fresh and os.path.exists(path))))
 
@@ -52,31 +60,24 @@ class RunFolder:
 
     @property
     def _contents(self) -> list[Path]:
-        """The result comes first, so that a half-cleared folder never looks finished."""
-        logs = self.will_log or self._stored("request", "paper")
-        written = [
-            self.architecture,
-            self.genotype,
-            self.inputs,
-            self.reconstructions,
-            *[self.log] * bool(logs),
-            self.events,
-            self.report,
-            self.diagnosis,
-            self.verification,
-            self.picks,
-            *[self.board] * bool(self._stored("request", "tensorboard")),
-        ]
-        return [self.result, self.checkpoints, self.model, *written, self.settings]
+        """Return what a run writes. The result comes first, so that a half-cleared folder never looks finished."""
+        paths = [self.result, self.checkpoints, self.model, self.architecture, self.genotype]
+        paths += [self.inputs, self.reconstructions]
+        if self.will_log or self._setting("request", "paper"):
+            paths.append(self.log)
+        paths += [self.events, self.report, self.diagnosis, self.verification, self.picks]
+        if self._setting("request", "tensorboard"):
+            paths.append(self.tensorboard)
+        return [*paths, self.settings]
 
-    def _stored(self, part: str, key: str) -> object:
+    def _setting(self, section: str, key: str) -> object:
         with suppress(OSError, ValueError, TypeError, LookupError):
-            return json.loads(self.settings.read_bytes())[part][key]
+            return json.loads(self.settings.read_bytes())[section][key]
         return None
 
     @property
     def started(self) -> bool:
-        return self._stored("versions", "netcarve") is not None
+        return self._setting("versions", "netcarve") is not None
 
     @property
     def finished(self) -> bool:
@@ -87,6 +88,7 @@ class RunFolder:
             raise InputError(f"{self} is not a run folder: it has no settings.json. Give the folder of a run.")
 
     def require_free(self, overwrite: bool) -> None:
+        """Raise an InputError unless a new run can be written here."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"Cannot write to {self}: {nearest} is not a writable folder. Choose another --out.")
@@ -94,9 +96,9 @@ class RunFolder:
             if taken := [path.name for path in self._contents if os.path.lexists(path)]:
                 raise InputError(f"{self} is not a run folder, and already has {taken[0]}. Choose another --out.")
         elif not overwrite:
-            way_out = "" if self.finished else f" Carry on with `netcarve resume {self.quoted}`."
+            hint = "" if self.finished else f" Carry on with `netcarve resume {self.quoted}`."
             raise InputError(
-                f"{self} holds {'a finished' if self.finished else 'an unfinished'} run.{way_out} "
+                f"{self} holds {'a finished' if self.finished else 'an unfinished'} run.{hint} "
                 "For a new run, choose another --out or add --overwrite."
             )
 
@@ -110,7 +112,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops this lock when its holder dies, however and wherever that happens."""
+        """Lock the folder. The system drops the lock when its holder dies, however and wherever that happens."""
         # A marker file in its place would outlive a job that died on another node.
         lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
         with storing(self.path):

@@ -8,19 +8,19 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred_stop() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second Ctrl-C stops at once."""
-    asked = threading.Event()
+    """Yield an event that the first signal sets. A second Ctrl-C stops at once."""
+    requested = threading.Event()
 
     def handle(number: int, frame: object) -> None:
-        if asked.is_set() and number == signal.SIGINT:
+        if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
-        asked.set()
+        requested.set()
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous_handlers = {number: signal.signal(number, handle) for number in signals}
     try:
-        yield asked
+        yield requested
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -13,7 +13,7 @@ from netcarve.data.augmentation import parse_kinds
 from netcarve.data.dataset import RESIZES, listing
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
-from netcarve.job.board import require_tensorboard
+from netcarve.job.tensorboard_log import require_tensorboard
 from netcarve.latency.measure import RUNTIMES, Deployment
 from netcarve.latency.tables import read_table
 from netcarve.methods.catalogue import DEFAULT, METHODS, TRANSFER

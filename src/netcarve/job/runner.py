@@ -17,7 +17,6 @@ from netcarve.engine.launch import launched
 from netcarve.engine.runtime import Runtime, seed_torch
 from netcarve.errors import InputError, OutOfMemory, ProcessLost, StorageError
 from netcarve.job import gauge, resources
-from netcarve.job.board import Board
 from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.commands.report import write_report
 from netcarve.job.delivery import deliver
@@ -31,6 +30,7 @@ from netcarve.job.run import Run
 from netcarve.job.settings import DataFacts, Settings, versions
 from netcarve.job.sheets import draw_inputs
 from netcarve.job.supervisor import RunSupervisor
+from netcarve.job.tensorboard_log import TensorBoardLog
 from netcarve.methods.context import Context
 from netcarve.units import parse_bytes
 
@@ -239,7 +239,7 @@ class Job:
                     lambda: journal.open(folder.events, PaperLog(folder, settings) if settings.request.paper else None)
                 )
                 if settings.request.tensorboard and team.leads:
-                    journal.copies.append(boards.enter_context(closing(Board(folder.board))))
+                    journal.copies.append(boards.enter_context(closing(TensorBoardLog(folder.tensorboard))))
                 journal.emit("settings", folder=str(folder), devices=_devices(team, runtime), **_summary(settings))
                 for warning in settings.warnings:
                     journal.warn(warning)

@@ -22,7 +22,10 @@ def test_kendalls_tau_and_students_t_are_the_textbooks():
     assert statistics.kendall([12, 2, 1, 12, 2], [1, 4, 7, 1, 0]) == pytest.approx(-0.47140452)
     assert statistics.kendall([-np.inf, -np.inf, 1], [1, 2, 3]) == pytest.approx(2 / 6**0.5)
     assert statistics.kendall([1, 1, 1], [1, 2, 3]) is None
-    assert [*map(statistics.student, (2, 3, 10, 100))] == pytest.approx([4.303, 3.182, 2.228, 1.984], rel=0.01)
+    for degrees_of_freedom, t in {2: 4.303, 3: 3.182, 10: 2.228, 100: 1.984}.items():
+        sample = np.linspace(0.4, 0.6, degrees_of_freedom + 1)
+        difference, (_, high) = statistics.gain(sample, [0.5, 0.5], 10**12)  # a constant baseline adds no freedom
+        assert (high - difference) / (sample.std(ddof=1) / len(sample) ** 0.5) == pytest.approx(t, rel=0.01)
 
 
 def test_the_intervals_cover_the_truth_about_as_often_as_they_claim():

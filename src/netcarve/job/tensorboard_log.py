@@ -10,9 +10,9 @@ from netcarve.errors import InputError
 from netcarve.files import storing
 
 Event = dict[str, Any]
-_FIGURES = ("accuracy", "loss", "train_loss")
-_CANDIDATE = ("score", "supernet_accuracy", "macs", "params", "latency_ms")
-_MEMORY = {"memory": "resident", "peak_memory": "peak", "device_memory": "device_peak"}
+_METRICS = ("accuracy", "loss", "train_loss")
+_CANDIDATE_METRICS = ("score", "supernet_accuracy", "macs", "params", "latency_ms")
+_MEMORY_TAGS = {"memory": "resident", "peak_memory": "peak", "device_memory": "device_peak"}
 
 
 def require_tensorboard() -> None:
@@ -23,38 +23,40 @@ def require_tensorboard() -> None:
         )
 
 
-class Board:
-    """A listener. It makes no file until it has a scalar to write."""
+class TensorBoardLog:
+    """A listener that writes a run's events to an event file. It makes no file until it has a scalar to write."""
 
     def __init__(self, folder: Path) -> None:
         require_tensorboard()
-        self.folder, self._part, self._epoch = folder, "train", 0
+        self.folder = folder
+        self._section = "train"
+        self._epoch = 0
         self._writer: Any = None
 
     def __call__(self, record: Event) -> None:
-        if scalars := [scalar for scalar in self._scalars(record) if scalar[1] is not None]:
+        if scalars := [(tag, value, step) for tag, value, step in self._scalars(record) if value is not None]:
             with storing(self.folder):
                 self._write(scalars)
 
     def _scalars(self, record: Event) -> Iterator[tuple[str, float | None, int]]:
-        """Each phase and stage has its own tags, since it may count its steps afresh."""
+        """Yield (tag, value, step). Each phase and stage has its own tags, since it may count its steps afresh."""
         match record["event"]:
             case "phase":
-                self._part = record["phase"]
+                self._section = record["phase"]
             case "stage" if record["stages"] > 1:
-                self._part = f"stage{record['stage']}"
+                self._section = f"stage{record['stage']}"
             case "epoch":
                 self._epoch = record["epoch"]
-                yield f"{self._part}/epoch_rate", record["rate"], self._epoch
+                yield f"{self._section}/epoch_rate", record["rate"], self._epoch
             case "trained":
-                yield from ((f"{self._part}/epoch_{key}", record[key], self._epoch) for key in ("loss", "top1"))
+                yield from ((f"{self._section}/epoch_{key}", record[key], self._epoch) for key in ("loss", "top1"))
             case "accuracy":
-                yield from ((f"{self._part}/{key}", record.get(key), record["step"]) for key in _FIGURES)
+                yield from ((f"{self._section}/{key}", record.get(key), record["step"]) for key in _METRICS)
             case "candidate":
-                yield from ((f"candidates/{key}", record.get(key), record["id"]) for key in _CANDIDATE)
+                yield from ((f"candidates/{key}", record.get(key), record["id"]) for key in _CANDIDATE_METRICS)
             case "finished":
                 yield from ((f"result/{split}_accuracy", value, 0) for split, value in record["accuracy"].items())
-        for key, name in _MEMORY.items():
+        for key, name in _MEMORY_TAGS.items():
             if isinstance(record.get(key), int | float):  # the `settings` event has a text by that name
                 yield f"memory/{name}_MB", record[key] / 1e6, round(record["seconds"])
 
