@@ -20,7 +20,7 @@ import sys
 from pathlib import Path
 import numpy as np
 from PIL import Image
-from netcarve.data.dataset import ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 
 data, folder, most, seed, tuning = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])

@@ -28,7 +28,8 @@ for index in range(int(sys.argv[2])):
 """
 LOAD = """
 import sys, time
-from netcarve.data.dataset import ReadOptions, fingerprint
+from netcarve.data.dataset import fingerprint
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.splits import make_splits
 from netcarve.job import resources
 from netcarve.units import parse_bytes

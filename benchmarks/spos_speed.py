@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from netcarve.compat import nni as ours
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, host

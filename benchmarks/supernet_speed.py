@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import ReadOptions, Split
+from netcarve.data.dataset import Split
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, devices, host

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from netcarve.data.dataset import ReadOptions
 from netcarve.data.known import DEMO
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 
 CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]

@@ -14,9 +14,10 @@ from netcarve import InputError
 from netcarve.data import pictures
 from netcarve.data.augmentation import Augmentation, survives_mirroring
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Part, ReadOptions, Source, Split
+from netcarve.data.dataset import Part, Source, Split
 from netcarve.data.decoding import Item
 from netcarve.data.known import DEMO
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 

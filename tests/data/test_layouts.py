@@ -25,7 +25,7 @@ from support import shapes, write_cifar_python, write_folders
 
 from netcarve import InputError
 from netcarve.data import archives, cache, known
-from netcarve.data.dataset import ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 
 IMAGES, LABELS = shapes(9, (5, 7), 3)

@@ -16,11 +16,12 @@ from PIL import Image, ImageDraw, ImageFont
 from support import python, shapes, weights, write_folders
 
 import netcarve
-from netcarve.data import dataset, pictures
+from netcarve.data import pictures, read_options
 from netcarve.data.augmentation import Augmentation, survives_mirroring
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Part, ReadOptions, Source, fingerprint
+from netcarve.data.dataset import Part, Source, fingerprint
 from netcarve.data.decoding import Item
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.data.stores import Mapped
@@ -75,7 +76,7 @@ def test_a_run_on_more_data_than_memory_stays_within_it():
 import psutil, torch
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 peak = lambda: int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024
@@ -93,7 +94,7 @@ print(peak() - before)
 def test_the_three_ways_to_resize():
     stripes = np.repeat(np.uint8([[50, 150, 150, 250]]), 20, 0).repeat(10, 1)
     Image.fromarray(stripes).save("wide.png")
-    stretch, pad, crop = (pictures.read(Item("wide.png", ""), (1, 20, 20), how)[..., 0] for how in dataset.RESIZES)
+    stretch, pad, crop = (pictures.read(Item("wide.png", ""), (1, 20, 20), how)[..., 0] for how in read_options.RESIZES)
     assert (stretch[:, [0, 10, 19]] == (50, 150, 250)).all() and (crop == 150).all()
     assert np.array_equal(pad[5:15], stretch[:10]) and not pad[:5].any() and not pad[15:].any()
 
@@ -118,7 +119,7 @@ def test_pictures_that_come_out_blank_get_a_warning():
 
 
 def test_too_many_classes_are_refused_before_decoding(monkeypatch):
-    monkeypatch.setattr(dataset, "MAX_CLASSES", 2)
+    monkeypatch.setattr(read_options, "MAX_CLASSES", 2)
     monkeypatch.setattr(pictures, "read", None)
     with pytest.raises(netcarve.InputError, match="to 2 classes, but the data has 3"):
         read(write_folders("d", *shapes(3)))

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from netcarve.data import cache
-from netcarve.data.dataset import ReadOptions, listing
+from netcarve.data.names import listing
+from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
 from netcarve.files import storing
 from netcarve.units import format_bytes

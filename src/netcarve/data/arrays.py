@@ -12,18 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netcarve.data import pictures, stores
-from netcarve.data.dataset import (
-    SPLIT_NAMES,
-    DataPreview,
-    Part,
-    ReadOptions,
-    Shape,
-    Source,
-    listing,
-    natural_order,
-    some_of,
-)
+from netcarve.data.dataset import Part, Shape, Source, sample_positions
+from netcarve.data.names import SPLIT_NAMES, listing, natural_order
 from netcarve.data.pickles import text
+from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Mapped, Store
 from netcarve.errors import InputError
 
@@ -158,7 +150,7 @@ def to_source(
 
     given, (_, height, width, channels) = pairs[first][0], channels_last(pairs[first][0][:1]).shape
     wanted.require_few(classes := len(np.unique(codes[first][0])))
-    some = given[some_of(len(given), DataPreview.SAMPLE)]
+    some = given[sample_positions(len(given), DataPreview.SAMPLE)]
     glance = DataPreview.of(
         np.array([[channels, height, width]]), classes, lambda side: converted(first, some, (3, side, side)), len(given)
     )

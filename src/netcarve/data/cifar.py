@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from netcarve.data.arrays import to_source
-from netcarve.data.dataset import ReadOptions, Source
+from netcarve.data.dataset import Source
 from netcarve.data.pickles import read_table, text
+from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
 
 _PIXELS = 3 * 32 * 32

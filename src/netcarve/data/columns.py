@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from netcarve.data.dataset import SPLIT_NAMES, listing, natural_order, split_in
 from netcarve.data.decoding import Item
+from netcarve.data.names import SPLIT_NAMES, listing, natural_order, split_in
 from netcarve.data.naming import Files
 from netcarve.data.tables import LABEL_COLUMNS, Table, plain_name
 from netcarve.errors import InputError

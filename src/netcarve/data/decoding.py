@@ -14,7 +14,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from netcarve.data import cache, pictures, stores
-from netcarve.data.dataset import DataPreview, Part, ReadOptions, Source, natural_order, some_of
+from netcarve.data.dataset import Part, Source, sample_positions
+from netcarve.data.names import natural_order
+from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Mapped
 from netcarve.errors import InputError
 from netcarve.files import atomic
@@ -150,7 +152,7 @@ def decode(
             raise InputError(f"No picture can be read: {survey.failed[0]}. Convert them to JPEG or PNG.")
 
         def sample(side: int) -> np.ndarray:
-            some = [found[first][index] for index in some_of(len(found[first]), DataPreview.SAMPLE)]
+            some = [found[first][index] for index in sample_positions(len(found[first]), DataPreview.SAMPLE)]
             made = in_parallel(lambda i: pictures.read(some[i], (3, side, side)), len(some), 1, wanted.threads)
             return np.array([pixels for pixels in made if not isinstance(pixels, str)])
 

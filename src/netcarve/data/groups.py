@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netcarve.data.dataset import Part, Source, listing
+from netcarve.data.dataset import Part, Source
+from netcarve.data.names import listing
 from netcarve.errors import InputError
 
 _HELP = r"Name a column of the labels, or give a regular expression for the object in a file's name, as '^(.+)_\d+'."

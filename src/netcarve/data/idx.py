@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from netcarve.data.arrays import to_source
-from netcarve.data.dataset import ReadOptions, Source, split_in
+from netcarve.data.dataset import Source
+from netcarve.data.names import split_in
+from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
 
 _IDX_IMAGES = re.compile(r"(.*?)images([-._]?idx)\d(.*)", re.IGNORECASE)

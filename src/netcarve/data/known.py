@@ -10,7 +10,7 @@ from typing import NamedTuple
 import filelock
 
 from netcarve.data import cache
-from netcarve.data.dataset import ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
 from netcarve.files import atomic
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from netcarve.data import columns, folders, pictures, tables
-from netcarve.data.dataset import ReadOptions, Source, listing, split_in
+from netcarve.data.dataset import Source
 from netcarve.data.decoding import Item, decode
+from netcarve.data.names import listing, split_in
 from netcarve.data.naming import Files
+from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
 
 Found = dict[str, list[Item]]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from netcarve.data import pictures
-from netcarve.data.dataset import split_in
+from netcarve.data.names import split_in
 
 _SOURCE = {"validation": "train"}  # a list of validation pictures may pick from the training folder
 

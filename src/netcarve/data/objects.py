@@ -12,8 +12,10 @@ import torch
 from PIL import Image
 
 from netcarve.data import arrays, pictures, stores
-from netcarve.data.dataset import SPLIT_NAMES, DataPreview, Part, ReadOptions, Shape, Source, listing
+from netcarve.data.dataset import Part, Shape, Source
 from netcarve.data.decoding import Item, skipping
+from netcarve.data.names import SPLIT_NAMES, listing
+from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS, plain_name
 from netcarve.errors import InputError
 from netcarve.own_code import blamed

@@ -11,8 +11,10 @@ from typing import Any, BinaryIO
 
 from netcarve.data import cache
 from netcarve.data.columns import SPLIT_COLUMNS, label_of
-from netcarve.data.dataset import ReadOptions, Source, listing, split_in
+from netcarve.data.dataset import Source
 from netcarve.data.decoding import Item, decode
+from netcarve.data.names import listing, split_in
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS, plain_name
 from netcarve.errors import InputError
 

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.data import archives, arrays, cifar, folders, idx, known, parquet, tables
-from netcarve.data.dataset import ReadOptions, Source, listing, split_in
+from netcarve.data.dataset import Source
 from netcarve.data.labelled import read_pictures
+from netcarve.data.names import listing, split_in
 from netcarve.data.objects import read_object
+from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
 from netcarve.own_code import IN_PYTHON
 

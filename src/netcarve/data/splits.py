@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from netcarve.data import groups
-from netcarve.data.dataset import MAX_CLASSES, Dataset, Part, Source, Split, listing
+from netcarve.data.dataset import MAX_CLASSES, Dataset, Part, Source, Split
+from netcarve.data.names import listing
 from netcarve.errors import InputError
 
 # The share of each class to hold out, and the most pictures that are worth holding out.

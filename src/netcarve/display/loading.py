@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from netcarve.data.dataset import paced
+from netcarve.data.read_options import paced
 from netcarve.display.screens import Terminal
 
 

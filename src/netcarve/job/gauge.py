@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from netcarve.data.dataset import Progress
+from netcarve.data.read_options import Progress
 from netcarve.errors import InputError
 from netcarve.export.bundle import as_shipped
 from netcarve.files import read_json, write_json

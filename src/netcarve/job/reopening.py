@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from netcarve.data.dataset import Dataset, ReadOptions, fingerprint
+from netcarve.data.dataset import Dataset, fingerprint
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import locate
 from netcarve.engine import host, single_process
 from netcarve.engine.runtime import Runtime, seed_torch

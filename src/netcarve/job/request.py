@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.data.augmentation import parse_kinds
-from netcarve.data.dataset import RESIZES, listing
+from netcarve.data.names import listing
+from netcarve.data.read_options import RESIZES
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
 from netcarve.job.tensorboard_log import require_tensorboard

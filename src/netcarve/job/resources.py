@@ -14,7 +14,8 @@ from torch import nn
 from netcarve import kernels
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import ReadOptions, Source, Split
+from netcarve.data.dataset import Source, Split
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.engine import MemoryPlan, devices, host, plan_memory, processes
 from netcarve.engine.forward import Forward

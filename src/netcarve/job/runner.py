@@ -10,7 +10,8 @@ import torch
 
 from netcarve import kernels
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import DataPreview, Dataset, Progress, ReadOptions, Shape, fingerprint, paced
+from netcarve.data.dataset import Dataset, Shape, fingerprint
+from netcarve.data.read_options import DataPreview, Progress, ReadOptions, paced
 from netcarve.data.sources import locate
 from netcarve.engine import MemoryPlan, devices, host, processes
 from netcarve.engine.launch import launched

@@ -18,7 +18,7 @@ import netcarve
 from netcarve import InputError
 from netcarve.cli.commands import app
 from netcarve.data.augmentation import Augmentation
-from netcarve.data.dataset import ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.models import genotype
 from netcarve.space import Conv2d, InputChoice, LayerChoice, Repeat, ValueChoice, Zero

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from netcarve.data import folders, pictures
-from netcarve.data.dataset import SPLITS, Progress, ReadOptions, Shape, Source, Split, fingerprint, listing
+from netcarve.data.dataset import SPLITS, Shape, Source, Split, fingerprint
 from netcarve.data.decoding import Item, in_parallel
+from netcarve.data.names import listing
+from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import relabel
 from netcarve.engine import create_supervised_evaluator, single_process
 from netcarve.errors import InputError

@@ -11,8 +11,9 @@ import torch
 from netcarve import kernels
 from netcarve.data import groups
 from netcarve.data.augmentation import survives_mirroring
-from netcarve.data.dataset import SPLITS, Progress, ReadOptions, imbalance
+from netcarve.data.dataset import SPLITS, imbalance
 from netcarve.data.pictures import SUFFIXES
+from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import make_splits, relabel
 from netcarve.engine import devices
 from netcarve.files import read_json, reading

@@ -4,7 +4,8 @@ import math
 
 from netcarve.data import augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import DataPreview, Dataset, Shape, Source, imbalance
+from netcarve.data.dataset import Dataset, Shape, Source, imbalance
+from netcarve.data.read_options import DataPreview
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime

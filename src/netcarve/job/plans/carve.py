@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import DataPreview, Dataset
+from netcarve.data.dataset import Dataset
+from netcarve.data.read_options import DataPreview
 from netcarve.engine import MemoryPlan, devices, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError

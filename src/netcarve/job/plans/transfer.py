@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from netcarve.data.augmentation import are_photographs
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import DataPreview, Dataset, Shape
+from netcarve.data.dataset import Dataset, Shape
+from netcarve.data.read_options import DataPreview
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import listing
+from netcarve.data.names import listing
 from netcarve.engine import host
 from netcarve.errors import InputError
 from netcarve.methods import fronts
