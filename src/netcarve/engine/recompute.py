@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from netcarve.engine.snapshots import random_state, scratch_buffers, scratch_random, set_random_state
 from netcarve.kernels.units import overwrites_input
+from netcarve.patching import patch_forward
 from netcarve.wrappers import wrappers
 
 
@@ -22,20 +23,16 @@ def can_recompute(model: nn.Module) -> bool:
 
 @contextmanager
 def recomputing(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Within this block, the model's forward keeps only the inputs of its blocks."""
     torch.autocast(device.type, enabled=False)  # recomputing needs it, and a failure in backward can abort
-    targets = [(module, vars(module).get("forward")) for module in _targets(model, _size(model))]
-    for module, _ in targets:
+    forwards: dict[nn.Module, Any] = {}
+    for module in _targets(model, _size(model)):
         if type(module) is nn.Sequential:
-            vars(module)["forward"] = functools.partial(_run_in_segments, module, device)
+            forwards[module] = functools.partial(_run_in_segments, module, device)
         else:
-            vars(module)["forward"] = functools.partial(_recomputed, module.forward, [module], device)
-    try:
+            forwards[module] = functools.partial(_recomputed, module.forward, [module], device)
+    with patch_forward(forwards, repatch=True):
         yield
-    finally:
-        for module, earlier in targets:
-            del vars(module)["forward"]
-            if earlier:
-                vars(module)["forward"] = earlier
 
 
 def _size(module: nn.Module) -> int:

@@ -10,7 +10,7 @@ import pickle
 import random
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch.utils.data import DistributedSampler
 
 from netcarve.engine import nested, processes
 from netcarve.engine.snapshots import all_random_state, random_state, set_all_random_state
+from netcarve.patching import patch_forward
 from netcarve.wrappers import wrappers
 
 log = logging.getLogger(__name__)
@@ -64,11 +65,7 @@ class Sharing:
             bypassed |= {norm: functools.partial(nn.modules.batchnorm._BatchNorm.forward, norm) for norm in norms}
             if norms and self.model.training:
                 log.warning("SyncBatchNorm normalises each process's samples by themselves here.")
-        with ExitStack() as stack:
-            for module, forward in bypassed.items():
-                if "forward" not in vars(module):
-                    vars(module)["forward"] = forward
-                    stack.callback(vars(module).pop, "forward")
+        with patch_forward(bypassed):
             yield
 
     def _draw_alike(self) -> None:

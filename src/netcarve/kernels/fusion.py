@@ -18,7 +18,8 @@ from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.norm import batch_norm
 from netcarve.kernels.pool import max_pool
 from netcarve.kernels.units import SEPARABLE, chains_of, hooked, square
-from netcarve.kernels.views import lenient_views, unwatched
+from netcarve.kernels.views import lenient_views, strict_views
+from netcarve.patching import patch_forward
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
 _KNOWN = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AdaptiveMaxPool2d)
@@ -30,22 +31,20 @@ def accelerated(model: nn.Module) -> Iterator[None]:
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         yield  # its replicas would call the original's layers
         return
-    routed = [m for m in model.modules() if type(m) is nn.Sequential or (type(m) is nn.Conv2d and is_unsafe(m))]
-    routed = [module for module in routed if "forward" not in vars(module)]
-    for module in routed:
-        vars(module)["forward"] = functools.partial(_run if type(module) is nn.Sequential else safely, module)
-    try:
-        with lenient_views(model):
-            yield
-    finally:
-        for module in routed:
-            del vars(module)["forward"]
+    forwards: dict[nn.Module, Any] = {}
+    for module in model.modules():
+        if type(module) is nn.Sequential:
+            forwards[module] = functools.partial(_run, module)
+        elif type(module) is nn.Conv2d and is_unsafe(module):
+            forwards[module] = functools.partial(safely, module)
+    with patch_forward(forwards), lenient_views(model):
+        yield
 
 
 def _run(chain: Any, x: Any) -> Any:
     if not (isinstance(x, Tensor) and suits(x)):
         return nn.Sequential.forward(chain, x)
-    with unwatched():
+    with strict_views():
         if (fused := _as_units(list(chain._modules.values()), x)) is not None:
             return fused
     layers = list(_flatten(chain))[::-1]
@@ -59,7 +58,7 @@ def _run(chain: Any, x: Any) -> Any:
             x = layer(x)
             continue
         following = layers[-1] if layers and not hooked(layers[-1]) else None
-        with unwatched():
+        with strict_views():
             x, took_following = _apply(layer.live() if hasattr(layer, "live") else layer, following, x)
         if took_following:
             layers.pop()

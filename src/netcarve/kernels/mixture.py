@@ -10,7 +10,7 @@ from netcarve.kernels.library import suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.stacked_mixture import stacked_mixture
 from netcarve.kernels.units import hooked, overwrites_input, units_of
-from netcarve.kernels.views import unwatched
+from netcarve.kernels.views import strict_views
 
 Term = tuple[Tensor, nn.Module]
 
@@ -25,7 +25,7 @@ def plain_mixture(terms: Sequence[Term], weights: Sequence[Tensor] | Tensor, dro
 def mixture(terms: Sequence[Term], weights: Tensor, dropout: float = 0.0) -> Tensor:
     """The twin of `plain_mixture`, but for the random numbers that the dropout draws."""
     live = [index for index, (_, layer) in enumerate(terms) if type(layer) is not Zero or hooked(layer)] or [0]
-    with unwatched():
+    with strict_views():
         chains = [chain for index in live if (chain := chain_of(*terms[index], index))]
         unfused = set(live) - {chain.term for chain in chains}
         if any(overwrites_input(terms[index][1]) for index in unfused):  # the later terms see what it leaves

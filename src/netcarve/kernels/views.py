@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_here = threading.local()
+from netcarve.patching import patch_forward
+
+_thread = threading.local()
 
 
-class _Lenient(TorchFunctionMode):
+class _CopyingViews(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if function in (Tensor.view, Tensor.view_as) and not args[0].is_contiguous():
             try:
@@ -23,31 +25,25 @@ class _Lenient(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _leniently(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    if getattr(_here, "lenient", False):
+def _run_leniently(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    if getattr(_thread, "lenient", False):
         return forward(*inputs, **options)
-    _here.lenient = True
+    _thread.lenient = True
     try:
-        with _Lenient():
+        with _CopyingViews():
             return forward(*inputs, **options)
     finally:
-        _here.lenient = False
+        _thread.lenient = False
 
 
-def unwatched() -> AbstractContextManager:
-    """For code that needs no leniency, and is quicker without."""
-    return torch._C.DisableTorchFunction() if getattr(_here, "lenient", False) else nullcontext()
+def strict_views() -> AbstractContextManager:
+    """Suspend `lenient_views`, for code that does not need it and is quicker without."""
+    return torch._C.DisableTorchFunction() if getattr(_thread, "lenient", False) else nullcontext()
 
 
 @contextmanager
 def lenient_views(model: nn.Module) -> Iterator[None]:
     """Within this block, a `view` in the forward of a user's module copies where it must."""
     foreign = [m for m in model.modules() if not type(m).__module__.startswith(("torch.", "netcarve."))]
-    foreign = [module for module in foreign if "forward" not in vars(module)]
-    for module in foreign:
-        vars(module)["forward"] = functools.partial(_leniently, module.forward)
-    try:
+    with patch_forward({module: functools.partial(_run_leniently, module.forward) for module in foreign}):
         yield
-    finally:
-        for module in foreign:
-            del vars(module)["forward"]

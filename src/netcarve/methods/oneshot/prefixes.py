@@ -3,11 +3,12 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
+from netcarve.patching import patch_forward
 from netcarve.space.choice import Choice
 from netcarve.space.layers import Elastic
 from netcarve.space.values import Variable
@@ -53,19 +54,13 @@ class Prefixes:
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
-        earlier = {block: vars(block).get("forward") for block in self.blocks}
-        hooks = [block.register_forward_hook(lambda *_: None) for block, inside in self.blocks.items() if inside]
-        for block in self.blocks:  # the hooks above keep the kernels from looking inside a block
-            vars(block)["forward"] = functools.partial(self._call, block, block.forward)
-        try:
+        """Within this block, the model's blocks look for a cached output before they run."""
+        forwards = {block: functools.partial(self._call, block, block.forward) for block in self.blocks}
+        with patch_forward(forwards, repatch=True), ExitStack() as hooks:
+            for block, choices in self.blocks.items():
+                if choices:  # a hook keeps the kernels from looking inside the block
+                    hooks.enter_context(block.register_forward_hook(lambda *_: None))
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
-            for block, forward in earlier.items():
-                del vars(block)["forward"]
-                if forward:
-                    vars(block)["forward"] = forward
 
     def begin(self, batch: Hashable | None, pictures: int) -> None:
         """Before each pass. None is for a batch that will not come again."""
