@@ -19,6 +19,7 @@ from report_runs import Page, change, copy_of, diagnose, diagnose_many, give_fro
 from netcarve.cli import commands, pdarts
 from netcarve.data.dataset import Split
 from netcarve.errors import InputError
+from netcarve.job import tensorboard_log
 from netcarve.job.commands import report as reporting
 from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder

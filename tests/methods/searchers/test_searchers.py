@@ -9,8 +9,8 @@ import pytest
 
 from netcarve.errors import InputError
 from netcarve.methods.searchers import SEARCHERS, Aging, Evolution, Generations, Guided, Nsga2, find_best, ranked
+from netcarve.methods.searchers.gaussian_process import Embedding, GaussianProcess, normal_scores
 from netcarve.methods.searchers.nsga2 import crowding, fronts
-from netcarve.methods.searchers.predictor import Embedding, Prediction, normal_scores
 from netcarve.methods.searchers.running import explore
 from netcarve.space import Architecture
 
@@ -29,8 +29,8 @@ def distance(first, second):
 
 
 def unruly(architecture):
-    dice = random.Random(repr(architecture))
-    return dice.choice([math.nan, -math.inf, -1e300]) if dice.random() < 0.2 else matches(architecture)
+    rng = random.Random(repr(architecture))
+    return rng.choice([math.nan, -math.inf, -1e300]) if rng.random() < 0.2 else matches(architecture)
 
 
 @pytest.mark.parametrize("name", [name for name in SEARCHERS if name != "random"])
@@ -127,18 +127,18 @@ def test_nsga2_spreads_along_the_true_front():
 
 
 def test_the_predictor_ranks_architectures_that_it_has_not_seen():
-    dice, embed = np.random.default_rng(0), Embedding(LAYERS)
-    rows, effects = dice.integers(4, size=(300, 8)), dice.normal(size=(8, 4))
+    rng, embed = np.random.default_rng(0), Embedding(LAYERS)
+    rows, effects = rng.integers(4, size=(300, 8)), rng.normal(size=(8, 4))
     truth = effects[np.arange(8), rows].sum(1)
-    prediction = Prediction(embed(rows[:80]), truth[:80], embed(rows))
+    prediction = GaussianProcess(embed(rows[:80]), truth[:80], embed(rows))
     assert np.corrcoef(prediction.mean[80:], truth[80:])[0, 1] > 0.9
     assert prediction.variance[:80].max() < prediction.variance[80:].min()
     for index in (80, 81):
-        prediction.expect(index)
-    assert np.allclose(prediction.variance, Prediction(embed(rows[:82]), truth[:82], embed(rows)).variance)
+        prediction.add_pending(index)
+    assert np.allclose(prediction.variance, GaussianProcess(embed(rows[:82]), truth[:82], embed(rows)).variance)
 
 
-def test_the_predictor_orders_widths_but_not_the_indices_of_layers():
+def test_the_predictor_orders_widths_but_not_the_inrngs_of_layers():
     def distances(values):
         points = Embedding({"choice": values})(np.arange(4)[:, None])
         return np.linalg.norm(points - points[0], axis=1)[1:]

@@ -1,4 +1,4 @@
-"""Logits under which only drawn candidates run. Drawing needs them on the host, so each step waits for a card once."""
+"""Logits under which only drawn candidates run. Drawing needs them on the host, so each step waits for a GPU once."""
 
 import numpy as np
 import torch
@@ -10,42 +10,48 @@ from netcarve.space.choice import Mixable
 
 
 class Gates(Logits):
-    """Of each layer choice, the first drawn candidate gives the output. Other kinds of choice are mixed."""
+    """Each layer choice outputs what its first drawn candidate does. Other kinds of choice are mixed."""
 
     one_path = True
     paths = 1  # candidates that run when the logits learn
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        layers = {label: choice for label, choice in self.choices if isinstance(choice, LayerChoice)}
-        # Until the first draw, those that need most memory.
-        self.drawn = {label: [*map(c.values.index, bulkiest(c, self.paths))] for label, c in layers.items()}
+        # The indices of each layer choice's drawn candidates. Until the first draw, those that need most memory.
+        self.drawn = {
+            label: [choice.values.index(value) for value in bulkiest(choice, self.paths)]
+            for label, choice in self.choices
+            if isinstance(choice, LayerChoice)
+        }
         self.tuning = True
 
-    def draw(self, label: str, logits: np.ndarray, random: np.random.Generator) -> list[int]:
+    def draw(self, label: str, logits: np.ndarray, rng: np.random.Generator) -> list[int]:
+        """Return the indices of the candidates that run in this step."""
         raise NotImplementedError
 
     def soft(self, label: str, row: Tensor) -> Tensor:
-        """For the drawn candidates: the values whose gradient their gates take."""
+        """Return, for each drawn candidate, the differentiable value whose gradient its gate takes."""
         raise NotImplementedError
 
     def begin(self, seed: int | None, fraction: float, tuning: bool) -> None:
         super().begin(seed, fraction, tuning)
-        random, rows = np.random.default_rng(seed or 0), list(self.rows)
-        for label, row in zip(self.labels, torch.cat(rows).detach().cpu().split([len(row) for row in rows])):
+        rng = np.random.default_rng(seed or 0)
+        rows = list(self.rows)
+        host_rows = torch.cat(rows).detach().cpu().split([len(row) for row in rows])
+        for label, row in zip(self.labels, host_rows):
             if label in self.drawn:
                 logits = np.nan_to_num(row.double().numpy())
-                self.drawn[label] = [int(logits.argmax())] if seed is None else self.draw(label, logits, random)
+                self.drawn[label] = [int(logits.argmax())] if seed is None else self.draw(label, logits, rng)
 
     def mixtures(self) -> dict[str, Tensor]:
-        found = {}
+        weights = {}
         for label, row in zip(self.labels, self.rows):
             if label not in self.drawn:
-                found[label] = row.softmax(0)
+                weights[label] = row.softmax(0)
             elif self.tuning:  # one for the first candidate and zero for any other, with the gradient of `soft`
                 soft = self.soft(label, row)
-                found[label] = nn.functional.pad(self.ones[:1], (0, len(soft) - 1)) + (soft - soft.detach())
-        return found
+                weights[label] = nn.functional.pad(self.ones[:1], (0, len(soft) - 1)) + (soft - soft.detach())
+        return weights
 
     def set(self, label: str, choice: Mixable, weights: Tensor | None, skip_dropout: float) -> None:
         if not isinstance(choice, LayerChoice):

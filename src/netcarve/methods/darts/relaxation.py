@@ -1,4 +1,4 @@
-"""A supernet's choices as a softmax each: what they are, their logits, and how those set the mixtures."""
+"""The continuous relaxation of a supernet: each choice mixes its candidates by a softmax of learnt logits."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,25 +18,26 @@ Probabilities = Mapping[str, list[float]]
 
 @dataclass(frozen=True)
 class Decision:
-    """One label. `absent`, `skips` and `learned` hold places among its values."""
+    """What DARTS needs to know of one label. `absent`, `skips` and `learned` hold indices into its values."""
 
     values: tuple[Any, ...]
-    absent: frozenset[int] = frozenset()
+    absent: frozenset[int] = frozenset()  # operations that output zero, and are never picked
     skips: frozenset[int] = frozenset()
-    learned: frozenset[int] = frozenset()
+    learned: frozenset[int] = frozenset()  # operations that have weights
     is_layer: bool = False
-    inputs: int = 0  # of an input choice
-    chosen: int | None = None
+    inputs: int = 0  # how many an input choice is offered
+    chosen: int | None = None  # how many of them it keeps, if that is fixed
     edges: tuple[str, ...] = ()  # the layer choices that its inputs go through
 
 
 def decisions(model: nn.Module) -> dict[str, Decision]:
-    """Refuses a space whose choices cannot all be mixed."""
-    options, found = choices(model), labelled(model)
-    label_of = {choice: label for label, choice in found}
+    """Return the decision of each label. Refuse a space whose choices cannot all be mixed."""
+    options = choices(model)
+    labelled_choices = labelled(model)
+    label_of = {choice: label for label, choice in labelled_choices}
     picks_none = any(getattr(module, "may_pick_none", False) for module in model.modules())
     result: dict[str, Decision] = {}
-    for label, choice in found:
+    for label, choice in labelled_choices:
         if len(choice.values) > 1 and not isinstance(choice, Mixable):
             raise InputError(
                 f"This method mixes the outputs of candidates, but {label!r} is a choice of a value, such as a "
@@ -72,16 +73,19 @@ def _decision(choice: Choice, label_of: Mapping[Any, str]) -> Decision:
 
 
 def bulkiest(choice: LayerChoice, count: int) -> list[Any]:
-    def bulk(pair: tuple[Any, nn.Module]) -> tuple[int, int]:
-        return len(list(pair[1].modules())), sum(p.numel() for p in pair[1].parameters())
-
-    return [value for value, _ in sorted(zip(choice.values, choice.candidates), key=bulk)[-count:]]
+    """Return the values of the `count` candidates that have most modules and parameters, and so need most memory."""
+    sizes = {
+        value: (len(list(layer.modules())), sum(p.numel() for p in layer.parameters()))
+        for value, layer in zip(choice.values, choice.candidates)
+    }
+    return sorted(sizes, key=sizes.__getitem__)[-count:]
 
 
 class Logits(nn.Module):
-    """A node whose edges are layer choices has logits of its own only with `weigh_edges`, as in PC-DARTS.
+    """The architecture parameters: a row of logits for each label, which sets the mixtures of its choices.
 
-    The successors of DARTS are subclasses: of how logits become mixtures, and of what else moves the logits.
+    A node whose edges are layer choices has logits of its own only with `weigh_edges`, as in PC-DARTS. Subclasses
+    make the successors of DARTS, by changing how logits become mixtures or what else moves the logits.
     """
 
     betas = (0.5, 0.999)  # Adam's
@@ -96,21 +100,28 @@ class Logits(nn.Module):
         self.rows = nn.ParameterList(1e-3 * torch.randn(sizes[label]) for label in self.labels)
         self.ones: Tensor
         self.register_buffer("ones", torch.ones(max(sizes.values())), persistent=False)
-        self.shares: dict[Choice, float] = {}  # of the channels, for layer choices that sample them
+        self.shares: dict[Choice, float] = {}  # the share of the channels that a layer choice samples
         self.seed: int | None = None
         self.fraction, self.tuning = 0.0, False
 
     def begin(self, seed: int | None, fraction: float, tuning: bool) -> None:
-        """Before a step of the weights or, if `tuning`, of the logits. Without a seed, nothing is left to chance."""
-        self.seed, self.fraction, self.tuning = seed, fraction, tuning
+        """Prepare a step of the weights or, if `tuning`, of the logits, when `fraction` of the search is done.
+
+        Without a seed, nothing is drawn at random.
+        """
+        self.seed = seed
+        self.fraction, self.tuning = fraction, tuning
 
     def mean(self, row: Tensor) -> Tensor:
+        """Return the expected mixture weights of a row of logits."""
         return row.softmax(0)
 
     def mixtures(self) -> dict[str, Tensor]:
+        """Return each label's mixture weights for this step."""
         return {label: self.mean(row) for label, row in zip(self.labels, self.rows)}
 
     def set(self, label: str, choice: Mixable, weights: Tensor | None, skip_dropout: float) -> None:
+        """Give a choice its mixture weights. Without any, each candidate has a weight of one."""
         weights = self.ones[: choice.candidate_count] if weights is None else weights
         if isinstance(choice, LayerChoice):
             choice.mix(weights, skip_dropout, self.shares.get(choice, 1.0))
@@ -123,11 +134,11 @@ class Logits(nn.Module):
             self.set(label, choice, weights.get(label), skip_dropout)
 
     def penalty(self) -> Tensor | None:
-        """What the loss of the logits has beyond the data's."""
+        """Return the term, if any, that is added to the loss of the logits."""
         return None
 
     def updating(self) -> AbstractContextManager[None]:
-        """Surrounds each update of the logits."""
+        """Return a context that surrounds each update of the logits."""
         return nullcontext()
 
     def probabilities(self) -> dict[str, list[float]]:
@@ -137,11 +148,11 @@ class Logits(nn.Module):
 @contextmanager
 def learning(parameters: list[nn.Parameter], learns: bool) -> Iterator[None]:
     """Within this block, these parameters get gradients, or cost nothing in a backward pass."""
-    before = [parameter.requires_grad for parameter in parameters]
+    previous = [parameter.requires_grad for parameter in parameters]
     for parameter in parameters:
         parameter.requires_grad_(learns)
     try:
         yield
     finally:
-        for parameter, was in zip(parameters, before):
-            parameter.requires_grad_(was)
+        for parameter, required in zip(parameters, previous):
+            parameter.requires_grad_(required)

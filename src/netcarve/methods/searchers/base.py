@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from netcarve.models.space import Values
@@ -11,32 +11,49 @@ from netcarve.space import Architecture
 from netcarve.space.architecture import plain_value
 from netcarve.space.paths import Options, check
 
-ATTEMPTS = 300
-LISTABLE = 50_000  # a space up to this size is listed, to find the last candidates that draws miss
+ATTEMPTS = 300  # draws for each candidate that is needed
+MAX_ENUMERATED = 50_000  # a space up to this size is listed, to find the last candidates that draws miss
 Scores = Mapping[Architecture, float]
 
 
 def ranked(scores: Scores) -> list[Architecture]:
-    """Best first."""
+    """Return the architectures of `scores`, a mapping to their scores, with the highest first and NaN last."""
     return [a for a, _ in sorted(scores.items(), key=lambda item: math.inf if math.isnan(item[1]) else -item[1])]
 
 
 def mutated(parent: Values, options: Options, rate: float, dice: random.Random) -> dict[str, Any]:
+    """Return a copy of `parent` in which some values are drawn anew.
+
+    Args:
+        parent: A value for each label.
+        options: The allowed values of each label.
+        rate: The probability that a label's value is drawn anew.
+        dice: The random number generator.
+    """
     return {label: dice.choice(values) if dice.random() < rate else parent[label] for label, values in options.items()}
 
 
 def crossed(mother: Values, father: Values, dice: random.Random) -> dict[str, Any]:
+    """Return a child that takes each value from `mother` or `father`, as the random number generator `dice` picks."""
     return {label: dice.choice((mother, father))[label] for label in mother}
 
 
 class Searcher:
-    """Random search. A subclass overrides `candidates`.
+    """Random search, and the base class of all searchers. A subclass overrides `candidates`.
 
-    What it proposes is a function of the seed and the scores so far, so it resumes with no state of its own.
+    What a searcher proposes is a function of the seed and the scores so far, so it resumes with no state of its own.
+
+    Args:
+        options: The allowed values of each label.
+        seed: The seed of every random draw.
+        evaluations: How many architectures the search expects to score. Populations are sized by it.
+        feasible: Says whether an architecture may be proposed. By default any may.
+        canonical: Maps all the values that build one network to one architecture, so that it is scored only once.
+        cost: A second objective, to be kept low, for the searchers that can weigh two.
     """
 
     generation = 1  # how many candidates it proposes before it needs their scores
-    first: Sequence[Architecture] = ()  # to begin with, in place of random ones
+    first: Sequence[Architecture] = ()  # what to start with, in place of random architectures
 
     def __init__(
         self,
@@ -47,38 +64,55 @@ class Searcher:
         canonical: Callable[[Values], Architecture] = Architecture,
         cost: Callable[[Architecture], float] | None = None,
     ) -> None:
-        """`cost` is a second objective, to be kept low, for the searchers that can weigh two."""
         self.options = {
             str(label): list(dict.fromkeys(plain_value(value, label) for value in values))
             for label, values in options.items()
         }
-        self.seed, self.evaluations, self.cost = seed, evaluations, cost
-        self.canonical, self.feasible = canonical, feasible or (lambda _: True)
-        self.taken: list[Architecture] = []  # for the generation that is being proposed
+        self.seed = seed
+        self.evaluations = evaluations
+        self.feasible = feasible or (lambda _: True)
+        self.canonical = canonical
+        self.cost = cost
+        self.taken: list[Architecture] = []  # the generation that is being proposed, so far
 
     def candidates(self, scores: Scores, dice: random.Random) -> Iterable[Values]:
-        """What to try next, most wanted first. Those that are scored or not feasible are passed over, and random
-        ones fill the generation up. `scores` is in the order of scoring; higher is better.
+        """Yield what to try next, as a value for each label, with the most promising first.
+
+        Candidates that are scored already or not feasible are passed over, and random ones fill the generation up.
+
+        Args:
+            scores: Each architecture's score, in the order of scoring. Higher is better.
+            dice: A seeded random number generator. Take all randomness from it, and the search resumes exactly.
+                It is passed by position, so an override may give it another name.
         """
         return ()
 
     def propose(self, scores: Scores) -> list[Architecture]:
-        """The next generation, or as much of it as can still be found."""
-        dice, self.taken = random.Random(f"{self.seed} {len(scores)}"), []
-        size = math.prod(map(len, self.options.values()))
-        small, draws = size <= LISTABLE, min(ATTEMPTS * self.generation, 4 * size)
-        sources = itertools.chain(
-            self.first,
-            itertools.islice(self.candidates(scores, dice), 10 * draws),
-            ({k: dice.choice(v) for k, v in self.options.items()} for _ in range(draws * (1 if scores else 10))),
-            (dict(zip(self.options, values)) for values in itertools.product(*self.options.values())) if small else (),
-        )
-        refused = set()
-        for values in sources:
+        """Return the next generation, or as much of it as can still be found, given the `scores` so far."""
+        self.taken = []
+        infeasible = set()
+        for values in self._all_candidates(scores):
             check(self.options, values)
-            if (new := self.canonical(values)) in scores or new in self.taken or new in refused:
+            architecture = self.canonical(values)
+            if architecture in scores or architecture in self.taken or architecture in infeasible:
                 continue
-            self.taken.append(new) if self.feasible(new) else refused.add(new)
+            if self.feasible(architecture):
+                self.taken.append(architecture)
+            else:
+                infeasible.add(architecture)
             if len(self.taken) == self.generation:
                 break
         return self.taken
+
+    def _all_candidates(self, scores: Scores) -> Iterator[Values]:
+        """Yield `first`, the subclass's candidates, random ones, and then all of a small space."""
+        rng = random.Random(f"{self.seed} {len(scores)}")
+        size = math.prod(map(len, self.options.values()))
+        draws = min(ATTEMPTS * self.generation, 4 * size)
+        candidates = itertools.islice(self.candidates(scores, rng), 10 * draws)
+        yield from itertools.chain(self.first, candidates)
+        for _ in range(draws if scores else 10 * draws):
+            yield {label: rng.choice(values) for label, values in self.options.items()}
+        if size <= MAX_ENUMERATED:
+            for values in itertools.product(*self.options.values()):
+                yield dict(zip(self.options, values))

@@ -8,16 +8,21 @@ from netcarve.models.space import Values
 
 
 class Evolution(Searcher):
-    """After some random candidates, each next one is a child of the best so far."""
+    """Greedy evolution: after some random candidates, each next one is a mutant or a child of the best four.
+
+    The arguments are those of `Searcher`.
+    """
 
     PARENTS = 4
 
-    def candidates(self, scores: Scores, dice: random.Random) -> Iterator[Values]:
-        if len(scores) < (len(self.first) or max(2, min(20, self.evaluations // 6))):
+    def candidates(self, scores: Scores, rng: random.Random) -> Iterator[Values]:
+        warmup = len(self.first) or max(2, min(20, self.evaluations // 6))
+        if len(scores) < warmup:
             return
         parents = ranked(scores)[: self.PARENTS]
         for _ in range(ATTEMPTS):
-            child: Values = parents[min(dice.randrange(len(parents)), dice.randrange(len(parents)))]
-            if dice.random() < 0.5:
-                child = crossed(child, dice.choice(parents), dice)
-            yield mutated(child, self.options, 1.5 / max(1, len(self.options)), dice)
+            rank = min(rng.randrange(len(parents)), rng.randrange(len(parents)))  # a tournament of two
+            child: Values = parents[rank]
+            if rng.random() < 0.5:
+                child = crossed(child, rng.choice(parents), rng)
+            yield mutated(child, self.options, 1.5 / max(1, len(self.options)), rng)
