@@ -1,4 +1,4 @@
-"""Atomic writes, and JSON files that carry a format number."""
+"""Atomic writes, and clear errors for files that cannot be written or read."""
 
 import json
 import os
@@ -50,10 +50,12 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write JSON in a form that another tool defines. netcarve's own files go through `storage.write`."""
     write_bytes(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
 
 
-def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
+    """Parse a file that holds a JSON object. `storage.read` also checks it against a schema."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -62,22 +64,15 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
         raise InputError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, as the files that netcarve writes do.")
-    check_format(content, newest_format, path)
     return content
 
 
-def check_format(content: dict[str, Any], newest: int, source: object) -> None:
-    found = content.get("format", 1)
-    if not isinstance(found, int) or found > newest:
-        raise InputError(f"{source} has format {found!r}, and this netcarve reads up to {newest}. Upgrade it.")
-
-
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(source: object) -> Iterator[None]:
     """Turn a missing or ill-typed field of a stored file into one clear error."""
     try:
         yield
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
+        raise InputError(f"{source} is damaged ({error!r}). Restore it from a copy.") from error

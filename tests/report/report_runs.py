@@ -58,7 +58,7 @@ def give_front(run):
     ]
     change(run / "result.json", front=front, accuracy={"validation": 0.8125, "test": 0.79})
     (run / "picks" / "8").mkdir(parents=True)
-    (run / "picks" / "8" / "result.json").write_text(json.dumps({"accuracy": {"validation": 0.875}}))
+    change(shutil.copyfile(run / "result.json", run / "picks" / "8" / "result.json"), "accuracy", validation=0.875)
 
 
 class Page(HTMLParser):

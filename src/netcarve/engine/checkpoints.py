@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from netcarve import storage
 from netcarve.engine.events import Events
 from netcarve.engine.loop import Engine
 from netcarve.engine.nested import map_tensors
@@ -18,16 +19,16 @@ from netcarve.engine.placement import own_device
 from netcarve.engine.processes import team
 from netcarve.engine.snapshots import all_random_state, set_all_random_state
 from netcarve.errors import InputError, OutOfMemory
-from netcarve.files import atomic, check_format
+from netcarve.files import atomic
+from netcarve.storage.schemas import CHECKPOINT
 
 log = logging.getLogger(__name__)
-FORMAT = 1
 KEPT = 2
 
 
 def save_state(path: Path, state: dict[str, Any]) -> None:
     with atomic(path) as file:
-        torch.save({"format": FORMAT, "state": map_tensors(lambda x: x.detach().cpu(), state)}, file)
+        torch.save({"format": CHECKPOINT.format, "state": map_tensors(lambda x: x.detach().cpu(), state)}, file)
 
 
 def load_state(path: Path) -> dict[str, Any]:
@@ -35,8 +36,7 @@ def load_state(path: Path) -> dict[str, Any]:
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
     content = torch.load(path, map_location="cpu", weights_only=True)
-    check_format(content, FORMAT, path)
-    return content["state"]
+    return storage.migrate(CHECKPOINT, content, path)["state"]
 
 
 class Checkpoints:

@@ -12,15 +12,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from netcarve import storage
 from netcarve.errors import InputError, NetcarveError
 from netcarve.export import graph as graphs
 from netcarve.export import program
 from netcarve.export.source import write_source
-from netcarve.files import read_json, reading, write_bytes, write_json
+from netcarve.files import reading, write_bytes
 from netcarve.outputs import class_scores
+from netcarve.storage.schemas import GRAPH, MODEL
 
 log = logging.getLogger(__name__)
-FORMAT = 1
 
 
 class _Normalised(nn.Module):
@@ -118,16 +119,20 @@ def export(
     """
     model, shape = _prepared(network, mean, std), list(examples.shape[1:])
     about = {
-        "format": FORMAT,
         "classes": classes,
         "input_shape": shape,
+        "resize": {"mode": "stretch"},
+        "scores": "logits",
+        "pretrained": None,
         **(more or {}),
         "form": "code",
     }
     try:
         graph, tensors = _as_graph(model, examples)
-        write_bytes(folder / "model.safetensors", safetensors.torch.save(tensors, {"netcarve_format": str(FORMAT)}))
-        write_json(folder / "graph.json", graph)
+        write_bytes(
+            folder / "model.safetensors", safetensors.torch.save(tensors, {"netcarve_format": str(MODEL.format)})
+        )
+        storage.write(folder / "graph.json", GRAPH, graph)
         source = write_source(graph, shape, len(classes))
     except graphs.Inexpressible as reason:
         write_bytes(folder / "model.pt2", _as_program(model, examples, reason))
@@ -137,7 +142,7 @@ def export(
             "program",
         )
     write_bytes(folder / "model.py", source.encode())
-    write_json(folder / "model.json", about)
+    storage.write(folder / "model.json", MODEL, about)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -160,9 +165,9 @@ def _built(graph: graphs.Graph, tensors: dict[str, Tensor] | None = None) -> nn.
 
 def load_model(folder: Path) -> nn.Module:
     """The trained network in eval mode. It takes N x C x H x W floats in 0..1."""
-    if read_json(folder / "model.json", FORMAT).get("form") == "program":
+    if storage.read(folder / "model.json", MODEL)["form"] == "program":
         return program.Program(folder / "model.pt2").eval()
-    graph, weights = read_json(folder / "graph.json", graphs.FORMAT), folder / "model.safetensors"
+    graph, weights = storage.read(folder / "graph.json", GRAPH), folder / "model.safetensors"
     with reading(folder / "graph.json"):
         model = _built(graph)
     try:

@@ -20,7 +20,6 @@ from torch import Tensor, fx, nn
 
 from netcarve.export.functions import FUNCTIONS
 
-FORMAT = 1
 Graph = dict[str, Any]
 _ANY_LAYOUT = {"view": "reshape", "view_as": "reshape_as"}
 _NAMES = {function.call: name for name, function in FUNCTIONS.items()}
@@ -54,7 +53,7 @@ def _needed(graph: fx.Graph, model: nn.Module) -> list[fx.Node]:
 class _Writer:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.graph: Graph = {"format": FORMAT, "layers": {}, "tensors": {}, "steps": []}
+        self.graph: Graph = {"layers": {}, "tensors": {}, "steps": []}
         self.tensors: dict[str, Tensor] = {}
         self.results: dict[fx.Node, Any] = {}
         self.names: dict[str, str] = {}

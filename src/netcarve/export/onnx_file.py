@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from netcarve.errors import InputError, NetcarveError
 from netcarve.files import write_bytes
 from netcarve.outputs import class_scores
+from netcarve.storage.schemas import MODEL
 
-FORMAT = 1
 OPSET = 17  # ONNX Runtime has read it since 1.13
 INPUT, OUTPUT = "pictures", "scores"
 _TOLERANCE = 1e-3  # of the largest score
@@ -66,7 +66,9 @@ def with_metadata(model: bytes, about: Mapping[str, Any]) -> bytes:
     import onnx
 
     proto = onnx.load_from_string(model)
-    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in {**about, "format": FORMAT}.items()})
+    onnx.helper.set_model_props(
+        proto, {key: json.dumps(value) for key, value in {**about, "format": MODEL.format}.items()}
+    )
     return proto.SerializeToString()
 
 

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from netcarve import storage
 from netcarve.data.dataset import Dataset
 from netcarve.data.pictures import resize_rule
 from netcarve.engine import host
 from netcarve.errors import NetcarveError, StorageError
 from netcarve.export.bundle import export, load_model
-from netcarve.files import write_bytes, write_json
-from netcarve.job import gauge, run
+from netcarve.files import write_bytes
+from netcarve.job import gauge
 from netcarve.job.accuracy import FIGURES, answers, as_input, figures, tally
 from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
@@ -25,6 +26,7 @@ from netcarve.methods.context import Work
 from netcarve.models import CapsNet
 from netcarve.models.catalogue import space_called
 from netcarve.space import cost
+from netcarve.storage.schemas import RESULT
 from netcarve.tasks import Classification
 
 _EXAMPLES = 2
@@ -51,7 +53,6 @@ def deliver(
     if settings.request.latency_table:
         measured["predicted_latency_ms"] = float(f"{space.latency(work.architecture):.4g}")
     result: dict[str, Any] = {
-        "format": run.FORMAT,
         "method": settings.method,
         "space": settings.space,
         "pretrained": settings.pretrained,
@@ -72,7 +73,7 @@ def deliver(
         "warnings": journal.warnings,
     }
     journal.emit("finished", accuracy=result["accuracy"], **spelling)
-    write_json(folder.result, result)  # last of all: this file is what makes a run finished
+    storage.write(folder.result, RESULT, result)  # last of all: this file is what makes a run finished
 
 
 def _estimated(point: dict[str, Any], accuracy: float | None, classes: int) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """diagnosis.json: which classes a model confuses, and the mistakes that it is surest of."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from netcarve import storage
 from netcarve.data.dataset import Split
-from netcarve.files import write_bytes
 from netcarve.report.embedding import data_uri
+from netcarve.storage.schemas import DIAGNOSIS
 from netcarve.tasks import Prediction
 
-FORMAT = 1
 _MAX_MISTAKES = 24
 _THUMBNAIL_SIDE = 96
 _LOSSLESS_SIDE = 48
@@ -37,8 +36,8 @@ def write_diagnosis(path: Path, predictions: Sequence[Prediction], split: Split,
     ]
     pairs = Counter(zip(labels.tolist(), answers.tolist()))
     confusion = [[label, answer, count] for (label, answer), count in sorted(pairs.items())]
-    content = {"format": FORMAT, "split": name, "samples": len(labels), "confusion": confusion, "mistakes": mistakes}
-    write_bytes(path, (json.dumps(content) + "\n").encode())  # indented, each count would take five lines
+    content = {"split": name, "samples": len(labels), "confusion": confusion, "mistakes": mistakes}
+    storage.write(path, DIAGNOSIS, content)
 
 
 def _thumbnail(pixels: np.ndarray) -> str:

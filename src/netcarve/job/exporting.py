@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
+from netcarve import storage
 from netcarve.engine import processes, single_process
-from netcarve.export import bundle
-from netcarve.files import read_json, reading
 from netcarve.job import resources, shipping
 from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
@@ -15,6 +14,7 @@ from netcarve.job.request import live_objects
 from netcarve.job.run import Run
 from netcarve.job.runner import Job
 from netcarve.job.settings import Settings
+from netcarve.storage.schemas import MODEL
 
 _SECONDS = 0.3  # of a measurement of latency
 
@@ -22,10 +22,9 @@ _SECONDS = 0.3  # of a measurement of latency
 def finish_point(job: Job, run: Run, pick: Any, overwrite: bool = False, **given: Any) -> Run:
     """A run of its own, in the folder picks/ID. Repeating the call carries it on."""
     folder = RunFolder(run.path)
-    with reading(folder.result):
-        point = shipping.point_of(run.result, pick, folder)
-        if point["picked"] and run.result["trained"] and not (given["time"] or given["epochs"]):
-            return run
+    point = shipping.point_of(run.result, pick, folder)
+    if point["picked"] and run.result["trained"] and not (given["time"] or given["epochs"]):
+        return run
     own = RunFolder(folder.picks / str(int(point["id"])))
     if processes.team().first(lambda: own.started) and not (overwrite or given["time"] or given["epochs"]):
         finished = job.resume(own, given["device"], None, given["data"], live_objects(space=given["space"]))
@@ -49,4 +48,4 @@ def export_forms(run: Run, int8: bool, data: Any = None) -> dict[str, Any]:
         if pictures:
             shipping.ship_int8(folder, model, pictures, threads)
         write_report(folder)
-    return read_json(folder.model / "model.json", bundle.FORMAT)
+    return storage.read(folder.model / "model.json", MODEL)

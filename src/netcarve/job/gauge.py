@@ -9,19 +9,20 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from netcarve import storage
 from netcarve.data.read_options import Progress
 from netcarve.errors import InputError
 from netcarve.export.bundle import as_shipped
-from netcarve.files import read_json, write_json
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
 from netcarve.job.settings import Settings
-from netcarve.latency import fitting, tables, timing
+from netcarve.latency import fitting, tables
 from netcarve.methods.confirming import WITHIN
 from netcarve.models.scaling import Limits
 from netcarve.models.space import Space
 from netcarve.space import Architecture
 from netcarve.space.blocks import traced
+from netcarve.storage.schemas import MEASUREMENT
 
 SECONDS = 0.2  # of one measurement
 _ROUNDS = 5
@@ -56,9 +57,9 @@ def timer(request: Request, input_shape: Sequence[int]) -> Callable[[nn.Module],
     def stored(network: nn.Module) -> float:
         name = hashlib.sha256(repr(traced(network, input_shape)).encode()).hexdigest()[:24]
         with tables.own_folder(deployment) as folder:
-            with suppress(InputError, KeyError):
-                return float(read_json(folder / f"{name}.json", timing.FORMAT)["ms"])
-            write_json(folder / f"{name}.json", {"format": timing.FORMAT, "ms": (found := measured(network))})
+            with suppress(InputError):
+                return float(storage.read(folder / f"{name}.json", MEASUREMENT)["ms"])
+            storage.write(folder / f"{name}.json", MEASUREMENT, {"ms": (found := measured(network))})
         return found
 
     return stored if request.epochs else measured

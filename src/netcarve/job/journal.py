@@ -15,8 +15,8 @@ import torch
 from netcarve.engine import host
 from netcarve.files import storing
 from netcarve.job.budget import Stopwatch
+from netcarve.storage.schemas import EVENT
 
-FORMAT = 1
 _EVENTS_WITH_MEMORY = ("phase", "accuracy", "finished")
 Listener = Callable[[dict[str, Any]], None]
 Transcript = Callable[[dict[str, Any]], list[str]]
@@ -45,7 +45,7 @@ class Journal:
     def emit(self, event: str, **fields: Any) -> None:
         """Record an event and pass it to the listener. JSON has no NaN or infinity, so those become None."""
         fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
-        record = {"format": FORMAT, "event": event, "seconds": round(self.stopwatch.spent, 2), **fields}
+        record = {"format": EVENT.format, "event": event, "seconds": round(self.stopwatch.spent, 2), **fields}
         if event in _EVENTS_WITH_MEMORY:
             record |= {"memory": host.resident_memory(), "peak_memory": host.peak_memory()}
             if torch.cuda.is_initialized():

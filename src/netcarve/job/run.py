@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from netcarve import storage
 from netcarve.errors import InputError
 from netcarve.export.bundle import load_model
-from netcarve.files import read_json, reading
 from netcarve.job.folder import RunFolder
 from netcarve.space import Architecture
-
-FORMAT = 1
+from netcarve.storage.schemas import RESULT
 
 
 class Run:
@@ -26,16 +25,15 @@ class Run:
             raise InputError(f"The run in {folder} is not finished. Carry on with `netcarve resume {folder.quoted}`.")
         self.path: Path = folder.path
         self._model_folder = folder.model.absolute()
-        self.result: dict[str, Any] = _result or read_json(folder.result, FORMAT)
-        with reading(folder.result):
-            self.architecture = Architecture(self.result["architecture"])
-            self.accuracy: dict[str, float] = {name: self.result["accuracy"][name] for name in ("validation", "test")}
-            self.classes: list[str] = self.result["classes"]
-            self.macs: int = self.result["macs"]
-            self.params: int = self.result["params"]
-            self.latency_ms: float | None = self.result["latency_ms"]
-            self.front: list[dict[str, Any]] = self.result["front"]
-            self.warnings: list[str] = self.result["warnings"]
+        self.result: dict[str, Any] = _result or storage.read(folder.result, RESULT)
+        self.architecture = Architecture(self.result["architecture"])
+        self.accuracy: dict[str, float] = {name: self.result["accuracy"][name] for name in ("validation", "test")}
+        self.classes: list[str] = self.result["classes"]
+        self.macs: int = self.result["macs"]
+        self.params: int = self.result["params"]
+        self.latency_ms: float | None = self.result["latency_ms"]
+        self.front: list[dict[str, Any]] = self.result["front"]
+        self.warnings: list[str] = self.result["warnings"]
 
     @functools.cached_property
     def model(self) -> nn.Module:

@@ -10,17 +10,17 @@ import numpy as np
 import PIL
 import torch
 
+from netcarve import storage
 from netcarve.data.augmentation import Augmentation
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
-from netcarve.files import read_json, reading, write_json
+from netcarve.files import reading
 from netcarve.job.request import Request
 from netcarve.methods.context import Recipe
 from netcarve.models.predictor import Predictor
 from netcarve.models.scaling import Limits, Task
+from netcarve.storage.schemas import SETTINGS
 from netcarve.version import VERSION
-
-FORMAT = 1
 
 
 def versions() -> dict[str, str]:
@@ -83,11 +83,11 @@ class Settings:
         return replace(self, request=replace(self.request, objects={}))
 
     def save(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, **asdict(self.stored)})
+        storage.write(path, SETTINGS, asdict(self.stored))
 
     @staticmethod
     def load(path: Path) -> "Settings":
-        stored = read_json(path, FORMAT)
+        stored = storage.read(path, SETTINGS)
         with reading(path):
             del stored["format"]
             stored["recipe"]["augmentation"] = Augmentation(**stored["recipe"]["augmentation"])

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from netcarve import storage
 from netcarve.data.dataset import Dataset, Split
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
-from netcarve.export import bundle, int8, onnx_file
-from netcarve.files import read_json, reading, write_bytes, write_json
+from netcarve.export import int8, onnx_file
+from netcarve.files import write_bytes
 from netcarve.job.accuracy import as_input, batch_size
 from netcarve.job.folder import RunFolder
 from netcarve.job.reopening import place_of
@@ -21,6 +22,7 @@ from netcarve.job.settings import Settings
 from netcarve.latency import timing
 from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
+from netcarve.storage.schemas import MODEL
 
 _METADATA = ("classes", "input_shape", "resize", "scores", "pretrained")
 _CALIBRATION, _TESTED = 256, 10_000
@@ -28,11 +30,11 @@ _BEARABLE_LOSS = 0.02  # of accuracy, by quantising
 
 
 def _description(folder: RunFolder) -> dict[str, Any]:
-    return read_json(folder.model / "model.json", bundle.FORMAT)
+    return storage.read(folder.model / "model.json", MODEL)
 
 
 def _note(folder: RunFolder, **parts: Any) -> None:
-    write_json(folder.model / "model.json", _description(folder) | parts)
+    storage.write(folder.model / "model.json", MODEL, _description(folder) | parts)
 
 
 def _latency(model: bytes, threads: int, seconds: float, limit: float | None = None) -> float:
@@ -43,8 +45,7 @@ def ship_onnx(
     folder: RunFolder, model: nn.Module, examples: Tensor, threads: int, seconds: float, limit: float | None = None
 ) -> float:
     """Gives the file's latency."""
-    with reading(folder.model / "model.json"):
-        about = {key: _description(folder)[key] for key in _METADATA}
+    about = {key: _description(folder)[key] for key in _METADATA}
     facts = onnx_file.export_onnx(folder.model, model, examples, about)
     latency = _latency((folder.model / facts["file"]).read_bytes(), threads, seconds, limit)
     _note(folder, onnx=facts | {"latency_ms": latency, "threads": threads})

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from netcarve import storage
 from netcarve.data.batches import Feed
 from netcarve.engine.runtime import seed_torch
 from netcarve.errors import InputError
-from netcarve.files import read_json, write_json
 from netcarve.job import resources, sizing, statistics
 from netcarve.job.budget import Budget, Stopwatch
 from netcarve.job.commands.report import write_report
@@ -23,8 +23,8 @@ from netcarve.methods.fixed import TrainOne
 from netcarve.methods.scoring import CALIBRATION, score
 from netcarve.methods.transfer import FineTune
 from netcarve.space import Architecture
+from netcarve.storage.schemas import VERIFICATION
 
-FORMAT = 1
 REPEATS, NETWORKS, FEWEST, MOST = 3, 8, 3, 200  # trainings of the pick; random networks
 _LIKE = 1.25  # the most that one cost may be times another
 _DRAWS = 3000
@@ -149,14 +149,14 @@ def verify(
                 f"--time is too short to train {len(turns)} networks. Give at least {needed:.0f}s, or fewer --networks."
             )
         found: dict[str, Any] = {
-            "format": FORMAT,
+            "format": VERIFICATION.format,
             "asked": asked,
             "split": trainer.split,
             "samples": len(trainer.judged),
             "trials": [],
         }
         with suppress(InputError):
-            earlier = read_json(unfinished, FORMAT)
+            earlier = storage.read(unfinished, VERIFICATION)
             found = earlier if earlier.get("asked") == asked else found
         listener(
             {
@@ -175,10 +175,10 @@ def verify(
             trial |= {key: value if math.isfinite(value) else None for key, value in opinion.items()}
             trial["accuracy"] = trainer.accuracy(network, asked["seed"] + number, seconds)
             found["trials"].append(trial)
-            write_json(unfinished, found)
+            storage.write(unfinished, VERIFICATION, found)
             listener({"event": "trial", "number": number + 1, "count": len(turns), **trial})
         pictures = len(set(trainer.judged.split.rows.tolist()))
-        write_json(folder.verification, found := found | conclusions(found["trials"], pictures))
+        storage.write(folder.verification, VERIFICATION, found := found | conclusions(found["trials"], pictures))
         unfinished.unlink(missing_ok=True)
         write_report(folder)
     return found

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import json
 import math
 import tempfile
 from collections.abc import Callable
@@ -12,14 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from netcarve import storage
 from netcarve.data import cache
 from netcarve.engine import host
 from netcarve.errors import InputError
 from netcarve.export.onnx_file import to_onnx
-from netcarve.files import read_json, reading, storing, write_bytes
+from netcarve.files import read_json, storing, write_bytes
 from netcarve.latency import samples, timing
 from netcarve.latency.measure import RUNTIMES, Deployment
 from netcarve.space.blocks import Block, traced
+from netcarve.storage.schemas import LATENCY_KIT, LATENCY_TABLE
 
 _FEWEST_ROWS, _MOST_BYTES = 50, 20_000_000
 
@@ -40,27 +41,18 @@ def read_table(path: Path) -> Table:
     advice = "Give the latency-table.json that measure.py writes on the device; netcarve profile makes that script."
     if not path.is_file() or path.stat().st_size > _MOST_BYTES:
         raise InputError(f"{path} is not a latency table. {advice}")
-    stored = read_json(path, timing.FORMAT)
+    stored = read_json(path)
     if "machine" not in stored or "rows" not in stored:
         raise InputError(f"{path} holds no measurements. {advice}")
-    with reading(path):
-        rows = [
-            Row(
-                [Block(str(kind), *map(int, sizes)) for kind, *sizes in row["blocks"]],
-                bool(row["whole"]),
-                float(row["ms"]),
-            )
-            for row in stored["rows"]
-        ]
-        if len(rows) < _FEWEST_ROWS or not all(0 < row.ms < math.inf for row in rows):
-            raise InputError(f"{path} has too few rows, or times that are not above zero. Measure it again.")
-        deployment = Deployment(stored["runtime"], int(stored["threads"]))
-        has_blocks = all(row.blocks and min(min(block[1:5]) for block in row.blocks) > 0 for row in rows)
-        if deployment.runtime not in RUNTIMES or deployment.threads < 1 or not has_blocks:
-            raise InputError(
-                f"{path} has been changed: its runtime, threads or blocks make no sense. Measure it again."
-            )
-        return Table(str(stored["machine"]), deployment, rows)
+    stored = storage.checked(stored, LATENCY_TABLE, path)
+    rows = [Row([Block(*block) for block in row["blocks"]], row["whole"], row["ms"]) for row in stored["rows"]]
+    if len(rows) < _FEWEST_ROWS or not all(0 < row.ms < math.inf for row in rows):
+        raise InputError(f"{path} has too few rows, or times that are not above zero. Measure it again.")
+    deployment = Deployment(stored["runtime"], stored["threads"])
+    has_blocks = all(row.blocks and min(min(block[1:5]) for block in row.blocks) > 0 for row in rows)
+    if deployment.runtime not in RUNTIMES or deployment.threads < 1 or not has_blocks:
+        raise InputError(f"{path} has been changed: its runtime, threads or blocks make no sense. Measure it again.")
+    return Table(stored["machine"], deployment, rows)
 
 
 def _described(sample: samples.Sample) -> dict[str, Any]:
@@ -83,7 +75,7 @@ def own_table(deployment: Deployment, progress: Callable[[float], None], again: 
                 return read_table(path), path
         for earlier in folder.glob("*.json"):
             earlier.unlink()
-        write_bytes(path, json.dumps(_measured(deployment, progress)).encode())
+        storage.write(path, LATENCY_TABLE, _measured(deployment, progress))
         host.release_memory()
         return read_table(path), path
 
@@ -117,6 +109,6 @@ def write_kit(folder: Path, threads: int, progress: Callable[[float], None]) -> 
     is_kit = (folder / "blocks" / "0.onnx").exists()
     if folder.exists() and not is_kit and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} is in use already. Choose another --out.")
-    kit = {"format": timing.FORMAT, "threads": threads, "rows": _write_blocks(folder / "blocks", progress)}
+    kit = {"threads": threads, "rows": _write_blocks(folder / "blocks", progress)}
     write_bytes(folder / "measure.py", Path(timing.__file__).read_bytes())
-    write_bytes(folder / "blocks.json", json.dumps(kit).encode())
+    storage.write(folder / "blocks.json", LATENCY_KIT, kit)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from netcarve import storage
 from netcarve.errors import InputError
-from netcarve.files import check_format, read_json, write_json
-
-FORMAT = 1
+from netcarve.files import read_json
+from netcarve.storage.schemas import ARCHITECTURE
 
 
 def plain_value(value: Any, label: str | None) -> Any:
@@ -58,10 +58,10 @@ class Architecture(Mapping[str, Any]):
 
     def save(self, path: str | os.PathLike[str], **about: Any) -> None:
         """`about` adds fields to the file, beside the choices."""
-        write_json(Path(path), self._stored() | about)
+        storage.write(Path(path), ARCHITECTURE, self._stored() | about)
 
     def _stored(self) -> dict[str, Any]:
-        return {"format": FORMAT, "choices": self._values}
+        return {"format": ARCHITECTURE.format, "choices": self._values}
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Architecture":
@@ -72,11 +72,14 @@ class Architecture(Mapping[str, Any]):
             raise InputError(f"The architecture is not valid JSON: {error}.") from error
         if not isinstance(content, dict):
             raise InputError("An architecture must be a JSON object from label to value.")
+        return cls._from_content(content, "The architecture")
+
+    @classmethod
+    def _from_content(cls, content: dict[str, Any], source: object) -> "Architecture":
         if isinstance(content.get("choices"), dict):
-            check_format(content, FORMAT, "The architecture")
-            return cls(content["choices"])
+            return cls(storage.checked(content, ARCHITECTURE, source)["choices"])
         return cls(content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Architecture":
-        return cls.from_json(json.dumps(read_json(Path(path), FORMAT)))
+        return cls._from_content(read_json(Path(path)), path)

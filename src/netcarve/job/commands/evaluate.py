@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from netcarve import storage
 from netcarve.data import folders, pictures
 from netcarve.data.dataset import SPLITS, Shape, Source, Split, fingerprint
 from netcarve.data.decoding import Item, in_parallel
@@ -16,23 +17,21 @@ from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import relabel
 from netcarve.engine import create_supervised_evaluator, single_process
 from netcarve.errors import InputError
-from netcarve.export import bundle
-from netcarve.files import read_json, reading
 from netcarve.job import resources
 from netcarve.job.accuracy import answers, as_input, batch_size, figures, tally
 from netcarve.job.folder import RunFolder
 from netcarve.job.plans import planner_class
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
+from netcarve.storage.schemas import MODEL
 
 
 def _description(run: Run) -> tuple[Shape, str, str]:
     """The model's input shape, how a picture is resized to that, and what its scores are."""
     run.require_model()
-    with reading(path := RunFolder(run.path).model / "model.json"):
-        about = read_json(path, bundle.FORMAT)
-        channels, height, width = about["input_shape"]
-        return (channels, height, width), about["resize"]["mode"], about["scores"]
+    about = storage.read(RunFolder(run.path).model / "model.json", MODEL)
+    channels, height, width = about["input_shape"]
+    return (channels, height, width), about["resize"]["mode"], about["scores"]
 
 
 def evaluate(

@@ -23,7 +23,6 @@ from netcarve.job.run import Run
 from netcarve.job.settings import Settings, versions
 from netcarve.models.catalogue import SPACES, is_code, named, read_architecture, space_called, space_of
 from netcarve.models.scaling import Limits, Task
-from netcarve.space import architecture
 
 
 def inspect(target: str, group: str | None = None, progress: Progress = ReadOptions.progress) -> dict[str, Any]:
@@ -50,7 +49,7 @@ def _lists_pictures(target: str) -> bool:
 def _architecture(source: str) -> dict[str, Any]:
     """Its cost is for the data that it was found on. For published cells, that is CIFAR-10."""
     found, is_json = read_architecture(source), source.lower().endswith(".json")
-    about: Any = read_json(Path(source), architecture.FORMAT) if is_json else {}
+    about: Any = read_json(Path(source)) if is_json else {}
     kind = space_called(about["space"]) if isinstance(about.get("space"), str) else space_of(found)
     facts = {"kind": "architecture", "space": kind.name, "architecture": dict(found := kind.checked(found))}
     if kind.name not in SPACES or not (about := about if "input_shape" in about else kind.published_for):

@@ -7,14 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from netcarve import storage
 from netcarve.errors import InputError
-from netcarve.files import check_format, read_json, reading, storing
-from netcarve.job import diagnosis, journal, run, settings
+from netcarve.files import reading, storing
 from netcarve.job.folder import RunFolder
 from netcarve.report.page import render
 from netcarve.report.record import Record
-
-_OTHER_FORMAT = 1
+from netcarve.storage.schemas import DIAGNOSIS, EVENT, GRAPH, MODEL, RESULT, SETTINGS, VERIFICATION, FileKind
 
 
 def write_report(folder: RunFolder) -> Path:
@@ -45,23 +44,19 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _read(folder: RunFolder) -> Record:
-    def optional(path: Path, newest: int = _OTHER_FORMAT) -> dict[str, Any]:
-        if not os.path.exists(path):
-            return {}
-        if not (content := read_json(path, newest)):
-            raise InputError(f"{path} is damaged (it has no fields). Restore it from a copy.")
-        return content
+    def optional(path: Path, kind: FileKind) -> dict[str, Any]:
+        return storage.read(path, kind) if os.path.exists(path) else {}
 
     return Record(
         path=str(folder),
-        result=optional(folder.result, run.FORMAT),  # first: once it is there, the other files are whole
-        settings=read_json(folder.settings, settings.FORMAT),
+        result=optional(folder.result, RESULT),  # first: once it is there, the other files are whole
+        settings=storage.read(folder.settings, SETTINGS),
         events=_events(folder.events),
-        diagnosis=optional(folder.diagnosis, diagnosis.FORMAT),
-        verify=optional(folder.verification),
-        model=optional(folder.model / "model.json"),
-        graph=optional(folder.model / "graph.json"),
-        picks={path.parent.name: optional(path, run.FORMAT) for path in folder.picks.glob("*/result.json")},
+        diagnosis=optional(folder.diagnosis, DIAGNOSIS),
+        verify=optional(folder.verification, VERIFICATION),
+        model=optional(folder.model / "model.json", MODEL),
+        graph=optional(folder.model / "graph.json", GRAPH),
+        picks={path.parent.name: optional(path, RESULT) for path in folder.picks.glob("*/result.json")},
     )
 
 
@@ -74,6 +69,4 @@ def _events(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     with reading(path):
         events = [json.loads(line, parse_constant=lambda _: None) for line in lines if line.strip()]
-        for event in events:
-            check_format(event, journal.FORMAT, path)
-    return events
+    return [storage.checked(event, EVENT, path) for event in events]

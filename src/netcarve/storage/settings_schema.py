@@ -1,0 +1,128 @@
+"""The schema of settings.json. It is closed: only options may hold keys that are not named here."""
+
+from typing import Any
+
+from msgspec import Struct
+
+Json = dict[str, Any]
+
+
+class _Closed(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Request(_Closed):
+    data: str
+    arch: str | Json | None
+    time: float | None
+    epochs: int | None
+    max_macs: int | None
+    max_params: int | None
+    image_size: tuple[int, int] | None
+    augment: list[str] | None
+    seed: int
+    device: str
+    memory: int | None
+    method: str
+    space: str
+    searcher: str | None
+    options: Json
+    paper: bool
+    devices: int | None
+    resize: str
+    group: str | None
+    metric: str | None
+    pretrained: str | None
+    max_latency: float | None
+    runtime: str
+    latency_threads: int
+    latency_table: str | None
+    tensorboard: bool
+    parent: str | None
+    pick: int | None
+    objects: Json  # always empty
+    task: str = "classes"
+
+
+class Data(_Closed):
+    layout: str
+    fingerprint: str
+    input_shape: tuple[int, int, int]
+    classes: list[str]
+    samples: dict[str, int]
+    mean: list[float]
+    std: list[float]
+    metric: str
+
+
+class Predictor(_Closed):
+    lanes: int
+    rates: dict[str, float]
+    headroom: float
+    scale: float
+
+
+class Limits(_Closed):
+    macs: int | None
+    params: int | None
+    latency_ms: float | None
+    predictor: Predictor | None
+
+
+class Augmentation(_Closed):
+    mirror: bool
+    shift: int
+    erase: float
+    cutout: int
+    classic: bool
+
+
+class Recipe(_Closed):
+    batch_size: int
+    steps: int
+    augmentation: Augmentation
+    label_smoothing: float
+
+
+class Runtime(_Closed):
+    device: str
+    precision: str
+    threads: int
+    kernels: str
+    deterministic: bool
+    processes: int
+
+
+class MemoryPlan(_Closed):
+    micro_batch: int
+    recompute: bool
+    peak: int
+    budget: int
+
+
+class Pretrained(_Closed):
+    source: str
+    licence: str
+    sha256: str
+
+
+class Settings(_Closed):
+    format: int
+    request: Request
+    data: Data
+    method: str
+    space: str
+    limits: Limits
+    seconds: float | None
+    reserve: float
+    recipe: Recipe
+    runtime: Runtime
+    memory: MemoryPlan
+    notes: list[str]
+    warnings: list[str]
+    architectures: list[Json]
+    options: Json
+    space_options: Json
+    pretrained: Pretrained | None
+    stage_memory: list[MemoryPlan]
+    versions: dict[str, str]
