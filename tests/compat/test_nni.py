@@ -2,12 +2,14 @@
 
 import copy
 import json
+import logging
+import runpy
 from collections import Counter, OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, batches, python, same_state, sgd
+from support import ROOT, batches, same_state, sgd
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -54,13 +56,12 @@ def test_keys_names_and_state_dict_keys_are_nnis():
         model(torch.ones(1, 1, 2, 2))
     with pytest.raises(RuntimeError, match="mutator already"):
         nni.RandomMutator(model)
-    assert [m.key for m in mutator.mutables] == ["first", "node", "a", "b", "c", "switch"] and not [
-        *mutator.parameters()
-    ]
+    assert [m.key for m in mutator.mutables] == ["first", "node", "a", "b", "c", "switch"]
+    assert not list(mutator.parameters())
 
 
 @pytest.mark.parametrize(
-    ("mask", "reduction", "wanted"),
+    ("mask", "reduction", "expected"),
     [
         ([True, False, True], "sum", [5]),
         ([0.5, 0.0, 2.0], "sum", [8.5]),
@@ -69,11 +70,11 @@ def test_keys_names_and_state_dict_keys_are_nnis():
         ([False] * 3, "sum", None),
     ],
 )
-def test_masks(mask, reduction, wanted):
+def test_masks(mask, reduction, expected):
     mutator = nni.Mutator(choice := InputChoice(3, reduction=reduction, return_mask=True, key="k"))
     mutator._cache = {"k": torch.tensor(mask)}
-    output, given = choice([torch.full((1, 1), value) for value in (1.0, 2.0, 4.0)])
-    assert (None if output is None else output.flatten().tolist(), given.tolist()) == (wanted, mask)
+    output, returned_mask = choice([torch.full((1, 1), value) for value in (1.0, 2.0, 4.0)])
+    assert (None if output is None else output.flatten().tolist(), returned_mask.tolist()) == (expected, mask)
 
 
 FILES = {
@@ -102,10 +103,10 @@ def test_every_generations_file_fixes_a_legacy_model_and_activates_a_space(form)
     Path("arch.json").write_text(json.dumps(FILES[form]))
     direct, x = copy.deepcopy(model := net()), torch.randn(2, 1, 6, 6)
     hidden = model[0][2](x)
-    wanted = model[2:](model[1].ops[0]["conv"](hidden) + hidden.tanh())
+    expected = model[2:](model[1].ops[0]["conv"](hidden) + hidden.tanh())
     assert nni.apply_fixed_architecture(model, "arch.json").export()["switch"] == ["a", "c"]
-    assert "0.weight" in model.state_dict() and torch.equal(model(x), wanted)
-    assert torch.equal(space.extract(direct, space.Architecture.load("arch.json"))(x), wanted)
+    assert "0.weight" in model.state_dict() and torch.equal(model(x), expected)
+    assert torch.equal(space.extract(direct, space.Architecture.load("arch.json"))(x), expected)
 
 
 @pytest.mark.parametrize(
@@ -144,8 +145,8 @@ def test_the_flops_bins_are_drawn_alike():
 
 def test_the_spos_trainer_equals_a_plain_loop():
     plain, data = copy.deepcopy(model := net()), batches()
-    optimizer, theirs, mutator = sgd(model), sgd(plain), nni.RandomMutator(plain)
-    schedulers = [torch.optim.lr_scheduler.StepLR(each, 1, 0.5) for each in (optimizer, theirs)]
+    optimizer, plain_optimizer, mutator = sgd(model), sgd(plain), nni.RandomMutator(plain)
+    schedulers = [torch.optim.lr_scheduler.StepLR(each, 1, 0.5) for each in (optimizer, plain_optimizer)]
     callbacks = [nni.LRSchedulerCallback(schedulers[0]), nni.ModelCheckpoint("out"), nni.ArchitectureCheckpoint("out")]
     trainer = nni.SPOSSupernetTrainer(
         model, F.cross_entropy, accuracy, optimizer, 2, data, data[:1], None, 64, 4, "cpu", 1, callbacks
@@ -155,10 +156,10 @@ def test_the_spos_trainer_equals_a_plain_loop():
     torch.manual_seed(1)
     for _ in range(2):
         for x, y in data:
-            theirs.zero_grad()
+            plain_optimizer.zero_grad()
             mutator.reset()
             F.cross_entropy(plain(x), y).backward()
-            theirs.step()
+            plain_optimizer.step()
         schedulers[1].step()
         mutator.reset()  # for the validation batch
         exported = mutator.export()
@@ -173,9 +174,8 @@ def test_the_darts_trainer_finds_a_planted_operation(unrolled):
     model = nn.Sequential(
         LayerChoice(OrderedDict(blank=nn.Threshold(1e9, 0.0), skip=nn.Identity()), key="op"), nn.Linear(3, 3)
     )
-    nn.init.zeros_(
-        model[1].weight
-    )  # a head that began by pointing the wrong way would teach DARTS to silence its input
+    # A head that began by pointing the wrong way would teach DARTS to silence its input.
+    nn.init.zeros_(model[1].weight)
     data = TensorDataset(x, x.argmax(1))
     trainer = nni.DartsTrainer(
         model, F.cross_entropy, accuracy, sgd(model), 6, data, data, None, 16, 0, "cpu", None, None, 0.05, unrolled
@@ -225,10 +225,14 @@ def test_a_legacy_model_is_a_space_for_netcarve_search(method, shapes_npz, quick
     assert run.accuracy["test"] > 0.6 and model(torch.rand(1, 1, 12, 12)).shape == (1, 3)
 
 
-def test_the_example_script():
-    done = python(ROOT / "examples" / "legacy_nni.py")
-    assert done.returncode == 0 and "Epoch [3/3] Step [51/54]" in done.stdout, done.stdout + done.stderr
-    assert float(done.stdout.split("accuracy ")[1][:5]) > 0.7
+def test_the_example_script(capsys, monkeypatch):
+    log = logging.getLogger("netcarve.compat.nni")
+    monkeypatch.setattr(log, "handlers", [])  # as in a script that has not set logging up
+    monkeypatch.setattr(log, "propagate", False)
+    runpy.run_path(str(ROOT / "examples" / "legacy_nni.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Epoch [3/3] Step [51/54]" in printed
+    assert float(printed.split("accuracy ")[1][:5]) > 0.7
 
 
 def keyless():

@@ -13,27 +13,34 @@ from netcarve.wrappers import unwrapped
 
 
 class Callback:
+    """The base class of callbacks. Override `on_epoch_begin` or `on_epoch_end`, which get the epoch, counted from 0."""
+
     model: Any = None
     mutator: Any = None
     trainer: Any = None
 
     def build(self, model: Any, mutator: Any, trainer: Any) -> None:
-        self.model, self.mutator, self.trainer = model, mutator, trainer
+        """Keep the `model`, the `mutator` and the `trainer` as attributes. The trainer calls this once."""
+        self.model = model
+        self.mutator = mutator
+        self.trainer = trainer
 
     def on_epoch_begin(self, epoch: int) -> None:
-        pass
+        """Run before an epoch trains."""
 
     def on_epoch_end(self, epoch: int) -> None:
-        pass
+        """Run after an epoch has trained and validated."""
 
     def on_batch_begin(self, epoch: int) -> None:
-        """Never called, as in NNI."""
+        """As in NNI, no trainer calls this."""
 
     def on_batch_end(self, epoch: int) -> None:
-        """Never called, as in NNI."""
+        """As in NNI, no trainer calls this."""
 
 
 class LRSchedulerCallback(Callback):
+    """Steps the learning-rate `scheduler` after each epoch. The only `mode` is "epoch"."""
+
     def __init__(self, scheduler: Any, mode: str = "epoch") -> None:
         if mode != "epoch":
             raise InputError(f"LRSchedulerCallback steps once an epoch, so mode must be 'epoch', not {mode!r}.")
@@ -50,11 +57,15 @@ class _Checkpoint(Callback):
 
 
 class ArchitectureCheckpoint(_Checkpoint):
+    """Writes the mutator's architecture to `checkpoint_dir`/epoch_N.json after each epoch."""
+
     def on_epoch_end(self, epoch: int) -> None:
         self.trainer.export(os.path.join(self.checkpoint_dir, f"epoch_{epoch}.json"))
 
 
 class ModelCheckpoint(_Checkpoint):
+    """Writes the model's state dict to `checkpoint_dir`/epoch_N.pth.tar after each epoch."""
+
     def on_epoch_end(self, epoch: int) -> None:
         if not team().leads:
             return

@@ -19,7 +19,10 @@ running: list[Trial] = []
 
 
 def get_and_apply_next_architecture(model: nn.Module) -> FixedArchitecture:
-    """The trial's candidate or, outside a search, the first of every choice. The model keeps all its candidates."""
+    """Fix `model` to the running trial's candidate or, outside a search, to the first of every choice.
+
+    The model keeps all its candidates, so that the next trial can use it too.
+    """
     first: dict[str, Any] = {m.key: 0 for m in model.modules() if isinstance(m, LayerChoice)}
     first |= {m.key: [*range(m.n_chosen or m.n_candidates)] for m in model.modules() if isinstance(m, InputChoice)}
     for module in model.modules():  # trials may share one model
@@ -30,9 +33,10 @@ def get_and_apply_next_architecture(model: nn.Module) -> FixedArchitecture:
 
 
 def report_intermediate_result(metric: Any) -> None:
-    """The search has no use for these."""
+    """Ignore `metric`: the search reads only final results."""
 
 
 def report_final_result(metric: Any) -> None:
+    """Report the running trial's score. `metric` is a number, or a mapping with it as "default"; higher is better."""
     if running:
         running[-1].result = metric

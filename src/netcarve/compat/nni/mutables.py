@@ -1,6 +1,6 @@
 """The legacy mutables. They are netcarve's choices too, so a model made of them also suits `netcarve.search`.
 
-One follows its mutator, or, from a `select` or `mix` until the mutator's next `reset`, netcarve's selection.
+A mutable follows its mutator. From a `select` or `mix` until the mutator's next `reset`, it follows that instead.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,9 +15,11 @@ from netcarve.space.numbering import next_number
 
 
 class Mutable(nn.Module):
+    """A module that a mutator knows by its `key`."""
+
     mutator: Any = None
     name = "_key"
-    direct = False
+    direct = False  # whether it follows netcarve's selection, and not its mutator
     _key: str
 
     def _set_key(self, key: Any) -> None:
@@ -32,14 +34,14 @@ class Mutable(nn.Module):
             raise RuntimeError(f"{self.key} has a mutator already. Build the model again to use another.")
         vars(self)["mutator"] = mutator  # not through setattr, which would make it a part of the model
 
-    def _guide(self) -> Any:
+    def _require_mutator(self) -> Any:
         if self.mutator is None:
             raise InputError(f"{self.key} has no mutator. Make one for the model, or call apply_fixed_architecture.")
         return self.mutator
 
 
 class MutableScope(Mutable):
-    """Groups mutables, and may be named in `choose_from`."""
+    """Groups mutables under a `key`, which an `InputChoice` may name in `choose_from`."""
 
     def __init__(self, key: Any) -> None:
         super().__init__()
@@ -55,7 +57,7 @@ class MutableScope(Mutable):
             self.mutator.exit_mutable_scope(self)
 
 
-class _Decided(Mutable):
+class _MutableChoice(Mutable):
     return_mask: bool
 
     def select(self, value: Any) -> None:
@@ -71,8 +73,15 @@ class _Decided(Mutable):
             raise InputError(f"{self.key} returns a mask or a list, so only a mutator can run it.")
 
 
-class LayerChoice(_Decided, space.LayerChoice):
-    """Its candidates are its direct children, so that legacy checkpoints load."""
+class LayerChoice(_MutableChoice, space.LayerChoice):
+    """A choice among layers. They are its direct children, so that legacy checkpoints load.
+
+    Args:
+        op_candidates: The layers, by name or in a list.
+        reduction: How the outputs of several chosen layers are joined: "sum", "mean", "concat", or "none" for a list.
+        return_mask: Whether `forward` returns the mask after the output.
+        key: Its name in an architecture. Mutables that share a key decide alike. By default it is numbered.
+    """
 
     def __init__(
         self,
@@ -81,12 +90,13 @@ class LayerChoice(_Decided, space.LayerChoice):
         return_mask: bool = False,
         key: Any = None,
     ) -> None:
-        given = op_candidates.items() if isinstance(op_candidates, Mapping) else enumerate(op_candidates)
-        named = {str(name): layer for name, layer in given}
+        pairs = op_candidates.items() if isinstance(op_candidates, Mapping) else enumerate(op_candidates)
+        named = {str(name): layer for name, layer in pairs}
         Choice.__init__(self, named, None)
         self._set_key(key)
         self._modules.update(named)
-        self.label, self.reduction, self.return_mask = self.key, reduction, return_mask
+        self.label = self.key
+        self.reduction, self.return_mask = reduction, return_mask
 
     @property
     def candidates(self) -> list[Any]:  # type: ignore[override]
@@ -108,16 +118,16 @@ class LayerChoice(_Decided, space.LayerChoice):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.candidates)
 
-    def __getitem__(self, place: int | str | slice) -> Any:
-        return self._modules[place] if isinstance(place, str) else self.candidates[place]
+    def __getitem__(self, index: int | str | slice) -> Any:
+        return self._modules[index] if isinstance(index, str) else self.candidates[index]
 
-    def __setitem__(self, place: int | str, layer: nn.Module | None) -> None:
-        self._modules[place if isinstance(place, str) else self.names[place]] = layer
+    def __setitem__(self, index: int | str, layer: nn.Module | None) -> None:
+        self._modules[index if isinstance(index, str) else self.names[index]] = layer
         self.values = tuple(self.names)
 
-    def __delitem__(self, place: int | str | slice) -> None:
-        gone = place if isinstance(place, str) else self.names[place]
-        self.keep(set(self.names) - set(gone if isinstance(gone, list) else [gone]))
+    def __delitem__(self, index: int | str | slice) -> None:
+        names = index if isinstance(index, str) else self.names[index]
+        self.keep(set(self.names) - set(names if isinstance(names, list) else [names]))
 
     def keep(self, values: Collection[Any]) -> None:
         for name in set(self.names) - set(values):
@@ -132,11 +142,21 @@ class LayerChoice(_Decided, space.LayerChoice):
         if self.direct:
             self._refuse_masks()
             return super().forward(*inputs, **options)
-        output, mask = self._guide().on_forward_layer_choice(self, *inputs, **options)
+        output, mask = self._require_mutator().on_forward_layer_choice(self, *inputs, **options)
         return (output, mask) if self.return_mask else output
 
 
-class InputChoice(_Decided, space.InputChoice):
+class InputChoice(_MutableChoice, space.InputChoice):
+    """A choice among the inputs of `forward`, which are a list, or a mapping by the keys in `choose_from`.
+
+    Args:
+        n_candidates: How many inputs there are. Give this or `choose_from`.
+        choose_from: For each input, the key of the mutable that it comes from, or `NO_KEY`.
+        n_chosen: How many inputs are chosen. By default any number may be.
+
+    The other arguments are those of `LayerChoice`.
+    """
+
     NO_KEY = ""
 
     def __init__(
@@ -156,7 +176,8 @@ class InputChoice(_Decided, space.InputChoice):
         except InputError:  # netcarve's methods cannot list its values, but a mutator has no need to
             space.InputChoice.__init__(self, len(sources), 1)
         self._set_key(key)
-        self.label, self.choose_from, self.n_chosen = self.key, sources, n_chosen
+        self.label = self.key
+        self.choose_from, self.n_chosen = sources, n_chosen
         self.reduction, self.return_mask = reduction, return_mask
 
     def forward(self, inputs: Any) -> Any:
@@ -166,7 +187,7 @@ class InputChoice(_Decided, space.InputChoice):
             return super().forward(inputs)
         if len(inputs) != self.n_candidates:
             raise InputError(f"{self.key} expects a list of {self.n_candidates} inputs, not {len(inputs)}.")
-        output, mask = self._guide().on_forward_input_choice(self, inputs)
+        output, mask = self._require_mutator().on_forward_input_choice(self, inputs)
         return (output, mask) if self.return_mask else output
 
     def frozen(self, clone: Any) -> nn.Module:
@@ -174,6 +195,8 @@ class InputChoice(_Decided, space.InputChoice):
 
 
 class _Keyed(nn.Module):
+    """A frozen input choice that still takes its inputs by key."""
+
     def __init__(self, keys: list[str], fixed: nn.Module) -> None:
         super().__init__()
         self.keys, self.fixed = keys, fixed

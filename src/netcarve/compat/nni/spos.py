@@ -1,4 +1,4 @@
-"""Single Path One-Shot as NNI's interface has it."""
+"""Single Path One-Shot behind NNI's interface."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from netcarve.compat.nni.callbacks import Callback
 from netcarve.compat.nni.mutables import InputChoice, LayerChoice, Mutable
 from netcarve.compat.nni.mutator import Mutator
 from netcarve.compat.nni.random import RandomMutator
-from netcarve.compat.nni.trainer import Trainer, length, log, show_log
+from netcarve.compat.nni.trainer import Trainer, batch_count, log, show_log
 from netcarve.engine import host, nested, processes
 from netcarve.engine.placement import own_device
 from netcarve.errors import InputError
@@ -25,11 +25,20 @@ from netcarve.methods.searchers import Generations, ranked
 from netcarve.space import Architecture
 from netcarve.space.numbering import relabelled
 
-_CACHE = 256_000_000
+_CACHE = 256_000_000  # bytes
 
 
 class SPOSSupernetTrainingMutator(RandomMutator):
-    """With `flops_func`, it draws a bin once and then a path within it, so that every bin is trained alike."""
+    """Draws a uniform path or, with `flops_func`, a bin of FLOPs and then a path in it, so that bins are trained alike.
+
+    Args:
+        model: The supernet.
+        flops_func: Returns the FLOPs of a path, given its masks.
+        flops_lb: The lower end of the first bin.
+        flops_ub: The upper end of the last bin.
+        flops_bin_num: How many bins of equal width lie between them.
+        flops_sample_timeout: How many draws may miss the bin before any path is taken.
+    """
 
     def __init__(
         self,
@@ -43,16 +52,19 @@ class SPOSSupernetTrainingMutator(RandomMutator):
         if flops_func and (flops_lb is None or flops_ub is None or flops_lb > flops_ub or flops_bin_num < 1):
             raise InputError("With flops_func, give flops_lb, a flops_ub that is no lower, and at least one bin.")
         super().__init__(model)
-        self._flops_func, self._attempts, self._warned = flops_func, flops_sample_timeout, False
+        self._flops_func = flops_func
+        self._attempts = flops_sample_timeout
+        self._warned = False
         self._edges = torch.linspace(flops_lb or 0, flops_ub or 0, flops_bin_num + 1, dtype=torch.float64).tolist()
 
     def sample_search(self) -> dict[str, Any]:
         if self._flops_func is None:
             return super().sample_search()
-        place = int(torch.randint(len(self._edges) - 1, (), device="cpu"))
-        low, high = self._edges[place : place + 2]
+        index = int(torch.randint(len(self._edges) - 1, (), device="cpu"))
+        low, high = self._edges[index : index + 2]
         for _ in range(self._attempts):
-            if low <= self._flops_func(masks := super().sample_search()) <= high:
+            masks = super().sample_search()
+            if low <= self._flops_func(masks) <= high:
                 return masks
         if not self._warned:
             log.warning("No path of %g to %g FLOPs in %d draws. Such steps train any path.", low, high, self._attempts)
@@ -61,7 +73,15 @@ class SPOSSupernetTrainingMutator(RandomMutator):
 
 
 class SPOSSupernetTrainer(Trainer):
-    """`batch_size` and `workers` have no effect, as in NNI: the loaders decide."""
+    """Trains a supernet on one random path in each step.
+
+    Args:
+        train_loader: The training batches, each inputs and targets.
+        valid_loader: The validation batches.
+        mutator: Draws the paths. By default it is an `SPOSSupernetTrainingMutator`.
+
+    The other arguments are those of `Trainer`. As in NNI, `batch_size` and `workers` have no effect.
+    """
 
     def __init__(
         self,
@@ -79,20 +99,11 @@ class SPOSSupernetTrainer(Trainer):
         log_frequency: int | None = None,
         callbacks: Sequence[Callback] | None = None,
     ) -> None:
-        given = (
-            loss,
-            metrics,
-            optimizer,
-            num_epochs,
-            None,
-            None,
-            batch_size,
-            workers,
-            device,
-            log_frequency,
-            callbacks,
-        )
-        super().__init__(model, mutator or SPOSSupernetTrainingMutator(model), *given)
+        mutator = mutator or SPOSSupernetTrainingMutator(model)
+        super().__init__(
+            model, mutator, loss, metrics, optimizer, num_epochs, None, None, batch_size, workers, device,
+            log_frequency, callbacks
+        )  # fmt: skip
         self.train_loader, self.valid_loader = train_loader, valid_loader
         self._trainer = self._weights_engine(None)
 
@@ -103,7 +114,7 @@ class SPOSSupernetTrainer(Trainer):
 
         self.mutator.train()
         with self._trainer.stepping() as train:
-            self._epoch(epoch, "Step", self.train_loader, length(self.train_loader), step)
+            self._run_epoch(epoch, "Step", self.train_loader, batch_count(self.train_loader), step)
 
     def validate_one_epoch(self, epoch: int) -> None:
         self._validate(epoch, self.valid_loader)
@@ -113,6 +124,14 @@ class SPOSEvolution:
     """NNI's tuner as a search in this process. Its parents are the best of all time, as in the paper.
 
     For a limit, override `_is_legal`. Candidates have the form {key: {"_value": name, "_idx": index}}.
+
+    Args:
+        max_epochs: How many generations follow the first, which is random.
+        num_select: How many of the best candidates are parents.
+        num_population: The size of a generation.
+        m_prob: The probability that a mutation draws a choice anew.
+        num_crossover: How many of a generation are children of two parents.
+        num_mutation: How many are mutants. The rest are random.
     """
 
     def __init__(
@@ -126,14 +145,18 @@ class SPOSEvolution:
     ) -> None:
         if not 1 <= num_select <= num_population:
             raise InputError("num_select must be from 1 to num_population.")
-        self.max_epochs, self.num_select, self.num_population = max_epochs, num_select, num_population
-        self.m_prob, self.num_crossover, self.num_mutation = m_prob, num_crossover, num_mutation
-        self.epoch, self.seed, self.checkpoint_dir = 0, 0, "checkpoints"
+        self.max_epochs = max_epochs
+        self.num_select, self.num_population = num_select, num_population
+        self.m_prob = m_prob
+        self.num_crossover, self.num_mutation = num_crossover, num_mutation
+        self.epoch = 0
+        self.seed = 0
+        self.checkpoint_dir = "checkpoints"
         self.scores: dict[Architecture, float] = {}
         self._options: dict[str, list[str]] = {}
 
     def update_search_space(self, search_space: Mapping[str, Any] | nn.Module) -> None:
-        """From NNI's JSON form, or from a model."""
+        """Take the choices from `search_space`, which is a model or NNI's JSON form of a space."""
         if isinstance(search_space, nn.Module):
             inputs = [m.key for m in search_space.modules() if isinstance(m, InputChoice)]
             self._options = {m.key: m.names for m in search_space.modules() if isinstance(m, LayerChoice)}
@@ -147,7 +170,7 @@ class SPOSEvolution:
         return True
 
     def _allowed(self, path: Mapping[str, str]) -> bool:
-        """A tuner that has built a model of its own, to count FLOPs, knows the choices by that model's keys."""
+        # A tuner that has built a model of its own, to count FLOPs, knows the choices by that model's keys.
         models = (value for value in vars(self).values() if isinstance(value, nn.Module))
         keys = [m.key for model in models for m in model.modules() if isinstance(m, LayerChoice)]
         return self._is_legal(relabelled(self._candidate(path), list(dict.fromkeys(keys))))
@@ -156,8 +179,10 @@ class SPOSEvolution:
         return {key: {"_value": name, "_idx": self._options[key].index(name)} for key, name in path.items()}
 
     def export_results(self, result: Sequence[dict[str, Any]]) -> None:
-        """After each generation, the best so far go to checkpoints/GENERATION_RANK.json, as masks."""
-        for rank, candidate in enumerate(result if processes.team().leads else ()):
+        """Write the candidates in `result`, the best so far, to checkpoints/GENERATION_RANK.json as masks."""
+        if not processes.team().leads:
+            return
+        for rank, candidate in enumerate(result):
             masks = {key: [name == entry["_value"] for name in self._options[key]] for key, entry in candidate.items()}
             write_json(Path(os.fspath(self.checkpoint_dir), f"{self.epoch:03d}_{rank:03d}.json"), masks)
 

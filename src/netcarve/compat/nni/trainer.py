@@ -22,20 +22,36 @@ log = logging.getLogger(__package__)
 
 
 def show_log() -> None:
-    """NNI prints its log unless the script has set logging up."""
+    """Print the log, as NNI does, unless the script has set logging up."""
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO if team().leads else logging.WARNING)
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler(sys.stdout))
 
 
-def usual_layout(outputs: Any) -> Any:
-    """The kernels leave maps channels-last, which a `view` in a loss or a metric may refuse."""
+def to_contiguous(outputs: Any) -> Any:
+    """Undo the kernels' channels-last layout, which a `view` in a loss or a metric may refuse."""
     return nested.map_tensors(Tensor.contiguous, outputs)
 
 
 class Trainer:
-    """A subclass has `train_one_epoch` and `validate_one_epoch`."""
+    """The base class of trainers. A subclass overrides `train_one_epoch` and `validate_one_epoch`.
+
+    Args:
+        model: The supernet.
+        mutator: Decides its mutables.
+        loss: A function of the outputs and the targets.
+        metrics: A function of the same, which returns numbers by name for the log.
+        optimizer: The optimizer of the model's weights.
+        num_epochs: How many epochs `train` runs.
+        dataset_train: The training data.
+        dataset_valid: The validation data.
+        batch_size: The size of a batch, for a trainer that makes its own loaders.
+        workers: How many processes each of those loaders has.
+        device: Where to train. With None, a GPU if there is one.
+        log_frequency: How many steps lie between lines of the log. With None, no step is logged.
+        callbacks: What to call before and after each epoch.
+    """
 
     def __init__(
         self,
@@ -54,9 +70,13 @@ class Trainer:
         callbacks: Sequence[Callback] | None,
     ) -> None:
         self.device = devices.usable("auto")[0].device if device is None else devices.named(device)
-        self.model, self.mutator, self.loss, self.metrics, self.optimizer = model, mutator, loss, metrics, optimizer
-        self.num_epochs, self.dataset_train, self.dataset_valid = num_epochs, dataset_train, dataset_valid
-        self.batch_size, self.workers, self.log_frequency = batch_size, workers, log_frequency
+        self.model, self.mutator = model, mutator
+        self.loss, self.metrics = loss, metrics
+        self.optimizer = optimizer
+        self.num_epochs = num_epochs
+        self.dataset_train, self.dataset_valid = dataset_train, dataset_valid
+        self.batch_size, self.workers = batch_size, workers
+        self.log_frequency = log_frequency
         self.callbacks = list(callbacks or ())
         self._weights_engine(None)  # which moves the model, the loss and the optimizer's state
         mutator.to(self.device)
@@ -71,6 +91,7 @@ class Trainer:
         raise NotImplementedError
 
     def train(self, validate: bool = True) -> None:
+        """Run all the epochs and, if `validate` is set, validate after each."""
         for epoch in range(self.num_epochs):
             for callback in self.callbacks:
                 callback.on_epoch_begin(epoch)
@@ -82,9 +103,11 @@ class Trainer:
                 callback.on_epoch_end(epoch)
 
     def validate(self) -> None:
+        """Pass over the validation data once. The averages are then in `meters`."""
         self.validate_one_epoch(-1)
 
     def export(self, file: str | os.PathLike[str]) -> None:
+        """Write the mutator's final architecture to `file`, as JSON."""
         choices = dict(sorted(self.mutator.export().items()))
         if team().leads:
             write_json(Path(file), choices)
@@ -99,30 +122,35 @@ class Trainer:
 
     def _weights_engine(self, max_grad_norm: float | None, **options: Any) -> Engine:
         return create_supervised_trainer(
-            *(self.model, self.optimizer, self.loss, self.device),
+            self.model,
+            self.optimizer,
+            self.loss,
+            self.device,
             output_transform=lambda x, y, outputs, loss: (outputs, y, loss),
-            model_transform=usual_layout,
+            model_transform=to_contiguous,
             max_grad_norm=max_grad_norm,
             **options,
         )
 
-    def _epoch(self, epoch: int, title: str, batches: Iterable[Any], count: Any, step: Callable[[Any], Any]) -> None:
-        """A step gives the outputs, the targets and the loss, or a list of those of several processes."""
+    def _run_epoch(self, epoch: int, title: str, batches: Iterable[Any], count: Any, step: Callable) -> None:
+        """Run `step` on each batch. It returns (outputs, targets, loss), or a list of one such from each process."""
         self.meters = meters = AverageMeterGroup()
         with accelerated(self.model):
             for index, batch in enumerate(batches):
-                for outputs, targets, loss in parts if isinstance(parts := step(batch), list) else [parts]:
+                result = step(batch)
+                parts = result if isinstance(result, list) else [result]
+                for outputs, targets, loss in parts:
                     meters.update({**self.metrics(outputs, targets), "loss": loss.item()})
                 if self.log_frequency and index % self.log_frequency == 0:
                     log.info(
                         "Epoch [%s/%s] %s [%s/%s]  %s", epoch + 1, self.num_epochs, title, index + 1, count, meters
                     )
 
+    def _with_loss(self, x: Any, y: Any, outputs: Any) -> tuple:
+        return outputs, y, self.loss(outputs, y)
+
     def _validate(self, epoch: int, loader: Any) -> None:
         self.mutator.eval()
-
-        def transform(x: Any, y: Any, outputs: Any) -> tuple:
-            return outputs, y, self.loss(outputs, y)
 
         def step(batch: Any) -> Any:
             with torch.no_grad():
@@ -131,11 +159,11 @@ class Trainer:
             return evaluator.state.parts or output
 
         evaluator = create_supervised_evaluator(
-            self.model, None, self.device, model_transform=usual_layout, output_transform=transform
+            self.model, None, self.device, model_transform=to_contiguous, output_transform=self._with_loss
         )
         with evaluator.stepping(loader) as evaluate:
-            self._epoch(epoch, "Validation Step", loader, length(loader), step)
+            self._run_epoch(epoch, "Validation Step", loader, batch_count(loader), step)
 
 
-def length(loader: Any) -> Any:
+def batch_count(loader: Any) -> Any:
     return len(loader) if hasattr(loader, "__len__") else "?"

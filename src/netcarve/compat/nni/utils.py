@@ -10,10 +10,13 @@ from netcarve.engine import nested
 
 
 def to_device(obj: Any, device: Any) -> Any:
+    """Return `obj`, which may be nested lists, tuples and dicts, with its tensors on `device`."""
     return nested.to_device(obj, torch.device(device))
 
 
 class AverageMeter:
+    """Keeps the latest value (`val`) and the mean (`avg`) of the metric `name`, and prints them in the format `fmt`."""
+
     def __init__(self, name: str, fmt: str = ":f") -> None:
         self.name, self.fmt = name, fmt
         self.reset()
@@ -25,7 +28,10 @@ class AverageMeter:
         self.count = 0
 
     def update(self, val: Any, n: int = 1) -> None:
-        self.val, self.sum, self.count = val, self.sum + val * n, self.count + n
+        """Add the value `val`, which is a mean over `n` samples."""
+        self.val = val
+        self.sum = self.sum + val * n
+        self.count += n
         self.avg = self.sum / self.count
 
     def __str__(self) -> str:
@@ -36,10 +42,13 @@ class AverageMeter:
 
 
 class AverageMeterGroup:
+    """Holds an `AverageMeter` for each metric, as an item and as an attribute."""
+
     def __init__(self) -> None:
         self.meters: OrderedDict[str, AverageMeter] = OrderedDict()
 
     def update(self, data: Mapping[str, Any]) -> None:
+        """Add each value in `data` to the meter of its name."""
         for name, value in data.items():
             self.meters.setdefault(name, AverageMeter(name)).update(value)
 

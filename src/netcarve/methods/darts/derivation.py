@@ -44,7 +44,8 @@ def pick(decisions: Decisions, probabilities: Probabilities, progressive: bool =
     the later and lists edges by their source.
     """
     values, strength = {}, {}
-    is_tie, unused = {}, set()
+    is_tie = {}
+    unused = set()
     for label, decision in decisions.items():
         if not decision.inputs:
             row = dict(enumerate(probabilities.get(label, [1.0])))

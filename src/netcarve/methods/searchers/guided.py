@@ -12,7 +12,10 @@ from netcarve.methods.searchers.gaussian_process import Embedding, GaussianProce
 from netcarve.space import Architecture
 
 PARENTS = 4
-NEIGHBOURS, CHILDREN, RANDOM = 250, 150, 30  # the most of each that the Gaussian process chooses among
+# The most of each that the Gaussian process chooses among.
+NEIGHBOURS = 250
+CHILDREN = 150
+RANDOM = 30
 BEST, LATEST = 120, 60  # its time is cubic in the number of scores that it learns from, so it sees only these
 MAX_EXPLORATION = 8.0  # standard deviations
 
