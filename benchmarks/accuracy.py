@@ -21,13 +21,16 @@ from measuring import measure
 ENTRANTS = ("plain", "search", "default", "random")
 DRAW = """
 import random, sys
+from netcarve.models.space import Shapes
+from netcarve.limits import Limits
+from netcarve.models import elastic
 from netcarve.job.commands.inspect import inspect
-from netcarve.models import scaling
+from netcarve.models.elastic import scaling
 from netcarve.space import Architecture
 data, macs, dice = inspect(sys.argv[1]), int(sys.argv[2]), random.Random(int(sys.argv[3]))
-task = scaling.Task(tuple(data["input_shape"]), len(data["classes"]))
-options = scaling.options_around(scaling.reference(task, scaling.Limits(macs)))
-while task.cost(pick := {label: dice.choice(values) for label, values in options.items()}).macs > macs:
+task = Shapes(tuple(data["input_shape"]), len(data["classes"]))
+options = scaling.options_around(scaling.reference(task, Limits(macs)))
+while elastic.cost(pick := {label: dice.choice(values) for label, values in options.items()}, *task).macs > macs:
     pass
 Architecture(pick).save(sys.argv[4])
 """

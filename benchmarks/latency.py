@@ -20,7 +20,10 @@ import numpy as np
 
 from netcarve.latency import fitting, tables, timing
 from netcarve.latency.measure import RUNTIMES, Deployment
-from netcarve.models import elastic, scaling
+from netcarve.limits import Limits
+from netcarve.models import elastic
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 
 TASKS = (((1, 28, 28), 4e6), ((3, 32, 32), 12e6), ((3, 96, 96), 40e6))
 
@@ -43,8 +46,8 @@ def main() -> None:
         predictor = fitting.fitted(tables.own_table(deployment, lambda _: None)[0])
 
     for shape, macs in TASKS:
-        task = scaling.Task(shape, 10)
-        options = scaling.options_around(centre := scaling.reference(task, scaling.Limits(int(macs))))
+        task = Shapes(shape, 10)
+        options = scaling.options_around(centre := scaling.reference(task, Limits(int(macs))))
         paths = [{label: dice.choice(values) for label, values in options.items()} for _ in range(args.networks)]
         paths.append(centre)
         runs = [deployment.loaded(elastic.network(path, shape, 10), shape) for path in paths]
@@ -52,7 +55,7 @@ def main() -> None:
             measured = np.min([[timing.median_ms(run, 0.02) for run in runs] for _ in range(6)], 0)
         predicted = np.array([predictor(elastic.blocks(path, shape, 10)) for path in paths])
         scale, predicted, measured = measured[-1] / predicted[-1], predicted[:-1], measured[:-1]
-        counted = np.array([task.cost(path).macs for path in paths[:-1]])
+        counted = np.array([elastic.cost(path, *task).macs for path in paths[:-1]])
         print(f"{shape}, {measured.min():.2f} to {measured.max():.2f} ms")
         report("scaled", scale * predicted, measured)
         report("table", predicted, measured)

@@ -36,7 +36,7 @@ def main() -> None:
             trials, space = Trials(search, run.architecture, args.alone, None), search.space
             while len(rows) < args.networks:
                 pick = space.canonical({label: dice.choice(values) for label, values in search.judge.options.items()})
-                if space.feasible(pick):
+                if space.meter.fits(pick):
                     rows.append(
                         {**search.judge.opinion(pick), **space.cost(pick)._asdict(), "architecture": dict(pick)}
                     )

@@ -31,11 +31,12 @@ from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, host
 from netcarve.job import resources
 from netcarve.job.budget import Budget, Stopwatch
+from netcarve.limits import Limits
 from netcarve.methods import SinglePath, find_best
 from netcarve.methods.context import Context, Recipe
 from netcarve.methods.scoring import CALIBRATION, SCORED, score
 from netcarve.methods.searchers import Generations
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.models.spos import BLOCKS, LABELS, ShuffleNetSpace
 from netcarve.space.paths import labelled, select
 
@@ -121,7 +122,7 @@ def plain_evolution(space, weights, context, loader, evaluations):
         model.eval()
         return sum((model(x).argmax(1) == y).sum().item() for x, y in held)
 
-    return find_best(dict.fromkeys(LABELS, BLOCKS), evaluate, evaluations, context.seed, space.feasible, Generations)
+    return find_best(dict.fromkeys(LABELS, BLOCKS), evaluate, evaluations, context.seed, space.meter.fits, Generations)
 
 
 def compare_evolution(space, context, loader, fresh, evaluations):
@@ -160,7 +161,7 @@ def main():
         parser.add_argument(f"--{flag}", type=type(default), default=default)
     args = parser.parse_args()
     data, runtime = make_splits(read_source(args.data, ReadOptions()), 0), resources.choose_runtime("cpu", False)
-    space = ShuffleNetSpace(Task(data.shape, len(data.classes)), Limits(int(args.macs)))
+    space = ShuffleNetSpace(Shapes(data.shape, len(data.classes)), Limits(int(args.macs)))
     trained, unseen = data.train.take(slice(5000, None)), data.train.take(slice(5000))
     loaders = {
         n: DataLoader(
@@ -174,7 +175,7 @@ def main():
         recipe, plan = Recipe(BATCH, args.steps, Augmentation(True, SHIFT)), MemoryPlan(BATCH, False, 0, 10**10)
         return Context(*feeds, runtime, recipe, plan, 0, Budget(Stopwatch(), args.steps, None, 0), stage_memory=[plan])
 
-    print(space.describe(space.typical()), runtime)
+    print(space.info.describe(space.baseline()), runtime)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # NNI's trainer writes logs where it runs
         if args.rounds:

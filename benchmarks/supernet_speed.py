@@ -27,11 +27,14 @@ from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, devices, host
 from netcarve.job import resources, sizing
 from netcarve.job.budget import Budget, Stopwatch
+from netcarve.limits import Limits
 from netcarve.methods.carve import shortlist
 from netcarve.methods.context import Context, Recipe
 from netcarve.methods.promise import Promise
 from netcarve.methods.training import Training
-from netcarve.models import elastic, scaling
+from netcarve.models import elastic
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 from netcarve.space.paths import labelled, select
 
 SHIFT = 2
@@ -68,8 +71,8 @@ def main() -> None:
 
     data, runtime = make_splits(read_source(args.data, ReadOptions()), 0), resources.choose_runtime(args.device, False)
     task, limits, device = (
-        scaling.Task(data.shape, len(data.classes)),
-        scaling.Limits(int(args.macs)),
+        Shapes(data.shape, len(data.classes)),
+        Limits(int(args.macs)),
         torch.device(runtime.device),
     )
     batch = sizing.batch_size(len(data.train), 1e9, task, runtime)

@@ -25,12 +25,15 @@ from netcarve.engine import (
 )
 from netcarve.engine.runtime import Runtime
 from netcarve.job.budget import Budget, Stopwatch
+from netcarve.limits import Limits
 from netcarve.methods.context import Context, Recipe
 from netcarve.methods.darts.bilevel import Bilevel
 from netcarve.methods.darts.method import Darts
 from netcarve.methods.darts.relaxation import Logits
 from netcarve.methods.training import Training
-from netcarve.models import darts_supernet, elastic, scaling
+from netcarve.models import darts_supernet, elastic
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 from netcarve.schedules import cosine_decay
 from netcarve.space import activate, sample
 
@@ -107,7 +110,7 @@ def test_a_step_copies_its_batch_and_never_waits(device, optimizer, options):
 
 @pytest.mark.parametrize("resident", [True, False])
 def test_a_supernet_step_copies_its_batch_and_never_waits(device, resident):
-    (images, labels), task = shapes(40), scaling.Task((1, 12, 12), 3)
+    (images, labels), task = shapes(40), Shapes((1, 12, 12), 3)
     split, recipe = Split(images, np.arange(3, 40), labels[3:]), Recipe(8, 3, Augmentation(True, 1, 0.5))
     feed, on_cpu = (Feed(split, place, [0.2], [0.3], resident) for place in (device, torch.device("cpu")))
     for mine, theirs in zip(
@@ -116,7 +119,7 @@ def test_a_supernet_step_copies_its_batch_and_never_waits(device, resident):
         torch.testing.assert_close(mine.cpu(), theirs)
     runtime = Runtime(str(device), "bf16" if device.type == "cuda" else "fp32", 1, "plain", False)
     context = Context(feed, feed, runtime, recipe, MemoryPlan(8, False, 0, 0), 0, Budget(Stopwatch(), 3, None, 0))
-    supernet = elastic.build(task.input_shape, 3, scaling.options_around(scaling.reference(task, scaling.Limits(2e5))))
+    supernet = elastic.build(task.input_shape, 3, scaling.options_around(scaling.reference(task, Limits(2e5))))
     training = Training(supernet, context)
     audits = audited(training.trainer, 2)
     training.run(1, lambda: None, lambda: activate(supernet, sample(supernet, training.step)))

@@ -18,9 +18,10 @@ from netcarve.data import pictures
 from netcarve.data.decoding import Item
 from netcarve.export import bundle, int8, onnx_file, predict
 from netcarve.job.supervisor import kept_supernet
+from netcarve.limits import Limits
 from netcarve.methods.carve import FinishAnother
 from netcarve.models.catalogue import NAMED, SPACES
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.space import LayerChoice
 
 SMALL = {"nb201": {"channels": 4, "cells": 1}, "macro": {"channels": 4}}
@@ -37,9 +38,12 @@ def scores(path, x):
 
 @pytest.mark.parametrize("name", SPACES)
 def test_every_space_exports_for_any_batch_and_quantises(name):
-    space = SPACES[name](Task((3, 17, 20), 4), Limits(12_000_000 if name == "resnet" else 900_000), SMALL.get(name))
-    given = {"darts": NAMED["AmoebaNet"], "nb201": SPACES["nb201"].from_code("340123")}
-    network, x = space.network(space.adopt(given[name]) if name in given else space.typical()), torch.rand(7, 3, 17, 20)
+    space = SPACES[name](Shapes((3, 17, 20), 4), Limits(12_000_000 if name == "resnet" else 900_000), SMALL.get(name))
+    given = {"darts": NAMED["AmoebaNet"], "nb201": SPACES["nb201"].info.from_code("340123")}
+    network, x = (
+        space.network(space.adopt(given[name]) if name in given else space.baseline()),
+        torch.rand(7, 3, 17, 20),
+    )
     with torch.no_grad():
         for _ in range(20):  # so that the batch norms suit the pictures
             network.train()(x)

@@ -14,9 +14,11 @@ from netcarve import InputError
 from netcarve.job import gauge
 from netcarve.latency import fitting, measure, samples, tables, timing
 from netcarve.latency.measure import Deployment
-from netcarve.models import elastic, scaling
+from netcarve.limits import Limits
+from netcarve.models import elastic
 from netcarve.models.catalogue import SPACES
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 from netcarve.space.blocks import traced
 from netcarve.units import parse_milliseconds
 
@@ -53,7 +55,7 @@ def truth(run):
 @pytest.mark.parametrize("seed", range(8))
 def test_blocks_by_arithmetic_are_those_of_a_trace(seed):
     dice = random.Random(seed)
-    task = Task((dice.choice([1, 3]), dice.randint(9, 40), dice.randint(9, 40)), 5)
+    task = Shapes((dice.choice([1, 3]), dice.randint(9, 40), dice.randint(9, 40)), 5)
     options = scaling.options_around(scaling.reference(task, Limits(dice.choice([300_000, 3_000_000]))))
     resnets = SPACES["resnet"](task, Limits())
     for space, values in [(SPACES["elastic"](task, Limits()), options), (resnets, resnets.values)][: 1 + (seed < 2)]:
@@ -67,7 +69,7 @@ def test_the_fit_predicts_networks_that_it_has_not_seen_despite_disturbed_rows(s
     predictor, dice, task = (
         fitting.fitted(tables.read_table(Path("noisy.json"))),
         random.Random(0),
-        Task((3, 48, 40), 7),
+        Shapes((3, 48, 40), 7),
     )
     options = scaling.options_around(scaling.reference(task, Limits(9_000_000)))
     for _ in range(20):
@@ -117,12 +119,12 @@ def test_another_devices_table_limits_a_search_that_resumes_without_it(shapes_np
 
 @pytest.mark.parametrize("name", ["darts", "shufflenet", "capsnet", "resnet", "nb201", "macro"])
 def test_every_space_keeps_to_a_limit_or_says_what_it_needs(name, table):
-    predictor, task = fitting.fitted(tables.read_table(table)), Task((1, 12, 12), 3)
+    predictor, task = fitting.fitted(tables.read_table(table)), Shapes((1, 12, 12), 3)
     with pytest.raises(InputError, match=r"needs about ([\d.]+) ms") as refusal:
-        SPACES[name](task, Limits(latency_ms=0.001, predictor=predictor)).typical()
+        SPACES[name](task, Limits(latency_ms=0.001, predictor=predictor)).baseline()
     limit = float(str(refusal.value).split("needs about ")[1].split()[0])
     space = SPACES[name](task, Limits(latency_ms=limit, predictor=predictor))
-    assert slow_device(traced(space.network(space.typical()), task.input_shape)) <= limit
+    assert slow_device(traced(space.network(space.baseline()), task.input_shape)) <= limit
 
 
 @pytest.fixture

@@ -10,10 +10,13 @@ from torch import nn
 
 from netcarve import InputError
 from netcarve.engine import MemoryPlan
+from netcarve.limits import Limits
 from netcarve.methods import find_best
 from netcarve.methods.promise import capacity
 from netcarve.methods.scoring import recalibrate, score
-from netcarve.models import elastic, scaling
+from netcarve.models import elastic
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 from netcarve.space import Conv2d, LayerChoice, ValueChoice, activate, extract, sample
 from netcarve.training.muon import Muon, orthogonalise
 
@@ -71,8 +74,8 @@ def context():
 
 def test_scoring_equals_plain_recalibration_and_leaves_the_supernet_unchanged(context):
     context = dataclasses.replace(context, memory=MemoryPlan(64, False, 0, 0))  # one batch, as in the plain form
-    task = scaling.Task((1, 12, 12), 3)
-    supernet = elastic.build(task.input_shape, 3, scaling.options_around(scaling.reference(task, scaling.Limits(3e5))))
+    task = Shapes((1, 12, 12), 3)
+    supernet = elastic.build(task.input_shape, 3, scaling.options_around(scaling.reference(task, Limits(3e5))))
     before, (x, y) = copy.deepcopy(supernet), context.train.plain(np.arange(33))
     for seed in range(4):
         found = score(supernet, context, architecture := sample(supernet, seed))
@@ -102,7 +105,10 @@ def test_recalibration_forgets_the_old_statistics(context):
     ],
 )
 def test_a_network_that_starves_its_first_stage_has_less_capacity_than_the_centre(starved):
-    task = scaling.Task((1, 28, 28), 10)
-    centre = scaling.reference(task, scaling.Limits(6_000_000))
-    assert task.cost(centre | starved).macs == pytest.approx(task.cost(centre).macs, rel=0.02)
-    assert capacity(centre | starved, task.layout(centre | starved)) < capacity(centre, task.layout(centre)) - 0.05
+    task = Shapes((1, 28, 28), 10)
+    centre = scaling.reference(task, Limits(6_000_000))
+    assert elastic.cost(centre | starved, *task).macs == pytest.approx(elastic.cost(centre, *task).macs, rel=0.02)
+    assert (
+        capacity(centre | starved, elastic.layout(centre | starved, *task))
+        < capacity(centre, elastic.layout(centre, *task)) - 0.05
+    )

@@ -15,11 +15,12 @@ from torch.nn import functional as F
 import netcarve
 from netcarve.engine import Events
 from netcarve.job.supervisor import kept_supernet
+from netcarve.limits import Limits
 from netcarve.methods import proxies
 from netcarve.methods.catalogue import METHODS
 from netcarve.methods.oneshot.enas import Controller
-from netcarve.models.own import OwnSpace
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.own import space_class
+from netcarve.models.space import Shapes
 from netcarve.space import BatchNorm2d, Conv2d, InputChoice, LayerChoice, Linear, ValueChoice, Zero
 from netcarve.space.paths import labelled
 
@@ -94,7 +95,7 @@ def test_it_finds_the_planted_operation_and_resumes_exactly(name, shapes_npz, br
 
 
 def method_on(name, build=planted, steps=4, macs=None, **options):
-    kind, space = METHODS[name], OwnSpace.of(build)(Task((1, 8, 8), 3), Limits(macs))
+    kind, space = METHODS[name], space_class(build)(Shapes((1, 8, 8), 3), Limits(macs))
     defaults = {key: value for base in reversed(kind.__mro__) for key, value in vars(base).get("defaults", {}).items()}
     return kind(space, context_for(*shapes(16, (8, 8)), 8, steps), defaults | options)
 

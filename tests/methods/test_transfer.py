@@ -17,10 +17,11 @@ from torch import nn
 
 import netcarve
 from netcarve.data.augmentation import are_photographs
+from netcarve.limits import Limits
 from netcarve.methods.probe import ridge
 from netcarve.models.resnet import weights as stored
 from netcarve.models.resnet.space import RESNET18, ResNetSpace
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.space import extract, sample
 
 
@@ -49,7 +50,7 @@ def photos(count=48, side=40):
 
 @torch.no_grad()
 def test_at_full_size_it_is_the_network_of_the_weights(timm):
-    (space := ResNetSpace(Task((3, 64, 64), 1000), Limits())).weights = stored.fetch(str(timm[0]))
+    (space := ResNetSpace(Shapes((3, 64, 64), 1000), Limits())).weights = stored.fetch(str(timm[0]))
     assert space.weights.whole == RESNET18 and space.weights.licence == "cc0-1.0"
     supernet, x, whole = space.supernet().eval(), torch.randn(2, 3, 64, 64), RESNET18 | {"resolution": 64}
     # Half of the channels inside this block are dead, so the better half is all of it.
@@ -57,13 +58,13 @@ def test_at_full_size_it_is_the_network_of_the_weights(timm):
         torch.testing.assert_close(timm[1].fc(network[:-1](x)), timm[1](x), atol=1e-4, rtol=1e-3)
     narrow, inner = space.network(whole | {"stage2.width": 64}).eval(), torch.randn(2, 128, 8, 8)
     torch.testing.assert_close(narrow.stage2[1](inner), timm[1].layer2[1](inner), atol=1e-4, rtol=1e-3)
-    assert ResNetSpace(Task((3, 224, 224), 1000), Limits()).cost(RESNET18) == (11_689_512, 1_814_073_344)
+    assert ResNetSpace(Shapes((3, 224, 224), 1000), Limits()).cost(RESNET18) == (11_689_512, 1_814_073_344)
 
 
 @settings(max_examples=8)
 @given(st.integers(0, 99), st.sampled_from(["basic", "bottleneck"]), st.sampled_from([(3, 32, 32), (1, 50, 30)]))
 def test_the_cost_is_what_hooks_count(seed, block, shape):
-    space = ResNetSpace(Task(shape, 5), Limits())
+    space = ResNetSpace(Shapes(shape, 5), Limits())
     with torch.device("meta"):
         path = sample(space.supernet(), seed) | {"block": block}
         assert space.cost(path) == count_by_hooks(space.network(path), shape)
@@ -71,7 +72,7 @@ def test_the_cost_is_what_hooks_count(seed, block, shape):
 
 @given(st.floats(1e7, 2e9), st.floats(4e5, 2e7))
 def test_the_shortlist_is_within_the_limits(macs, params):
-    space = ResNetSpace(Task((3, 120, 160), 5), Limits(int(macs), int(params)))
+    space = ResNetSpace(Shapes((3, 120, 160), 5), Limits(int(macs), int(params)))
     assert all(space.cost(path).macs <= macs and space.cost(path).params <= params for path in space.shortlist())
 
 

@@ -9,22 +9,23 @@ from support import count_by_hooks, oracles, python
 
 import netcarve
 from netcarve import InputError
+from netcarve.limits import Limits
 from netcarve.models import macro_supernet, nb201_supernet
 from netcarve.models.catalogue import read_architecture, space_of
 from netcarve.models.macro import MacroSpace
 from netcarve.models.nb201 import Nb201Space
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.space import activate, cost, extract, sample
 
-ORACLES, CIFAR = oracles("tables"), Task((3, 32, 32), 10)
+ORACLES, CIFAR = oracles("tables"), Shapes((3, 32, 32), 10)
 
 
 @pytest.mark.parametrize(("kind", "build"), [(Nb201Space, nb201_supernet), (MacroSpace, macro_supernet)])
 def test_costs_are_the_tables(kind, build):
     space, supernet = kind(CIFAR, Limits()), build()
-    for case in ORACLES[kind.name]:
+    for case in ORACLES[kind.info.name]:
         architecture, wanted = read_architecture(case["arch"]), (case["params"], case["macs"])
-        assert space_of(architecture) is kind and case["arch"] in kind.spelling(architecture).values()
+        assert space_of(architecture) is kind and case["arch"] in kind.info.spelling(architecture).values()
         assert space.cost(architecture) == cost(supernet, CIFAR.input_shape, architecture) == wanted
     assert count_by_hooks(space.network(architecture), CIFAR.input_shape) == wanted
 
@@ -34,14 +35,14 @@ def test_every_cell_has_the_count_that_the_table_is_made_of():
     for code in map("".join, itertools.product("01234", repeat=6)):
         ones, threes = code.count("2"), code.count("3")
         wanted = 73_306 + 28_000 * ones + 243_040 * threes, 7_783_040 + 3_932_160 * ones + 35_389_440 * threes
-        assert space.cost(space.from_code(code)) == wanted
+        assert space.cost(space.info.from_code(code)) == wanted
 
 
 def test_macro_has_3969_networks_and_equal_ones_cost_alike():
     space, costs = MacroSpace(CIFAR, Limits()), {}
-    for pick in (space.from_code("".join(code)) for code in itertools.product("012", repeat=8)):
+    for pick in (space.info.from_code("".join(code)) for code in itertools.product("012", repeat=8)):
         assert costs.setdefault(space.canonical(pick), space.cost(pick)) == space.cost(pick)
-    assert len(costs) == 3969 and space.canonical(space.from_code("22212202")) == space.from_code("22212220")
+    assert len(costs) == 3969 and space.canonical(space.info.from_code("22212202")) == space.info.from_code("22212220")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -55,7 +56,7 @@ def test_a_path_is_its_extracted_network_at_any_size(seed):
 
 def test_a_cell_adds_each_edge_of_its_source():
     cell, x = nb201_supernet(channels=2, cells=1)[1], torch.randn(1, 2, 4, 4)
-    activate(cell, Nb201Space.from_code("110411"))  # s1 = x, s2 = x, s3 = pool(x) + s1 + s2
+    activate(cell, Nb201Space.info.from_code("110411"))  # s1 = x, s2 = x, s3 = pool(x) + s1 + s2
     torch.testing.assert_close(cell(x), 2 * x + torch.nn.functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False))
 
 

@@ -16,12 +16,13 @@ from netcarve.engine import create_supervised_trainer
 from netcarve.job.accuracy import as_input
 from netcarve.job.commands import evaluate as usage
 from netcarve.kernels.wide import toom_cook
+from netcarve.limits import Limits
 from netcarve.methods.scoring import judge, mean
 from netcarve.models import CapsNet
 from netcarve.models.capsules import layers
 from netcarve.models.capsules.network import margin_loss
 from netcarve.models.capsules.space import CapsuleSpace
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.space import activate, cost, extract, sample
 
 ORACLE = oracles("capsnet")
@@ -144,7 +145,7 @@ def test_the_engine_trains_it_by_its_own_loss(wrap):
 
 @given(st.integers(0, 99), st.sampled_from([(1, 28, 28), (3, 9, 20), (1, 3, 3), (1, 70, 80)]))
 def test_a_path_equals_its_network_and_its_cost_is_counted(seed, shape):
-    space = CapsuleSpace(Task(shape, 3), Limits(macs=1))
+    space = CapsuleSpace(Shapes(shape, 3), Limits(macs=1))
     supernet, x = space.supernet(), torch.rand(2, *shape)
     activate(supernet, path := sample(supernet, seed))
     network = space.network(path)

@@ -10,12 +10,13 @@ from support import count_by_hooks, oracles
 from torch import nn
 
 from netcarve import InputError
+from netcarve.limits import Limits
 from netcarve.methods.darts.relaxation import Logits
 from netcarve.models import Genotype, darts_network, darts_supernet, genotype
 from netcarve.models.darts.networks import DropPath, PartialNode
 from netcarve.models.darts.operations import STANDARD, operation
 from netcarve.models.darts.space import DartsSpace
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.space import activate, extract, sample
 from netcarve.space.paths import choices, narrow
 
@@ -70,7 +71,7 @@ def test_partial_channels():
     [(table, name) for table in ("cifar10_eval_C36_L20", "imagenet_eval_C48_L14") for name in ORACLES[table]],
 )
 def test_the_published_networks(table, name):
-    facts, task = ORACLES[table][name], Task((3, 32, 32), 10) if "cifar" in table else Task((3, 224, 224), 1000)
+    facts, task = ORACLES[table][name], Shapes((3, 32, 32), 10) if "cifar" in table else Shapes((3, 224, 224), 1000)
     space = DartsSpace(task, Limits())
     network = space.network(architecture := space.adopt(genotype(name)._asdict()), auxiliary=True)
     assert count_by_hooks(network, task.input_shape) == (facts["params_with_aux"], facts["macs_without_aux"])
@@ -97,7 +98,7 @@ def genotypes(draw):
     st.integers(3, 5),
 )
 def test_any_genotype_runs_at_any_size_and_costs_what_is_said(cells, height, width, channels, layers):
-    space = DartsSpace(Task((2, height, width), 3), Limits(), {"channels": channels, "layers": layers})
+    space = DartsSpace(Shapes((2, height, width), 3), Limits(), {"channels": channels, "layers": layers})
     architecture = space.adopt(cells._asdict())
     assert count_by_hooks(space.network(architecture), (2, height, width)) == space.cost(architecture)
     scores, early = space.network(architecture, auxiliary=True)(torch.randn(2, 2, height, width))

@@ -10,14 +10,15 @@ from torch import nn
 
 import netcarve
 from netcarve import InputError
+from netcarve.limits import Limits
 from netcarve.methods import SinglePath
 from netcarve.models import shufflenet
 from netcarve.models.catalogue import read_architecture
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.models.spos import BLOCKS, LABELS, Block, ShuffleNetSpace, Slot
 from netcarve.space import cost, extract
 
-ORACLES, IMAGENET = oracles("spos")["spos"], Task((3, 224, 224), 1000)
+ORACLES, IMAGENET = oracles("spos")["spos"], Shapes((3, 224, 224), 1000)
 
 
 def test_the_supernet_and_the_networks_of_the_paper():
@@ -25,7 +26,7 @@ def test_the_supernet_and_the_networks_of_the_paper():
     assert sum(p.numel() for p in supernet.parameters()) == ORACLES["supernet_params_affine_false"] == 8_388_176
     for facts in ORACLES["architectures"]:
         path = dict(zip(LABELS, (BLOCKS[index] for index in facts["choices"])))
-        assert space.cost(space.settle(path)) == (facts["params_affine_true"], facts["macs"])
+        assert space.cost(space.resolve(path)) == (facts["params_affine_true"], facts["macs"])
         assert cost(supernet, IMAGENET.input_shape, path) == (facts["params_affine_false"], facts["macs"])
     published = space.network(space.adopt(read_architecture("SPOS")))
     assert count_by_hooks(published, IMAGENET.input_shape) == (3_558_464, 322_918_720)
@@ -33,7 +34,7 @@ def test_the_supernet_and_the_networks_of_the_paper():
 
 def test_each_block_of_each_layer_has_its_macs():
     space, table = ShuffleNetSpace(IMAGENET, Limits()), ORACLES["block_macs_by_layer_and_choice"]
-    base = space.settle(dict.fromkeys(LABELS, "k3"))
+    base = space.resolve(dict.fromkeys(LABELS, "k3"))
     assert space.cost(base).macs == ORACLES["fixed_macs"] + sum(row[0] for row in table)
     for label, row in zip(LABELS, table):
         assert [space.cost(base | {label: block}).macs - space.cost(base).macs + row[0] for block in BLOCKS] == row
@@ -53,10 +54,10 @@ def test_the_even_channels_pass_and_the_odd_ones_are_worked_on():
     st.lists(st.sampled_from(BLOCKS), min_size=20, max_size=20),
 )
 def test_it_scales_to_any_size_and_limit(height, width, millions, blocks):
-    space = ShuffleNetSpace(Task((1, height, width), 4), Limits(millions * 10**6))
-    architecture = space.settle(dict(zip(LABELS, blocks)))
+    space = ShuffleNetSpace(Shapes((1, height, width), 4), Limits(millions * 10**6))
+    architecture = space.resolve(dict(zip(LABELS, blocks)))
     assert count_by_hooks(space.network(architecture), (1, height, width)) == space.cost(architecture)
-    assert space.cost(space.typical()).macs <= millions * 10**6
+    assert space.cost(space.baseline()).macs <= millions * 10**6
     assert architecture["width"] == 2 or space.cost(architecture).macs > 0.4 * millions * 10**6
 
 
@@ -76,10 +77,10 @@ def test_every_generation_of_nnis_files_gives_the_published_network():
     ]
     for content in files:
         Path("arch.json").write_text(json.dumps(content, sort_keys=True))
-        assert ShuffleNetSpace.checked(read_architecture("arch.json")) == read_architecture("SPOS")
-    assert ShuffleNetSpace.checked(read_architecture(" ".join(map(str, indices)))) == read_architecture("SPOS")
+        assert ShuffleNetSpace.info.validate(read_architecture("arch.json")) == read_architecture("SPOS")
+    assert ShuffleNetSpace.info.validate(read_architecture(" ".join(map(str, indices)))) == read_architecture("SPOS")
     with pytest.raises(InputError, match=r"'layer_3' is 4. Allowed: \['k3'"):
-        ShuffleNetSpace.checked(read_architecture("SPOS") | {"layer_3": 4})
+        ShuffleNetSpace.info.validate(read_architecture("SPOS") | {"layer_3": 4})
 
 
 @pytest.mark.parametrize("recipe", ["netcarve", "paper"])
@@ -97,14 +98,14 @@ def test_paths_are_uniform_and_blocks_off_the_path_do_not_change(recipe):
             assert not seen or changed == {(label, str(BLOCKS.index(block))) for label, block in path.items()}
             seen.append((path, now))
 
-    space = ShuffleNetSpace(Task((1, 8, 8), 3), Limits(), {"width": 0.0625})
+    space = ShuffleNetSpace(Shapes((1, 8, 8), 3), Limits(), {"width": 0.0625})
     Watching(space, context_for(*shapes(8, (8, 8)), 4, 8), {**SinglePath.defaults, "recipe": recipe})._train()
     drawn = [block for path, _ in seen for block in path.values()]
     assert len(drawn) == 160 and all(25 <= drawn.count(block) <= 55 for block in BLOCKS)
 
 
 def test_the_paths_of_a_young_supernet_agree_unless_the_papers_recipe_is_asked_for():
-    space, x, likeness = ShuffleNetSpace(Task((1, 8, 8), 3), Limits(), {"width": 0.25}), torch.randn(8, 1, 8, 8), {}
+    space, x, likeness = ShuffleNetSpace(Shapes((1, 8, 8), 3), Limits(), {"width": 0.25}), torch.randn(8, 1, 8, 8), {}
     for recipe in ("netcarve", "paper"):
         method = SinglePath(space, context_for(*shapes(8, (8, 8)), 4, 8), {**SinglePath.defaults, "recipe": recipe})
         outputs = [extract(method.model, dict.fromkeys(LABELS, block))[:-1](x).flatten() for block in ("k3", "k7")]

@@ -11,7 +11,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from netcarve import InputError, kernels
-from netcarve.models import elastic, scaling
+from netcarve.limits import Limits
+from netcarve.models import elastic
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 from netcarve.space import (
     Architecture,
     BatchNorm2d,
@@ -29,9 +32,7 @@ from netcarve.space import (
 )
 
 seeds = st.integers(0, 10**6)
-tasks = st.builds(
-    scaling.Task, st.tuples(st.integers(1, 4), st.integers(1, 40), st.integers(1, 40)), st.integers(2, 12)
-)
+tasks = st.builds(Shapes, st.tuples(st.integers(1, 4), st.integers(1, 40), st.integers(1, 40)), st.integers(2, 12))
 
 
 class Everything(nn.Module):
@@ -80,13 +81,17 @@ def test_an_extracted_network_equals_its_supernet(seed):
 
 @given(tasks, st.sampled_from([3e5, 2e6]), seeds)
 def test_the_elastic_space_equals_its_extraction_and_its_arithmetic(task, macs, seed):
-    options = scaling.options_around(scaling.reference(task, scaling.Limits(macs, 50_000)))
+    options = scaling.options_around(scaling.reference(task, Limits(macs, 50_000)))
     supernet = shaken(elastic.build(task.input_shape, task.classes, options))
     architecture = sample(supernet, seed)
     network = check_extraction(supernet, architecture, task.input_shape)
     assert choices(supernet) == options
     assert all(type(m).__module__.startswith("torch.nn") for m in network.modules() if not list(m.children()))
-    assert task.cost(architecture) == task.cost(elastic.canonical(architecture)) == cost(network, task.input_shape)
+    assert (
+        elastic.cost(architecture, *task)
+        == elastic.cost(elastic.canonical(architecture), *task)
+        == cost(network, task.input_shape)
+    )
     elastic.validate(architecture)
     elastic.network(architecture, task.input_shape, task.classes).load_state_dict(network.state_dict())
     x = torch.randn(2, *task.input_shape)
@@ -96,13 +101,13 @@ def test_the_elastic_space_equals_its_extraction_and_its_arithmetic(task, macs, 
 
 @given(tasks, st.floats(3, 10), st.none() | st.floats(2.5, 7))
 def test_a_limit_is_met_or_refused(task, macs, params):
-    limits = scaling.Limits(int(10**macs), params and int(10**params))
-    if all(limits.use(task.cost(net)) > 1 for net in task.smallest()):
+    limits = Limits(int(10**macs), params and int(10**params))
+    if all(limits.fraction_used(elastic.cost(net, *task)._asdict()) > 1 for net in scaling.smallest(task)):
         with pytest.raises(InputError, match="reachable range"):
             scaling.require_reachable(task, limits)
     else:
         scaling.require_reachable(task, limits)
-        assert limits.use(task.cost(scaling.reference(task, limits))) <= 1
+        assert limits.fraction_used(elastic.cost(scaling.reference(task, limits), *task)._asdict()) <= 1
 
 
 def test_sharing_takes_the_first_channels_and_the_kernels_centre():

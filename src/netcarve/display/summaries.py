@@ -64,7 +64,7 @@ def stage(facts: Facts) -> list[str]:
 
 
 def _layers(facts: Facts) -> list[tuple[str, str]]:
-    return space_called(facts["space"]).describe(facts["architecture"])
+    return space_called(facts["space"]).info.describe(facts["architecture"])
 
 
 def _figure(value: float, interval: list[float], split: str, count: int) -> str:

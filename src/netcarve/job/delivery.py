@@ -43,7 +43,7 @@ def deliver(
     work.architecture.save(
         folder.architecture, space=settings.space, input_shape=facts.input_shape, classes=len(facts.classes)
     )
-    if "genotype" in (spelling := kind.spelling(work.architecture)):
+    if "genotype" in (spelling := kind.info.spelling(work.architecture)):
         write_bytes(folder.genotype, f"{spelling['genotype']}\n".encode())
     if network is None:
         counted = space.cost(work.architecture)
@@ -51,7 +51,7 @@ def deliver(
     else:
         measured = _ship(folder, settings, data, network, journal)
     if settings.request.latency_table:
-        measured["predicted_latency_ms"] = float(f"{space.latency(work.architecture):.4g}")
+        measured["predicted_latency_ms"] = float(f"{space.meter.latency(work.architecture):.4g}")
     result: dict[str, Any] = {
         "method": settings.method,
         "space": settings.space,
@@ -113,13 +113,17 @@ def _latency(
 def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
     facts, device = settings.data, torch.device(settings.runtime.device)
     examples, kind = as_input(data.train.some(_EXAMPLES).pixels()), space_called(settings.space)
-    about = {"resize": resize_rule(settings.request.resize), "scores": kind.scores, "pretrained": settings.pretrained}
+    about = {
+        "resize": resize_rule(settings.request.resize),
+        "scores": kind.info.scores,
+        "pretrained": settings.pretrained,
+    }
     export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about)
     if isinstance(network, CapsNet):
         draw_reconstructions(folder.reconstructions, network, data.validation)
     model = load_model(folder.model)
     counted = cost(model, facts.input_shape)
-    if settings.limits.use(counted) > 1:
+    if settings.limits.fraction_used(counted._asdict()) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
     host.release_memory()
     latency = _latency(folder, settings, model, examples, journal)
@@ -129,7 +133,7 @@ def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Modu
             scores = answers(model, split, device, settings.memory.micro_batch)
             if not found["validation"]:  # mistakes invite changes, which the test split must not choose
                 write_diagnosis(
-                    folder.diagnosis, Classification(facts.classes, kind.scores).decode(scores), split, name
+                    folder.diagnosis, Classification(facts.classes, kind.info.scores).decode(scores), split, name
                 )
             found[name] = figures(tally(scores, split.labels))
     if found["validation"]:

@@ -17,8 +17,8 @@ from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
 from netcarve.job.settings import Settings
 from netcarve.latency import fitting, tables
+from netcarve.limits import Limits
 from netcarve.methods.confirming import WITHIN
-from netcarve.models.scaling import Limits
 from netcarve.models.space import Space
 from netcarve.space import Architecture
 from netcarve.space.blocks import traced
@@ -69,7 +69,7 @@ def calibrated(
     request: Request, limits: Limits, space_for: Callable[[Limits], Space], network: Callable[[Space], Architecture]
 ) -> Limits:
     """Scales the predictions by a measurement of the space's `network`, until that is really within the limit."""
-    if request.parent or not (limits.predictor and (measure := timer(request, space_for(limits).task.input_shape))):
+    if request.parent or not (limits.predictor and (measure := timer(request, space_for(limits).shapes.input_shape))):
         return limits
     predictor, bound, first = limits.predictor, WITHIN * (limits.latency_ms or 0), True
     if isinstance(request.arch, dict):  # it is measured itself, so there is no error of prediction to allow for
@@ -80,7 +80,7 @@ def calibrated(
             found = measure((space := space_for(limits)).network(architecture))
         if found <= bound and not first:
             return limits.but(predictor=predictor)
-        scale = float(f"{found / space.latency(architecture):.4g}")
+        scale = float(f"{found / space.meter.latency(architecture):.4g}")
         predictor, first = dataclasses.replace(predictor, scale=scale), False
     raise InputError(
         f"Networks that should be within {limits} keep measuring slower; the last took {found:.3g} ms. Let the machine "

@@ -24,12 +24,12 @@ def against_table(run: str, table: Table, data: str | None, samples: int) -> dic
         )
     with reopened(finished, data, "auto", {}) as search:
         space = search.space
-        within = [one for one in table.test if space.feasible(one)]
+        within = [one for one in table.test if space.meter.fits(one)]
         distinct = [one for one in table.test if space.canonical(one) == one]
         drawn = random.Random(0).sample(distinct, min(samples, len(distinct)))
         scores = [search.judge.opinion(one)["score"] for one in drawn]
-        macs = [space.cost(space.settle(one)).macs for one in drawn]
-        largest = max(within, key=lambda one: space.cost(space.settle(one)).macs)
+        macs = [space.cost(space.resolve(one)).macs for one in drawn]
+        largest = max(within, key=lambda one: space.cost(space.resolve(one)).macs)
     truth, rivals = [table.test[one] for one in drawn], [table.test[one] for one in within]
     tau = statistics.kendall([-math.inf if math.isnan(score) else score for score in scores], truth)
     return {

@@ -20,10 +20,10 @@ from netcarve.latency.tables import read_table
 from netcarve.methods.catalogue import DEFAULT, METHODS, TRANSFER
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
+from netcarve.models.elastic.space import ElasticSpace
 from netcarve.models.own import OwnSpace
 from netcarve.models.resnet import weights
 from netcarve.models.resnet.space import ResNetSpace
-from netcarve.models.space import ElasticSpace
 from netcarve.own_code import is_reference, load, reference_to
 from netcarve.space import Architecture
 from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
@@ -108,13 +108,13 @@ def make_request(
     is_plain = arch is None and not options and all(part is None for part in parts.values())
     pretrained = _weights(given.get("pretrained", "auto"), is_plain, arch, method, space, parts["method"])
     if pretrained not in (None, "auto"):
-        if space != ResNetSpace.name and (parts["space"] is not None or isinstance(arch, Mapping)):
+        if space != ResNetSpace.info.name and (parts["space"] is not None or isinstance(arch, Mapping)):
             raise InputError(f"Pretrained weights fit only the resnet space, not {space}. Leave --pretrained out.")
         if searcher or (parts["method"] is not None and method != TRANSFER):
             raise InputError(
                 f"Only the method {TRANSFER} starts from pretrained weights. Leave out --method and --searcher."
             )
-        method, space = "train" if arch else TRANSFER, ResNetSpace.name
+        method, space = "train" if arch else TRANSFER, ResNetSpace.info.name
     elif method == TRANSFER:
         raise InputError(f"The method {TRANSFER} needs pretrained weights. Leave out --pretrained none.")
     metric = _one_of(given.get("metric") or "auto", ("auto", *METRICS), "--metric")
@@ -132,7 +132,7 @@ def make_request(
         device=str(given["device"] or "auto"),
         memory=parsed("memory", parse_bytes),
         data=locate(data),
-        arch=_plain(space_called(space).checked(arch)) if isinstance(arch, Mapping) else arch,
+        arch=_plain(space_called(space).info.validate(arch)) if isinstance(arch, Mapping) else arch,
         method=method,
         space=space,
         searcher=searcher,
@@ -200,7 +200,7 @@ def _weights(given: Any, is_plain: bool, arch: Any, method: str, space: str, nam
         return None
     if given is not True and str(given).lower() != "auto":
         return weights.source_of(given)
-    if given is True or method == TRANSFER or (space == ResNetSpace.name and named_method is None):
+    if given is True or method == TRANSFER or (space == ResNetSpace.info.name and named_method is None):
         return weights.source_of(
             "resnet50" if isinstance(arch, Mapping) and arch.get("block") == "bottleneck" else "resnet18"
         )
@@ -255,15 +255,15 @@ def _parts(arch: Any, method: Any, space: Any, searcher: Any) -> tuple[str, str,
     """The method and the space default to those that suit each other."""
     searcher = None if searcher is None else _named(searcher, SEARCHERS, "searcher", "Searcher")
     space = None if space is None else _named(space, SPACES, "space", "build")
-    if isinstance(arch, Mapping) and (space := space or space_of(arch).name) == OwnSpace.name:
+    if isinstance(arch, Mapping) and (space := space or space_of(arch).info.name) == OwnSpace.info.name:
         raise InputError(
             f"The architecture's labels ({listing(list(arch))}) are not those of a built-in space. Give the space "
             "that it is from, with --space FILE.py:build."
         )
     if arch is not None:
-        return "train", space or ElasticSpace.name, None
-    suited = space_called(space or ElasticSpace.name).method
+        return "train", space or ElasticSpace.info.name, None
+    suited = space_called(space or ElasticSpace.info.name).info.method
     suited = "spos" if searcher and suited in METHODS and not METHODS[suited].searcher else suited
     method = suited if method is None else _named(method, (DEFAULT, TRANSFER, *METHODS), "method", "Method")
-    own = ElasticSpace.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
+    own = ElasticSpace.info.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
     return method, space or own, searcher

@@ -115,7 +115,9 @@ def spare_memory(memory: MemoryPlan, runtime: Runtime, space: str = "") -> bool:
     working = max(0, memory.peak - used_memory(torch.device("cpu")))
     # Fused cells ask for blocks of a few sizes, in the same order at every step, which leaves few holes.
     holes = (
-        0.35 if space_called(space).regular_steps and runtime.kernels != "plain" and runtime.precision == "fp32" else 2
+        0.35
+        if space_called(space).info.regular_steps and runtime.kernels != "plain" and runtime.precision == "fp32"
+        else 2
     )
     return runtime.device != "cpu" or memory.peak + holes * working <= memory.budget
 

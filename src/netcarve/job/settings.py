@@ -16,9 +16,9 @@ from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.files import reading
 from netcarve.job.request import Request
+from netcarve.limits import Limits, Predictor
 from netcarve.methods.context import Recipe
-from netcarve.models.predictor import Predictor
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.storage.schemas import SETTINGS
 from netcarve.version import VERSION
 
@@ -40,9 +40,9 @@ class DataFacts:
     metric: str  # "balanced" trains and searches with every class as frequent as any other
 
     @property
-    def task(self) -> Task:
+    def task(self) -> Shapes:
         channels, height, width = self.input_shape
-        return Task((channels, height, width), len(self.classes))
+        return Shapes((channels, height, width), len(self.classes))
 
 
 @dataclass(frozen=True)

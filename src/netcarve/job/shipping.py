@@ -118,7 +118,9 @@ def request_for(
             if settings.seconds
             else (None, math.ceil(left * (asked.epochs or 1)))
         )
-    options = {} if kind.scales else {k: v for k, v in settings.space_options.items() if k not in kind.for_search}
+    options = (
+        {} if kind.info.scales else {k: v for k, v in settings.space_options.items() if k not in kind.info.for_search}
+    )
     return dataclasses.replace(
         asked,
         **make_budget(time, epochs),

@@ -38,8 +38,14 @@ def rivals(search: Search, winner: Architecture, count: int, seed: int) -> list[
     distances: dict[Architecture, float] = {}
     for _ in range(_DRAWS):
         pick = space.canonical({label: dice.choice(values) for label, values in search.judge.options.items()})
-        if pick not in distances and (network := space.settle(pick)) != winner and space.use(network) <= 1:
-            distances[pick] = max(abs(math.log(space.expense(network) / space.expense(winner))), math.log(_LIKE))
+        if (
+            pick not in distances
+            and (network := space.resolve(pick)) != winner
+            and space.meter.fraction_used(network) <= 1
+        ):
+            distances[pick] = max(
+                abs(math.log(space.meter.limited_cost(network) / space.meter.limited_cost(winner))), math.log(_LIKE)
+            )
             if sum(distance <= math.log(_LIKE) for distance in distances.values()) == count:
                 break
     if len(distances) < FEWEST:
@@ -168,10 +174,12 @@ def verify(
             }
         )
         for number, pick in list(enumerate(turns))[len(found["trials"]) :]:
-            network = run.architecture if pick is None else search.space.settle(pick)
+            network = run.architecture if pick is None else search.space.resolve(pick)
             opinion = {"score": math.nan} if pick is None else search.judge.opinion(pick)
             trial = {"architecture": dict(network), "picked": pick is None, **search.space.cost(network)._asdict()}
-            trial["relative_cost"] = round(search.space.expense(network) / search.space.expense(run.architecture), 3)
+            trial["relative_cost"] = round(
+                search.space.meter.limited_cost(network) / search.space.meter.limited_cost(run.architecture), 3
+            )
             trial |= {key: value if math.isfinite(value) else None for key, value in opinion.items()}
             trial["accuracy"] = trainer.accuracy(network, asked["seed"] + number, seconds)
             found["trials"].append(trial)

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from netcarve.latency.tables import Table
-from netcarve.models.predictor import Predictor, work
+from netcarve.limits.predictor import Predictor, work
 
 HEADROOM = 0.93  # where the winner is measured afterwards
 _LANES = (1, 4, 8, 16)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from netcarve.models import catalogue, elastic, scaling
-from netcarve.models.scaling import Limits, Task
+from netcarve.limits import Limits
+from netcarve.models import catalogue, elastic
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 
 COUNT = 192
 VERSION = 1  # of this set, so that a cached table of another one is measured again
@@ -67,13 +69,13 @@ def _others(dice: random.Random) -> Iterator[Sample]:
 
 def _networks(dice: random.Random) -> Iterator[Sample]:
     for shape, macs in _TASKS:
-        task = Task(shape, 10)
+        task = Shapes(shape, 10)
         options = scaling.options_around(centre := scaling.reference(task, Limits(int(macs))))
         for path in (centre, *({label: dice.choice(values) for label, values in options.items()} for _ in range(3))):
             yield Sample(elastic.network(path, shape, 10), shape, True)
     for name, macs in _OTHERS:
-        space = catalogue.SPACES[name](Task((3, 32, 32), 10), Limits(int(macs)))
-        yield Sample(space.network(space.typical()), (3, 32, 32), True)
+        space = catalogue.SPACES[name](Shapes((3, 32, 32), 10), Limits(int(macs)))
+        yield Sample(space.network(space.baseline()), (3, 32, 32), True)
 
 
 def samples() -> Iterator[Sample]:

@@ -61,14 +61,14 @@ class Method:
             options,
             context.seed,
             evaluations,
-            space.feasible,
+            space.meter.fits,
             space.canonical,
-            lambda pick: space.expense(space.settle(pick)),
+            lambda pick: space.meter.limited_cost(space.resolve(pick)),
         )
 
     def typical_pick(self, options: Options) -> Architecture:
         """For when a searcher finds none within the limits."""
-        typical = self.space.typical()
+        typical = self.space.baseline()
         return self.space.canonical({label: typical[label] for label in options})
 
     def state_dict(self) -> dict[str, Any]:

@@ -24,8 +24,9 @@ from netcarve.methods.scoring import SCORED, Score, cost_in_pictures, divided, s
 from netcarve.methods.searchers import DEFAULT_SEARCHER, mutated, ranked
 from netcarve.methods.training import Training
 from netcarve.models import elastic
-from netcarve.models.scaling import options_around
-from netcarve.models.space import ElasticSpace, Space
+from netcarve.models.elastic.scaling import options_around
+from netcarve.models.elastic.space import ElasticSpace
+from netcarve.models.space import Space
 from netcarve.space import Architecture, extract
 from netcarve.space.paths import Options, labelled, select
 
@@ -47,9 +48,11 @@ def shortlist(centre: Architecture, promise: Promise, seed: int) -> list[Archite
         promises |= {new: promise(new) for new in dict.fromkeys(drawn) if new not in promises}
         best = [architecture for architecture in ranked(promises)[:PATHS] if promises[architecture] > -math.inf]
     space, rungs = ElasticSpace(promise.task, promise.limits), list[Architecture]()
-    least = space.expense({label: values[-1 if label == "stem.stride" else 0] for label, values in options.items()})
+    least = space.meter.limited_cost(
+        {label: values[-1 if label == "stem.stride" else 0] for label, values in options.items()}
+    )
     for times in fronts.RUNGS:  # counted from the least, since no network is free
-        most = least + (space.expense(centre) - least) / times
+        most = least + (space.meter.limited_cost(centre) - least) / times
         rungs += _cheaper(rungs[-1] if rungs else centre, most, options, promise, dice)
     return list(dict.fromkeys([centre, *best[:2], *rungs, *best[2:]]))
 
@@ -61,7 +64,7 @@ def _cheaper(
     space = ElasticSpace(promise.task, promise.limits)
 
     def merit(architecture: Architecture) -> tuple[float, float]:
-        return -max(space.expense(architecture), most), promise(architecture)
+        return -max(space.meter.limited_cost(architecture), most), promise(architecture)
 
     best, highest = start, merit(start)
     for _ in range(CLIMB):
@@ -112,17 +115,23 @@ class Carve(TrainOne):
         context, recipe, step = self.context, self.context.recipe, self.training.step
         each = cost_in_pictures(len(context.train), len(context.validation))
         affordable = min(MOST, max(FEWEST, round(SEARCH_SHARE * recipe.steps * recipe.batch_size / each)))
-        cheap = [path for path in self.paths[:6] if self.space.expense(path) < 0.8 * self.space.expense(self.paths[0])]
+        cheap = [
+            path
+            for path in self.paths[:6]
+            if self.space.meter.limited_cost(path) < 0.8 * self.space.meter.limited_cost(self.paths[0])
+        ]
         floor = min(self.promise(path) for path in self.paths if path not in cheap)
-        heaviest = max(elastic.activations(self.task.layout(path)) for path in self.paths)
+        heaviest = max(elastic.activations(elastic.layout(path, *self.task)) for path in self.paths)
 
         def feasible(candidate: Architecture) -> bool:
             """The memory plan was made for the shortlist, so nothing heavier may win."""
             is_sound = candidate in cheap or self.promise(candidate) >= floor
-            return is_sound and elastic.activations(self.task.layout(candidate)) <= heaviest
+            return is_sound and elastic.activations(elastic.layout(candidate, *self.task)) <= heaviest
 
         kind = context.searcher or DEFAULT_SEARCHER
-        searcher = kind(self.options, context.seed, affordable, feasible, elastic.canonical, self.space.expense)
+        searcher = kind(
+            self.options, context.seed, affordable, feasible, elastic.canonical, self.space.meter.limited_cost
+        )
         searcher.generation = context.runtime.processes
         searcher.first = self.paths[: max(FEWEST - 1, affordable // 2 + len(cheap))]
 
@@ -195,6 +204,6 @@ class FinishAnother(TrainOne):
         self.phase = "finish"
 
     def _first_model(self) -> nn.Module:
-        kept, task = vars(self).pop("_kept"), self.space.task
+        kept, task = vars(self).pop("_kept"), self.space.shapes
         (supernet := elastic.build(task.input_shape, task.classes, kept["options"])).load_state_dict(kept["model"])
         return extract(supernet, self.architecture)

@@ -19,15 +19,15 @@ def confirmed(context: Context, space: Space, picks: Iterable[Values]) -> Archit
     Failing that, it is the space's typical network, which measured within the limit when the run was planned.
     """
     if not (timer := context.timer):
-        return space.settle(next(iter(picks)))
-    bound, fallback = WITHIN * (space.limits.latency_ms or 0), space.typical()
+        return space.resolve(next(iter(picks)))
+    bound, fallback = WITHIN * (space.limits.latency_ms or 0), space.baseline()
     misses: list[float] = []  # how many times slower than predicted
     seen: set[Architecture] = set()
     for pick in picks:
         # A space that sizes its networks to the limit offers a smaller one each time.
-        while len(misses) < _MOST and (architecture := space.settle(pick)) not in seen:
+        while len(misses) < _MOST and (architecture := space.resolve(pick)) not in seen:
             seen.add(architecture)
-            predicted = space.latency(architecture)
+            predicted = space.meter.latency(architecture)
             if len(misses) < _SURELY or (found := predicted * min(misses)) <= bound:
                 with torch.random.fork_rng(devices=[]):
                     found = processes.team().first(lambda: timer(space.network(architecture)))
@@ -37,5 +37,5 @@ def confirmed(context: Context, space: Space, picks: Iterable[Values]) -> Archit
                 if found <= bound:
                     return architecture
                 misses.append(found / predicted)
-            space.found_slower(architecture, found)
+            space.meter.record_latency(architecture, found)
     return fallback

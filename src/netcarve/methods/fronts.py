@@ -22,7 +22,7 @@ _FLAT = 0.01  # of the loss, from the best candidate to the worst
 def entry(number: int, space: Space, architecture: Architecture, accuracy: float | None, score: float) -> Entry:
     """`score` is what the search ranks by."""
     costs: Entry = space.cost(architecture)._asdict()
-    if latency := space.latency(architecture):
+    if latency := space.meter.latency(architecture):
         costs["latency_ms"] = float(f"{latency:.4g}")
     scores = {"supernet_accuracy": accuracy, "score": score if math.isfinite(score) else None}
     return {"id": number, "architecture": dict(architecture), **costs, **scores}
@@ -43,11 +43,13 @@ def front(
     """The unbeaten candidates within the limits, and the winner. `error` is in proportion to the one to expect."""
 
     def cost(one: Entry) -> float:
-        return space.expense(one["architecture"])
+        return space.meter.limited_cost(one["architecture"])
 
     entries = list(entries)
     picked = [one for one in entries if one["architecture"] == winner][:1]
-    eligible = (one for one in entries if one["score"] is not None and space.use(one["architecture"]) <= 1)
+    eligible = (
+        one for one in entries if one["score"] is not None and space.meter.fraction_used(one["architecture"]) <= 1
+    )
     kept = unbeaten(eligible, cost, lambda one: one["score"])
     return [
         one | {"picked": one in picked, "error_ratio": error(one) / error(picked[0]) if error and picked else None}

@@ -11,8 +11,10 @@ from typing import Any
 
 from netcarve.engine.runtime import Runtime
 from netcarve.kernels.convolution import winograd_pays
-from netcarve.models.elastic import Layer, shrunk, stages
-from netcarve.models.scaling import Limits, Task
+from netcarve.limits import Limits
+from netcarve.models import elastic
+from netcarve.models.elastic import Layer, scaling, shrunk, stages
+from netcarve.models.space import Shapes
 
 _LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 _LAYERS_PER_STAGE, _AMPLE_STEM = 2.5, 24
@@ -79,18 +81,22 @@ def _evenness(amounts: Sequence[float]) -> float:
 class Promise:
     """Minus the logarithm of a candidate's expected error, up to a constant; minus infinity over the limit."""
 
-    task: Task
+    task: Shapes
     limits: Limits
     runtime: Runtime
     batch_size: int
     epochs: float | None  # that a time budget is expected to allow
 
     def __call__(self, architecture: Mapping[str, Any]) -> float:
-        return -math.inf if self.task.use(architecture, self.limits) > 1 else self.regardless(architecture)
+        return (
+            -math.inf
+            if scaling.fraction_used(self.task, self.limits, architecture) > 1
+            else self.regardless(architecture)
+        )
 
     def regardless(self, architecture: Mapping[str, Any]) -> float:
         """Of the limit."""
-        layers = self.task.layout(architecture)
+        layers = elastic.layout(architecture, *self.task)
         # Error falls as a power of the steps taken: steeply in a short run, hardly in a long one. Under
         # --epochs speed buys no steps, but nobody wants to wait twice as long for a trifle.
         power = 0.08 if self.epochs is None else 0.3 / (1 + self.epochs / 25)

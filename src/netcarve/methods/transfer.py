@@ -81,7 +81,7 @@ class Transfer:
         def measure(path: Architecture) -> Probe:
             with torch.random.fork_rng(devices=[]):
                 network: Any = extract(supernet, path) if supernet else space.network(path)
-            return probe(network[:-1], context, space.task.classes)
+            return probe(network[:-1], context, space.shapes.classes)
 
         while waiting := [path for path in self.shortlist if path not in self.probes]:
             if self.probes and context.clock.timed and context.clock.fraction(0) >= SEARCH_SHARE:
@@ -95,7 +95,7 @@ class Transfer:
         if len(self.shortlist) > 1:
             scores = [Score(found.accuracy, found.error) for found in self.probes.values()]
             fronts.warn_if_uninformative(
-                scores, context.train.some(pictures_for(space.task.classes, len(context.train)))
+                scores, context.train.some(pictures_for(space.shapes.classes, len(context.train)))
             )
             self.architecture = confirmed(context, space, sorted(self.probes, key=self._drawback))
         if self.architecture not in self.probes:
@@ -134,7 +134,7 @@ class Transfer:
 
         def opinion(pick: Architecture) -> dict[str, float]:
             network: Any = self.space.network(pick)
-            found = probe(network[:-1], self.context, self.space.task.classes)
+            found = probe(network[:-1], self.context, self.space.shapes.classes)
             return {"score": -self._error(pick, found), "supernet_accuracy": found.accuracy}
 
         return Judge(self.space.values, opinion)

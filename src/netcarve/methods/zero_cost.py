@@ -17,6 +17,7 @@ from netcarve.methods.base import Method
 from netcarve.methods.context import Context, Judge
 from netcarve.methods.scoring import divided
 from netcarve.methods.searchers import DEFAULT_SEARCHER, ranked
+from netcarve.models import hooks
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, choices
 
@@ -29,7 +30,7 @@ class ZeroCost(Method):
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
         super().__init__(space, context, options)
-        self.choices = choices(space.path_supernet())
+        self.choices = choices(hooks.path_supernet(space))
         self.scores: dict[Architecture, float] = {}
 
     def measure(self, architecture: Architecture) -> float:
@@ -37,7 +38,7 @@ class ZeroCost(Method):
 
     @classmethod
     def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
-        yield space.network(space.heaviest())
+        yield space.network(hooks.heaviest_architecture(space))
 
     @classmethod
     def passes(cls, options: Values) -> float:
@@ -51,7 +52,7 @@ class ZeroCost(Method):
         """Every candidate starts from the same seed."""
         with scratch_random(self.context.train.device):
             seed_torch(self.context.seed, self.context.train.device)
-            return self.measure(self.space.settle(pick))
+            return self.measure(self.space.resolve(pick))
 
     def _pictures(self) -> Tensor:
         """No two alike, or NASWOT's matrix would be singular."""
@@ -83,7 +84,9 @@ class ZeroCost(Method):
         return ranked(self.scores)[1:]
 
     def _entry(self, pick: Architecture) -> dict[str, Any]:
-        return fronts.entry(list(self.scores).index(pick), self.space, self.space.settle(pick), None, self.scores[pick])
+        return fronts.entry(
+            list(self.scores).index(pick), self.space, self.space.resolve(pick), None, self.scores[pick]
+        )
 
     def findings(self, winner: Architecture) -> dict[str, Any]:
         front = fronts.front(map(self._entry, self.scores), self.space, winner, None)
@@ -109,7 +112,7 @@ class Naswot(ZeroCost):
 class SynFlow(ZeroCost):
     def measure(self, architecture: Architecture) -> float:
         """Its logarithm, since it spans dozens of powers of ten."""
-        flow = proxies.synflow(self.space.network(architecture), torch.empty(1, *self.space.task.input_shape))
+        flow = proxies.synflow(self.space.network(architecture), torch.empty(1, *self.space.shapes.input_shape))
         return math.log(flow) if flow > 0 else -math.inf
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from netcarve.models.elastic import Residual
 from netcarve.models.space import Values
-from netcarve.models.tabulated import TabulatedSpace
+from netcarve.models.tabulated import Benchmark, TabulatedSpace
 from netcarve.space import Architecture, LayerChoice
 
 LABELS = tuple(f"layer_{number}" for number in range(1, 9))
@@ -41,34 +41,32 @@ def macro_supernet(input_shape: Sequence[int] = (3, 32, 32), classes: int = 10, 
     return nn.Sequential(*layers, nn.Sequential(*pool, nn.Linear(_HEAD * channels, classes)))
 
 
+def _describe(architecture: Values) -> list[tuple[str, str]]:
+    channels = architecture.get("channels", MacroSpace.benchmark.size["channels"])
+    rows = [("stem", f"3x3, {channels} channels")]
+    for number, stage in enumerate(_STAGES, 1):
+        operations = " ".join(architecture[label] for label in stage)
+        rows.append((f"stage{number}", f"{operations}, {channels * 2**number} channels"))
+    return [*rows, ("head", f"1x1 convolution to {_HEAD * channels} channels, average pool, linear")]
+
+
 class MacroSpace(TabulatedSpace):
-    name, labels, operations = "macro", LABELS, OPERATIONS
-    size: Values = {"channels": 32}
-    defaults: Values = {**size, "search_channels": 8}
-    for_search = ("search_channels",)
+    benchmark = Benchmark(LABELS, OPERATIONS, {"channels": 32})
+    info = benchmark.space_info("macro", _describe, search_channels=8)
     build = staticmethod(macro_supernet)
 
-    def canonical(self, pick: Values) -> Architecture:
-        """Within a stage, the identities after its first layer come last."""
-        values = dict(pick)
-        for _, *rest in _STAGES:
-            values |= zip(rest, sorted((pick[label] for label in rest), key=lambda name: name == "identity"))
+    def canonical(self, choices: Values) -> Architecture:
+        """Move the identities that follow a stage's first layer to the end of the stage."""
+        values = dict(choices)
+        for _, *later in _STAGES:
+            operations = sorted((choices[label] for label in later), key=lambda name: name == "identity")
+            values.update(zip(later, operations))
         return Architecture(values)
 
     @torch.no_grad()
     def start_alike(self, supernet: nn.Module) -> float:
-        """A residual layer that starts faint can only help, so a young supernet does not favour the identity."""
+        # A residual layer that starts faint can only help, so a young supernet does not favour the identity.
         for layer in supernet.modules():
             if isinstance(layer, Residual):
                 list(layer.body.parameters())[-2].fill_(0.1)  # the scale of its last batch norm
         return 0.4
-
-    @staticmethod
-    def describe(architecture: Values) -> list[tuple[str, str]]:
-        channels = architecture.get("channels", MacroSpace.size["channels"])
-        stages = [
-            (f"stage{number}", f"{' '.join(architecture[label] for label in stage)}, {channels << number} channels")
-            for number, stage in enumerate(_STAGES, 1)
-        ]
-        head = f"1x1 convolution to {_HEAD * channels} channels, average pool, linear"
-        return [("stem", f"3x3, {channels} channels"), *stages, ("head", head)]

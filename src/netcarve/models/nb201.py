@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from netcarve.models.space import Values
-from netcarve.models.tabulated import TabulatedSpace
+from netcarve.models.tabulated import Benchmark, TabulatedSpace
 from netcarve.space import Architecture, LayerChoice, Zero
 
 LABELS = ("0-1", "0-2", "1-2", "0-3", "1-3", "2-3")  # an edge's source and its target
@@ -63,31 +63,33 @@ def nb201_supernet(
     return nn.Sequential(*layers, nn.Sequential(*pool, nn.Linear(4 * channels, classes)))
 
 
-class Nb201Space(TabulatedSpace):
-    name, labels, operations = "nb201", LABELS, OPERATIONS
-    size: Values = {"channels": 16, "cells": 5}
-    defaults: Values = {**size, "search_channels": 16, "search_cells": 5}
-    for_search = ("search_channels", "search_cells")
-    build = staticmethod(nb201_supernet)
+class _CellBenchmark(Benchmark):
+    """Beside six digits, it writes a cell as "|none~0|+|none~0|skip_connect~1|+...", by operation and source."""
 
-    def lighter(self) -> dict[str, Any]:
-        return {} if {"cells", "search_cells"} & set(self.options) else {"search_cells": 1}
-
-    @classmethod
-    def spelling(cls, architecture: Values) -> dict[str, str]:
+    def spelling(self, architecture: Values) -> dict[str, str]:
         nodes = ("|".join(f"{architecture[f'{i}-{node}']}~{i}" for i in range(node)) for node in _NODES)
         return super().spelling(architecture) | {"cell": "+".join(f"|{node}|" for node in nodes)}
 
-    @classmethod
-    def from_code(cls, code: str) -> Architecture | None:
-        """Six digits, or the benchmark's own string."""
+    def from_code(self, code: str) -> Architecture | None:
         edges = re.findall(r"(\w+)~(\d)", code)
         if code.startswith("|") and [source for _, source in edges] == [label[0] for label in LABELS]:
-            return Architecture(dict(zip(LABELS, (name for name, _ in edges))))
+            return Architecture({label: name for label, (name, _) in zip(LABELS, edges)})
         return super().from_code(code)
 
-    @staticmethod
-    def describe(architecture: Values) -> list[tuple[str, str]]:
-        sums = (" + ".join(f"{architecture[f'{i}-{node}']}(s{i})" for i in range(node)) for node in _NODES)
-        size = "3 stages of {cells} cells, {channels} channels at first".format(**{**Nb201Space.size, **architecture})
-        return [*zip(("cell", "", ""), (f"s{node} = {text}" for node, text in zip(_NODES, sums))), ("network", size)]
+
+def _describe(architecture: Values) -> list[tuple[str, str]]:
+    rows: list[tuple[str, str]] = []
+    for node in _NODES:
+        edges = " + ".join(f"{architecture[f'{source}-{node}']}(s{source})" for source in range(node))
+        rows.append(("" if rows else "cell", f"s{node} = {edges}"))
+    size = {**Nb201Space.benchmark.size, **architecture}
+    return [*rows, ("network", f"3 stages of {size['cells']} cells, {size['channels']} channels at first")]
+
+
+class Nb201Space(TabulatedSpace):
+    benchmark = _CellBenchmark(LABELS, OPERATIONS, {"channels": 16, "cells": 5})
+    info = benchmark.space_info("nb201", _describe, search_channels=16, search_cells=5)
+    build = staticmethod(nb201_supernet)
+
+    def lighter_options(self) -> dict[str, Any]:
+        return {} if {"cells", "search_cells"} & set(self.options) else {"search_cells": 1}

@@ -1,115 +1,89 @@
-"""A user's own space: a module with choices in it, or a factory that builds one."""
+"""A user's own space: a module with choices in it, a factory that builds one, or a subclass of `Space`."""
 
 import copy
-import functools
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from netcarve.errors import InputError
-from netcarve.models.space import Space, Values
+from netcarve.models.space import Shapes, Space, Values
 from netcarve.own_code import blamed
-from netcarve.space import Architecture, Cost, choices, cost, extract, sample
+from netcarve.space import Architecture, choices, extract
 from netcarve.space.blocks import Block, traced
 from netcarve.space.checking import check_space
 from netcarve.space.numbering import numbering_afresh
-from netcarve.space.paths import canonical
-
-_GIVEN = ("input_shape", "classes")
-_DRAWS = 16
 
 
-class OwnSpace(Space):
-    name, scales = "own", False
+class _CheckedSpace(Space):
+    """Tests what a built-in space is known to satisfy."""
+
+    def require_mixable(self, supernet: nn.Module) -> None:
+        check_space(supernet, *self.shapes, mixed=True)
+
+    def keeps_labels(self, options: Values) -> bool:
+        with torch.random.fork_rng(devices=[]):
+            return set(choices(self.supernet(**options))) == set(choices(self._prototype))
+
+
+class OwnSpace(_CheckedSpace):
+    """The space of a module or a factory. Without a `source`, it stands for any user's space in a finished run."""
+
     source: Any = None
 
-    @staticmethod
-    def of(source: Any) -> type["OwnSpace"]:
-        """A factory's keyword arguments are the space's options."""
-        if not callable(source):
-            raise InputError(f"A space is an nn.Module, or a function that builds one, not a {type(source).__name__}.")
-        named = [] if isinstance(source, nn.Module) else inspect.signature(source).parameters.values()
-        defaults = {p.name: p.default for p in named if p.default is not p.empty and p.name not in _GIVEN}
-        return type("OwnSpace", (OwnSpace,), {"source": staticmethod(source), "defaults": defaults})
-
-    def supernet(self, **changes: Any) -> nn.Module:
-        """A module that was given is copied, so it stays as it is and every copy starts from its weights."""
+    def supernet(self, **options: Any) -> nn.Module:
         with blamed("Building the space"), numbering_afresh():
             if isinstance(self.source, nn.Module):
+                # The user's module stays as it is, and every copy starts from its weights.
                 return copy.deepcopy(self.source).cpu().train()
-            facts = dict(zip(_GIVEN, (self.task.input_shape, self.task.classes)))
-            wanted = inspect.signature(self.source).parameters.values()
-            required = [p.name for p in wanted if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-            others = [name for name in required if name not in facts]
-            if others and len(required) != len(facts):
-                raise InputError(f"The space's factory needs {others[0]!r}. Write it as build(input_shape, classes).")
-            given = (
-                dict(zip(required, facts.values()))
-                if others
-                else {p.name: facts[p.name] for p in wanted if p.name in facts}
-            )
-            model = self.source(**given, **self.options | changes)
+            model = self.source(**self._shape_arguments(), **self.options | options)
         if not isinstance(model, nn.Module):
             raise InputError(f"The space's factory must return an nn.Module, not a {type(model).__name__}.")
         return model.cpu()
 
-    def require_mixable(self, supernet: nn.Module) -> None:
-        check_space(supernet, self.task.input_shape, self.task.classes, mixed=True)
-
-    def keeps_labels(self, changes: Values) -> bool:
-        with torch.random.fork_rng(devices=[]):
-            return set(choices(self.supernet(**changes))) == set(choices(self._prototype))
-
-    @functools.cached_property
-    def _prototype(self) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):  # a resumed run builds it at another moment
-            model = self.supernet()
-        if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
-            raise InputError("The space has lazy layers, whose sizes are not known. Give those layers their sizes.")
-        check_space(model, self.task.input_shape, self.task.classes)
-        return model
-
-    @functools.cached_property
-    def _costs(self) -> dict[Architecture, Cost]:
-        return {}
-
-    def canonical(self, pick: Values) -> Architecture:
-        """Pruning may have taken some choices away with the candidates that held them."""
-        return canonical(
-            self._prototype, {label: values[0] for label, values in choices(self._prototype).items()} | dict(pick)
-        )
-
-    def network(self, architecture: Values) -> nn.Module:
-        return extract(self.supernet(), architecture)
-
-    def cost(self, architecture: Values) -> Cost:
-        if (key := self.canonical(architecture)) not in self._costs:
-            with torch.random.fork_rng(devices=[]):
-                self._costs[key] = cost(self._prototype, self.task.input_shape, key)
-        return self._costs[key]
+    def _shape_arguments(self) -> dict[str, Any]:
+        """Match the input shape and the classes to the factory's parameters, by name or else by position."""
+        shapes = self.shapes._asdict()
+        parameters = inspect.signature(self.source).parameters
+        required = [p.name for p in parameters.values() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        unknown = [name for name in required if name not in shapes]
+        if not unknown:
+            return {name: shapes[name] for name in parameters if name in shapes}
+        if len(required) != len(shapes):
+            raise InputError(f"The space's factory needs {unknown[0]!r}. Write it as build(input_shape, classes).")
+        return dict(zip(required, self.shapes))
 
     def blocks(self, architecture: Values) -> list[Block]:
-        return traced(extract(self._prototype, self.canonical(architecture)), self.task.input_shape)
+        return traced(extract(self._prototype, self.canonical(architecture)), self.shapes.input_shape)
 
-    def adopt(self, architecture: Values) -> Architecture:
-        return super().adopt(canonical(self._prototype, architecture))
 
-    def typical(self) -> Architecture:
-        use = self.use
-        drawn = [self.canonical(sample(self._prototype, seed)) for seed in range(_DRAWS)]
-        if (found := next(filter(self.feasible, drawn), None)) is not None:
-            return found
-        least, before = min(drawn, key=use), None
-        while least != before:
-            before = least
-            for label, values in choices(self._prototype).items():
-                if use(least := min([least, *(self.canonical(least | {label: v}) for v in values[:64])], key=use)) <= 1:
-                    return least
-        if use(least) <= 1:
-            return least
-        raise InputError(
-            f"No network of this space was found within {self.limits}. The least has {self.needs(least)}. "
-            "Raise the limit, or add smaller candidates."
-        )
+def space_class(source: Any) -> type[Space]:
+    """Return the class of space for a module, a factory or a subclass of `Space`."""
+    if isinstance(source, type) and issubclass(source, Space):
+        return _wrap_subclass(source)
+    if not callable(source):
+        raise InputError(f"A space is an nn.Module, or a function that builds one, not a {type(source).__name__}.")
+    # A factory's keyword arguments are the space's options.
+    parameters = [] if isinstance(source, nn.Module) else inspect.signature(source).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty and p.name not in Shapes._fields}
+    info = replace(OwnSpace.info, defaults=defaults)
+    return type("OwnSpace", (OwnSpace,), {"source": staticmethod(source), "info": info})
+
+
+def _wrap_subclass(source: Any) -> type[Space]:
+    """Allow for the fact that the catalogue, which requests and finished runs go by, does not know the class."""
+
+    class UserSpace(source, _CheckedSpace):
+        # Its name must not be taken for a built-in one. Training another pick passes on all of a search's options.
+        info = replace(source.info, name=OwnSpace.info.name, for_search=())
+
+        def supernet(self, **options: Any) -> nn.Module:
+            with blamed("Building the space"), numbering_afresh():
+                return super().supernet(**options)
+
+        def adopt(self, architecture: Values) -> Architecture:
+            return super().adopt(self.info.validate(architecture))
+
+    return UserSpace

@@ -1,182 +1,187 @@
-"""What a run needs of a search space, beyond the supernet itself."""
+"""What a run needs of a search space: its networks, and its entry in the catalogue."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
 from netcarve.errors import InputError
-from netcarve.models import elastic, scaling
-from netcarve.models.predictor import Predictor
-from netcarve.models.scaling import Limits, Task
-from netcarve.space import Architecture, Cost
+from netcarve.limits import Limits, Meter
+from netcarve.space import Architecture, Cost, counting, extract, paths, sample
 from netcarve.space.blocks import Block, traced
-from netcarve.space.checking import heaviest_path
+from netcarve.space.checking import check_space
 
 Values = Mapping[str, Any]
+_BASELINE_SAMPLES = 16
+_MOST_VALUES_TRIED = 64  # of one choice, in the descent to a baseline
 
 
-class Space:
-    """A space for one task and limit.
+class Shapes(NamedTuple):
+    """The (channels, height, width) of a network's input, and the number of its outputs."""
 
-    A *pick* gives a value to each of the supernet's choices. An *architecture* is what a run stores: it defines
-    a network to train from scratch, which need not be of the supernet's size.
+    input_shape: tuple[int, int, int]
+    classes: int
+
+    @property
+    def side(self) -> float:
+        """The side of a square picture with as many pixels."""
+        return math.sqrt(self.input_shape[1] * self.input_shape[2])
+
+
+def total_cost(parts: Iterable[Cost]) -> Cost:
+    params, macs = zip(*parts)
+    return Cost(sum(params), sum(macs))
+
+
+def _list_values(architecture: Values) -> list[tuple[str, str]]:
+    return [(label, str(value)) for label, value in architecture.items()]
+
+
+@dataclass(frozen=True)
+class SpaceInfo:
+    """A space's entry in the catalogue: what is known of it without data. Only the name is required.
+
+    Args:
+        name: What `--space` calls it.
+        defaults: The options that it takes from `--set`, with their defaults.
+        for_search: Those options that shape only the supernet, and mean nothing to a given network.
+        scales: Whether it sizes its networks to the limits. If so, a run without a limit gets a default one.
+        sizes_picks: Whether it sizes the network of each set of choices on its own, so that any of them fits.
+        published_for: The `input_shape` and `classes` of its published networks.
+        standardised: Whether its networks take pictures of mean 0 and deviation 1, or else in 0..1.
+        scores: What its networks return: "logits", or "lengths", which are probabilities as they stand.
+        method: The search method that suits it, for a run that names none.
+        progressive_start: The options of the first stage of P-DARTS, which later stages deepen.
+        regular_steps: Whether the kernels ask for the same few blocks of memory at every step.
+        validate: Checks an architecture that a user gave, and returns it in its usual form.
+        spelling: Returns the ways in which the space's papers write an architecture, by name.
+        describe: Returns a (part, text) row for each part of an architecture's network.
+        recognises: Returns whether an architecture's labels are this space's, so that `--space` can be left out.
+        from_code: Reads an architecture from its short text, and returns None for any other text.
+        named: Its published architectures, by the names that `--arch` takes.
     """
 
     name: str
-    defaults: Values = {}  # the options that it takes
-    for_search: tuple[str, ...] = ()  # those of them that mean nothing to a given network
-    scales = True  # whether it sizes its networks to the limits
-    sizes_picks = False  # whether it does so for each pick, so that any pick fits
-    published_for: Values = {}  # the input_shape and classes of its published networks
-    standardised = True  # whether its networks take pictures of mean 0 and deviation 1, or else in 0..1
-    scores = "logits"  # or "lengths", which are probabilities as they stand
-    method = "spos"  # the one that suits it
-    progressive_start: Values = {}  # the options of a first stage that later ones deepen
-    regular_steps = False  # whether the kernels ask for the same few blocks of memory at every step
+    defaults: Values = field(default_factory=dict)
+    for_search: tuple[str, ...] = ()
+    scales: bool = True
+    sizes_picks: bool = False
+    published_for: Values = field(default_factory=dict)
+    standardised: bool = True
+    scores: str = "logits"
+    method: str = "spos"
+    progressive_start: Values = field(default_factory=dict)
+    regular_steps: bool = False
+    validate: Callable[[Values], Architecture] = Architecture
+    spelling: Callable[[Values], dict[str, str]] = lambda architecture: {}
+    describe: Callable[[Values], list[tuple[str, str]]] = _list_values
+    recognises: Callable[[Values], bool] = lambda architecture: False
+    from_code: Callable[[str], Architecture | None] = lambda text: None
+    named: Mapping[str, Values] = field(default_factory=dict)
 
-    def __init__(self, task: Task, limits: Limits, options: Values | None = None) -> None:
-        self.task, self.limits, self.options = task, limits, dict(options or {})
-        self._latencies: dict[Architecture, float] = {}
 
-    def supernet(self, **changes: Any) -> nn.Module:
-        """`changes` are options."""
-        raise NotImplementedError
+class Space:
+    """A family of networks, for one input, number of classes and set of limits.
 
-    def path_supernet(self) -> nn.Module:
-        """For a method that runs one path at a time."""
-        return self.supernet()
+    A subclass must write `supernet`, and may set `info`. The other methods work from the supernet, and are
+    overridden where a formula is quicker, or where the network to train is not simply a path of the supernet.
 
-    def require_mixable(self, supernet: nn.Module) -> None:
-        """May refuse a supernet whose candidates cannot be added up."""
+    *Choices* give a value to each label of the supernet. An *architecture* is what a run stores: it defines a
+    network to train from scratch, which need not be of the supernet's size. `resolve` turns the one into the other.
 
-    def keeps_labels(self, changes: Values) -> bool:
-        """Whether a supernet with these options has the same choices."""
-        return True
+    Args:
+        shapes: The `input_shape` and the number of `classes`.
+        limits: What a network may cost. `self.meter` measures architectures against them.
+        options: Those of `info.defaults` that the user has set.
+    """
+
+    info: ClassVar[SpaceInfo] = SpaceInfo("own", scales=False)
+
+    def __init__(self, shapes: Shapes, limits: Limits, options: Values | None = None) -> None:
+        self.shapes = shapes
+        self.limits = limits
+        self.options = dict(options or {})
+        self.meter = Meter(self)
+        self._costs: dict[Architecture, Cost] = {}
+
+    def supernet(self, **options: Any) -> nn.Module:
+        """Build a fresh module with choices in it, which holds every network of the space.
+
+        Args:
+            **options: Values that a method puts in place of those in `self.options`, for this supernet only.
+        """
+        raise NotImplementedError("a Space must define supernet()")
 
     def network(self, architecture: Values) -> nn.Module:
-        """Freshly initialised, with none of the settings that only a search needs."""
-        raise NotImplementedError
+        """Build the network of an architecture, freshly initialised, with nothing that only a search needs."""
+        return extract(self.supernet(), architecture)
 
     def cost(self, architecture: Values) -> Cost:
-        raise NotImplementedError
+        """Return the parameters and MACs of an architecture's network. By default they are counted on the supernet."""
+        key = self.canonical(architecture)
+        if key not in self._costs:
+            with torch.random.fork_rng(devices=[]):
+                self._costs[key] = counting.cost(self._prototype, self.shapes.input_shape, key)
+        return self._costs[key]
 
     def blocks(self, architecture: Values) -> list[Block]:
+        """Return the operations of an architecture's network, from which its latency is predicted."""
         with torch.random.fork_rng(devices=[]):
-            return traced(self.network(architecture), self.task.input_shape)
+            return traced(self.network(architecture), self.shapes.input_shape)
 
-    def latency(self, architecture: Values) -> float:
-        """As predicted, in milliseconds. Zero without a limit on it."""
-        if self.limits.predictor and (key := Architecture(architecture)) not in self._latencies:
-            self._latencies[key] = self._predicted(self.limits.predictor, key)
-        return self._latencies[key] if self.limits.predictor else 0.0
+    def canonical(self, choices: Values) -> Architecture:
+        """Return the one spelling that is shared by all choices that give the same network."""
+        # Pruning may have taken some labels away with the candidates that held them.
+        firsts = {label: values[0] for label, values in paths.choices(self._prototype).items()}
+        return paths.canonical(self._prototype, firsts | dict(choices))
 
-    def _predicted(self, predictor: Predictor, architecture: Architecture) -> float:
-        return predictor(self.blocks(architecture))
+    def resolve(self, choices: Values) -> Architecture:
+        """Return the architecture that a search's choices stand for. It may be over the limits."""
+        return self.canonical(choices)
 
-    def found_slower(self, architecture: Values, latency_ms: float) -> None:
-        """Lets a measurement replace the prediction."""
-        self._latencies[Architecture(architecture)] = latency_ms
-
-    def use(self, architecture: Values) -> float:
-        """The share of the tightest limit that it takes up."""
-        return self.limits.use(self.cost(architecture), self.latency(architecture))
-
-    def expense(self, architecture: Values) -> float:
-        """In the measure that the run is limited by."""
-        cost, limits = self.cost(architecture), self.limits
-        return self.latency(architecture) or (cost.params if limits.params and not limits.macs else cost.macs)
-
-    def needs(self, architecture: Values) -> str:
-        return self.limits.least(self.cost(architecture), self.latency(architecture))
-
-    def typical(self) -> Architecture:
-        """One within the limits, by which to judge a run's speed. It refuses limits that none can meet."""
-        raise NotImplementedError
-
-    def heaviest(self) -> Architecture:
-        """One that needs as much memory as any that a search may end with."""
-        return self.settle(self.heaviest_pick())
-
-    def heaviest_pick(self) -> Architecture:
-        return self._heaviest_path
-
-    @functools.cached_property
-    def _heaviest_path(self) -> Architecture:
-        return heaviest_path(self.supernet(), self.task.input_shape)
-
-    def canonical(self, pick: Values) -> Architecture:
-        """One spelling for the picks that are the same network."""
-        return Architecture(pick)
-
-    def start_alike(self, supernet: nn.Module) -> float:
-        """May make all paths begin as nearly one function. Gives the factor on the filters' rate that suits that."""
-        return 1.0
-
-    def lighter(self) -> dict[str, Any]:
-        """Options for a supernet that trains about twice as fast, if there are such."""
-        return {}
-
-    def settle(self, pick: Values) -> Architecture:
-        return self.canonical(pick)
-
-    def feasible(self, pick: Values) -> bool:
-        return self.use(self.settle(pick)) <= 1
+    def baseline(self) -> Architecture:
+        """Return an architecture within the limits, by which a run judges its speed. Raise InputError if none is."""
+        samples = [self.canonical(sample(self._prototype, seed)) for seed in range(_BASELINE_SAMPLES)]
+        for choices in samples:
+            if self.meter.fits(choices):
+                return self.resolve(choices)
+        least = self.resolve(self._descend(min(samples, key=self._fraction_used)))
+        if self.meter.fraction_used(least) > 1:
+            raise InputError(
+                f"No network of this space was found within {self.limits}. The least has {self.meter.needs(least)}. "
+                "Raise the limit, or add smaller candidates."
+            )
+        return least
 
     def adopt(self, architecture: Values) -> Architecture:
-        """A given architecture, as this run would train it."""
-        if self.use(architecture) > 1:
-            cost, latency = self.cost(architecture), self.latency(architecture)
-            takes = f" and takes about {latency:.3g} ms" * bool(latency)
-            raise InputError(
-                f"The architecture has {cost.macs:,} MACs and {cost.params:,} parameters on this data{takes}, over "
-                f"the limit of {self.limits}. Raise the limit, or leave it out."
-            )
-        return Architecture(architecture)
+        """Return an architecture that the user gave, as this run would train it. Raise InputError if it cannot."""
+        return self.meter.require_fit(paths.canonical(self._prototype, architecture))
 
-    @staticmethod
-    def checked(architecture: Values) -> Architecture:
-        """As far as that can be done without the data."""
-        return Architecture(architecture)
+    def _fraction_used(self, choices: Values) -> float:
+        return self.meter.fraction_used(self.resolve(choices))
 
-    @staticmethod
-    def spelling(architecture: Values) -> dict[str, str]:
-        """How the space's papers write an architecture."""
-        return {}
+    def _descend(self, choices: Architecture) -> Architecture:
+        """Give one label at a time its cheapest value, until the network fits or no change helps."""
+        previous = None
+        while choices != previous:
+            previous = choices
+            for label, values in paths.choices(self._prototype).items():
+                neighbours = [self.canonical(choices | {label: value}) for value in values[:_MOST_VALUES_TRIED]]
+                choices = min([choices, *neighbours], key=self._fraction_used)
+                if self.meter.fits(choices):
+                    return choices
+        return choices
 
-    @staticmethod
-    def describe(architecture: Values) -> list[tuple[str, str]]:
-        """A line for each part of the network."""
-        return [(label, str(value)) for label, value in architecture.items()]
-
-
-class ElasticSpace(Space):
-    name, method = "elastic", "carve"
-
-    def supernet(self, **changes: Any) -> nn.Module:
-        return elastic.build(self.task.input_shape, self.task.classes, scaling.options_around(self.typical()))
-
-    def network(self, architecture: Values) -> nn.Module:
-        return elastic.network(architecture, self.task.input_shape, self.task.classes)
-
-    def cost(self, architecture: Values) -> Cost:
-        return self.task.cost(architecture)
-
-    def blocks(self, architecture: Values) -> list[Block]:
-        return elastic.blocks(architecture, self.task.input_shape, self.task.classes)
-
-    def typical(self) -> Architecture:
-        scaling.require_reachable(self.task, self.limits)
-        return scaling.reference(self.task, self.limits)
-
-    def canonical(self, pick: Values) -> Architecture:
-        return elastic.canonical(pick)
-
-    @staticmethod
-    def checked(architecture: Values) -> Architecture:
-        elastic.validate(checked := Architecture(architecture))
-        return checked
-
-    describe = staticmethod(elastic.describe)
+    @functools.cached_property
+    def _prototype(self) -> nn.Module:
+        """A checked supernet that is only measured, never trained."""
+        with torch.random.fork_rng(devices=[]):  # a resumed run builds it at another moment
+            model = self.supernet()
+        if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
+            raise InputError("The space has lazy layers, whose sizes are not known. Give those layers their sizes.")
+        check_space(model, *self.shapes)
+        return model

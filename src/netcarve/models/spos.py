@@ -2,7 +2,9 @@
 
 import bisect
 import functools
+import itertools
 import math
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from netcarve.errors import InputError
 from netcarve.models.elastic import shrunk
-from netcarve.models.space import Space, Values
+from netcarve.models.space import Space, SpaceInfo, Values, total_cost
 from netcarve.space import Architecture, Cost, LayerChoice
 from netcarve.space.numbering import relabelled
 from netcarve.space.paths import check
@@ -22,11 +24,12 @@ BLOCKS = ("k3", "k5", "k7", "xcep")
 LABELS = tuple(f"layer_{number}" for number in range(1, 21))
 PUBLISHED = dict(zip(LABELS, (BLOCKS[int(digit)] for digit in "21012020202300003233")))
 _DEPTHS, _CHANNELS = (4, 4, 8, 4), (16, 64, 160, 320, 640, 1024)  # of the stem, the stages and the head
+_PUBLISHED_SIZE: dict[str, Any] = {"width": 1.0, "strides": (2, 2, 2, 2, 2)}
 _WIDTHS = [sixteenths / 16 for sixteenths in range(1, 33)]
 # The order in which the stem (0) and the stages give up their strides, to keep detail or to save arithmetic.
 _DETAILED, _FRUGAL = (0, 1, 4, 2, 3), (1, 4, 0, 2, 3)
 # To try in turn: an order, how many more halvings than the input calls for, and the least width that will do.
-_SHAPES = ((_DETAILED, 0, 0.75), (_FRUGAL, 0, 0.25), (_FRUGAL, 1, 0.25), (_FRUGAL, 5, 0))
+_STRIDE_PLANS = ((_DETAILED, 0, 0.75), (_FRUGAL, 0, 0.25), (_FRUGAL, 1, 0.25), (_FRUGAL, 5, 0))
 
 
 class Conv(NamedTuple):
@@ -133,7 +136,7 @@ def shufflenet(
     if blocks is None:
         layers = [LayerChoice({b: Block(slot, b, False) for b in BLOCKS}, label) for label, slot in zip(LABELS, slots)]
     else:
-        named = ShuffleNetSpace.checked({f"layer_{number}": block for number, block in enumerate(blocks, 1)})
+        named = _validate({f"layer_{number}": block for number, block in enumerate(blocks, 1)})
         layers = [Block(slot, named[label], True) for label, slot in zip(LABELS, slots)]  # type: ignore[misc]
     nn.init.normal_((linear := nn.Linear(channels[-1], classes, bias=False)).weight, std=0.01)
     head = [_branch([Conv(*channels[-2:])], affine), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), linear]
@@ -145,7 +148,7 @@ def shufflenet(
 
 
 @functools.lru_cache(128)
-def _costs(
+def _cost_table(
     input_shape: tuple[int, ...], classes: int, width: float, strides: tuple
 ) -> tuple[Cost, list[dict[str, Cost]]]:
     """Of the stem and the head together, and of each block in each layer."""
@@ -166,102 +169,129 @@ def _costs(
     return Cost(stem.params + head.params + linear, stem.macs + head.macs + linear), table
 
 
+def _validate(architecture: Values) -> Architecture:
+    size = {key: architecture[key] for key in _PUBLISHED_SIZE if key in architecture}
+    _check_size(**_PUBLISHED_SIZE | size)
+    layers = relabelled({key: value for key, value in architecture.items() if key not in size}, LABELS)
+    blocks = {}
+    for label, value in layers.items():
+        is_digit = value in ("0", "1", "2", "3")
+        blocks[label] = one_of(int(value) if is_digit else value, BLOCKS)
+    check(dict.fromkeys(LABELS, BLOCKS), blocks)
+    return Architecture({label: blocks[label] for label in LABELS}, **size)
+
+
+def _recognises(architecture: Values) -> bool:
+    return len(set(LABELS) & set(relabelled(architecture, LABELS))) > len(LABELS) // 2
+
+
+def _from_code(code: str) -> Architecture | None:
+    """Read twenty digits, which may be written as a list."""
+    if not re.fullmatch(r"[\[(]?(\d[ ,]*){20}[\])]?", code):
+        return None
+    return Architecture({label: int(digit) for label, digit in zip(LABELS, re.findall(r"\d", code))})
+
+
+def _spelling(architecture: Values) -> dict[str, str]:
+    return {"blocks": " ".join(str(BLOCKS.index(architecture[label])) for label in LABELS)}
+
+
+def _describe(architecture: Values) -> list[tuple[str, str]]:
+    blocks = iter(architecture[label] for label in LABELS)
+    rows = ["3x3", *(" ".join(itertools.islice(blocks, depth)) for depth in _DEPTHS)]
+    if {"width", "strides"} <= set(architecture):
+        sizes = zip(rows, _channels(architecture["width"]), architecture["strides"])
+        rows = [f"{row}, {channels} channels, stride {stride}" for row, channels, stride in sizes]
+    return list(zip(("stem", "stage1", "stage2", "stage3", "stage4"), rows))
+
+
 class ShuffleNetSpace(Space):
-    name = "shufflenet"
-    published_for: Values = {"input_shape": [3, 224, 224], "classes": 1000}
-    defaults: Values = {"width": 1.0, "strides": (2, 2, 2, 2, 2)}
+    info = SpaceInfo(
+        "shufflenet",
+        defaults=_PUBLISHED_SIZE,
+        published_for={"input_shape": [3, 224, 224], "classes": 1000},
+        validate=_validate,
+        spelling=_spelling,
+        describe=_describe,
+        recognises=_recognises,
+        from_code=_from_code,
+        named={"SPOS": PUBLISHED},
+    )
 
-    def _fitted(self, blocks: Values | None = None) -> dict[str, Any]:
-        """The size at which these blocks fill the limits, or else at which the mean network does."""
+    def _fit_size(self, paths: Sequence[Values]) -> dict[str, Any]:
+        """Return the width and strides at which these paths fill the limits on average."""
 
-        def fits(size: Values) -> bool:
+        def is_over(size: Values) -> bool:
             _check_size(**size)
-            paths = [blocks] if blocks else [dict.fromkeys(LABELS, block) for block in BLOCKS]
-            return statistics.fmean(self.use({**path, **size}) for path in paths) <= 1
+            return statistics.fmean(self.meter.fraction_used({**path, **size}) for path in paths) > 1
 
         widths = _WIDTHS if self.limits else [1.0]
-        for order, more, least in _SHAPES:
-            sizes = [
-                {"width": w, "strides": strides_for(self.task.input_shape, order, more), **self.options} for w in widths
-            ]
-            size = sizes[max(0, bisect.bisect_left(sizes, True, key=lambda size: not fits(size)) - 1)]
-            if fits(size) and size["width"] >= least:
+        for order, extra_halvings, least_width in _STRIDE_PLANS:
+            strides = strides_for(self.shapes.input_shape, order, extra_halvings)
+            sizes = [{"width": width, "strides": strides, **self.options} for width in widths]
+            first_over = bisect.bisect_left(sizes, True, key=is_over)
+            size = sizes[max(0, first_over - 1)]
+            if not is_over(size) and size["width"] >= least_width:
                 break
         return size
 
     @functools.cached_property
     def _size(self) -> dict[str, Any]:
-        return self._fitted()
+        return self._fit_size([dict.fromkeys(LABELS, block) for block in BLOCKS])
 
-    def supernet(self, **changes: Any) -> nn.Module:
-        return shufflenet(self.task.input_shape, self.task.classes, **self._size | changes)
+    def _cost_table(self, size: Values) -> tuple[Cost, list[dict[str, Cost]]]:
+        return _cost_table(tuple(self.shapes.input_shape), self.shapes.classes, size["width"], tuple(size["strides"]))
+
+    def supernet(self, **options: Any) -> nn.Module:
+        return shufflenet(*self.shapes, **self._size | options)
 
     def network(self, architecture: Values) -> nn.Module:
-        blocks, size = [architecture[label] for label in LABELS], {key: architecture[key] for key in self.defaults}
-        return shufflenet(self.task.input_shape, self.task.classes, blocks=blocks, **size)
-
-    def _table(self, size: Values) -> tuple[Cost, list[dict[str, Cost]]]:
-        return _costs(tuple(self.task.input_shape), self.task.classes, size["width"], tuple(size["strides"]))
+        blocks = [architecture[label] for label in LABELS]
+        return shufflenet(*self.shapes, blocks=blocks, width=architecture["width"], strides=architecture["strides"])
 
     def cost(self, architecture: Values) -> Cost:
-        fixed, table = self._table(architecture)
-        return Cost(*map(sum, zip(fixed, *(row[architecture[label]] for label, row in zip(LABELS, table)))))
+        ends, rows = self._cost_table(architecture)
+        return total_cost([ends, *(row[architecture[label]] for label, row in zip(LABELS, rows))])
 
-    def settle(self, pick: Values) -> Architecture:
-        return Architecture(pick) | self._size
+    def canonical(self, choices: Values) -> Architecture:
+        return Architecture(choices)
 
-    def typical(self) -> Architecture:
-        rows = self._table(self._size)[1]
+    def resolve(self, choices: Values) -> Architecture:
+        return Architecture(choices) | self._size
+
+    def baseline(self) -> Architecture:
+        _, rows = self._cost_table(self._size)
         least = {
-            label: min(BLOCKS, key=lambda block: (self.limits.use(row[block]), row[block].macs))
+            label: min(BLOCKS, key=lambda block: (self.limits.fraction_used(row[block]._asdict()), row[block].macs))
             for label, row in zip(LABELS, rows)
         }
-        if found := next(filter(self.feasible, (PUBLISHED, least)), None):
-            return self.settle(found)
+        for choices in (PUBLISHED, least):
+            if self.meter.fits(choices):
+                return self.resolve(choices)
         raise InputError(
-            f"No ShuffleNet fits within {self.limits}. On this data the least has {self.needs(self.settle(least))}. "
-            "Raise the limit, or lower --image-size."
+            f"No ShuffleNet fits within {self.limits}. On this data the least has "
+            f"{self.meter.needs(self.resolve(least))}. Raise the limit, or lower --image-size."
         )
+
+    def adopt(self, architecture: Values) -> Architecture:
+        """Use the size in the options, else its own, else the published width. Only the last two shrink to a limit."""
+        strides = strides_for(self.shapes.input_shape)
+        sized = _validate({"width": 1.0, "strides": strides, **architecture, **self.options})
+        if self.meter.fraction_used(sized) > 1:
+            sized |= self._fit_size([sized])
+        return self.meter.require_fit(sized)
+
+    def heaviest_choices(self) -> Architecture:
+        return Architecture({label: "k7" if label in ("layer_1", "layer_5") else "xcep" for label in LABELS})
 
     @torch.no_grad()
     def start_alike(self, supernet: nn.Module) -> float:
-        """Twenty random blocks in a row scramble their input anew on every path, and a short run learns nothing."""
+        # Twenty random blocks in a row scramble their input anew on every path, and a short run learns nothing.
         for label in LABELS:
             for weight in supernet.get_submodule(label).parameters():
                 outputs, inputs, kernel, _ = weight.shape
-                identity, places = torch.zeros_like(weight), torch.arange(outputs)
-                identity[places, places % inputs, kernel // 2, kernel // 2] = weight.norm() / math.sqrt(outputs)
+                identity = torch.zeros_like(weight)
+                channels = torch.arange(outputs)
+                identity[channels, channels % inputs, kernel // 2, kernel // 2] = weight.norm() / math.sqrt(outputs)
                 weight.mul_(0.03).add_(identity)
         return 0.25
-
-    def heaviest_pick(self) -> Architecture:
-        return Architecture({label: "k7" if label in ("layer_1", "layer_5") else "xcep" for label in LABELS})
-
-    def adopt(self, architecture: Values) -> Architecture:
-        """Of the size asked for, else its own, else the published width. Only the last two shrink to a limit."""
-        sized = self.checked(
-            {"width": 1.0, "strides": strides_for(self.task.input_shape), **architecture, **self.options}
-        )
-        return super().adopt(sized if self.use(sized) <= 1 else sized | self._fitted(sized))
-
-    @staticmethod
-    def checked(architecture: Values) -> Architecture:
-        size = {key: architecture[key] for key in ShuffleNetSpace.defaults if key in architecture}
-        _check_size(**{**ShuffleNetSpace.defaults, **size})
-        given = relabelled({key: value for key, value in architecture.items() if key not in size}, LABELS)
-        blocks = {label: one_of(int(v) if v in tuple("0123") else v, BLOCKS) for label, v in given.items()}
-        check(dict.fromkeys(LABELS, BLOCKS), blocks)
-        return Architecture({label: blocks[label] for label in LABELS}, **size)
-
-    @staticmethod
-    def spelling(architecture: Values) -> dict[str, str]:
-        return {"blocks": " ".join(str(BLOCKS.index(architecture[label])) for label in LABELS)}
-
-    @staticmethod
-    def describe(architecture: Values) -> list[tuple[str, str]]:
-        blocks = iter(architecture[label] for label in LABELS)
-        rows = ["3x3", *(" ".join(next(blocks) for _ in range(depth)) for depth in _DEPTHS)]
-        if {"width", "strides"} <= set(architecture):
-            sizes = zip(rows, _channels(architecture["width"]), architecture["strides"])
-            rows = [f"{row}, {channels} channels, stride {stride}" for row, channels, stride in sizes]
-        return list(zip(["stem", *(f"stage{number}" for number in range(1, 5))], rows))

@@ -130,5 +130,5 @@ def _entry(record: Record, one: Json) -> Entry:
         remark = f"It is finished, in picks/{one['id']}, by:"
     else:
         remark = "Finish and export it, with no new search:"
-    parts = space_called(record.space).describe(one["architecture"])
+    parts = space_called(record.space).info.describe(one["architecture"])
     return Entry(str(one["id"]), bool(one.get("picked")), facts, parts, remark, command)

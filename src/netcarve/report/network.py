@@ -28,7 +28,7 @@ def network(record: Record) -> Network | None:
     if not (architecture := record.architecture):
         return None
     space = space_called(record.space)
-    parts, cells = space.describe(architecture), []
+    parts, cells = space.info.describe(architecture), []
     if record.space == "darts":
         genotype = Genotype.of(architecture)
         cells = [(f"{name.capitalize()} cell", _darts(*genotype.cell(name == "reduce"))) for name in CELLS]
@@ -37,7 +37,7 @@ def network(record: Record) -> Network | None:
     return Network(
         [(name, _cell(name, states)) for name, states in cells],
         [part for part in parts if not cells or part[0] == "network"],
-        " ".join(space.spelling(architecture).values()),
+        " ".join(space.info.spelling(architecture).values()),
         [*_layers(record.graph)],
     )
 

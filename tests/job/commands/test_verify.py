@@ -14,8 +14,9 @@ from netcarve import InputError
 from netcarve.bench.table import read_table
 from netcarve.display import checks
 from netcarve.job import ranking, statistics, verifying
+from netcarve.limits import Limits
 from netcarve.models.macro import MacroSpace
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 
 
 def test_kendalls_tau_and_students_t_are_the_textbooks():
@@ -102,9 +103,9 @@ def test_a_good_search_does_not_warn(finished):
 
 def test_a_run_is_scored_by_a_table(shapes_npz):
     """In this table a network is as good as it is large, so the largest one is the best and MACs rank it perfectly."""
-    space = MacroSpace(Task((1, 12, 12), 3), Limits(), {"channels": 2})
+    space = MacroSpace(Shapes((1, 12, 12), 3), Limits(), {"channels": 2})
     costs = {
-        code: space.cost(space.settle(space.from_code(code)))
+        code: space.cost(space.resolve(space.info.from_code(code)))
         for code in map("".join, itertools.product("012", repeat=8))
     }
     rows = [f"{code},{cost.macs / 2000},{cost.params},{cost.macs}" for code, cost in costs.items()]

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netcarve.engine import Events
+from netcarve.limits import Limits
 from netcarve.methods.darts import derivation
 from netcarve.methods.darts.bilevel import Bilevel
 from netcarve.methods.darts.method import Darts
@@ -20,7 +21,7 @@ from netcarve.models import darts_supernet
 from netcarve.models.darts.networks import genotype_of
 from netcarve.models.darts.operations import STANDARD
 from netcarve.models.darts.space import DartsSpace
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.space import LayerChoice
 from netcarve.space.paths import narrow
 
@@ -82,7 +83,7 @@ def test_the_cap_on_skips():
 
 
 def small(method, steps, **options):
-    space = DartsSpace(Task((1, 8, 8), 3), Limits(), {"channels": 2, "layers": 3, "nodes": 2})
+    space = DartsSpace(Shapes((1, 8, 8), 3), Limits(), {"channels": 2, "layers": 3, "nodes": 2})
     return method(space, context_for(*shapes(8, (8, 8)), 4, steps), {**method.defaults, **options})
 
 

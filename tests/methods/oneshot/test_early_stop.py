@@ -8,10 +8,13 @@ from support import same_state
 from torch import nn
 
 from netcarve import InputError
+from netcarve.limits import Limits
 from netcarve.methods import Searcher, find_best
 from netcarve.methods.oneshot.early_stop import Race
 from netcarve.methods.searchers import SEARCHERS, Generations, ranked
-from netcarve.models import darts_supernet, elastic, scaling, shufflenet
+from netcarve.models import darts_supernet, elastic, shufflenet
+from netcarve.models.elastic import scaling
+from netcarve.models.space import Shapes
 from netcarve.space import Architecture, Conv2d, LayerChoice, ValueChoice, extract, sample
 
 
@@ -34,13 +37,11 @@ class Awkward(nn.Module):
         return self.head(x.view(len(x), -1))
 
 
-TASK = scaling.Task((1, 8, 8), 3)
+TASK = Shapes((1, 8, 8), 3)
 SPACES = {
     "shufflenet": lambda: shufflenet((1, 8, 8), 3, width=0.0625),
     "darts": lambda: darts_supernet((1, 8, 8), 3, channels=2, layers=3, nodes=1),
-    "elastic": lambda: elastic.build(
-        (1, 8, 8), 3, scaling.options_around(scaling.reference(TASK, scaling.Limits(1e5)))
-    ),
+    "elastic": lambda: elastic.build((1, 8, 8), 3, scaling.options_around(scaling.reference(TASK, Limits(1e5)))),
     "awkward": lambda: Awkward(False),
     "twice": lambda: Awkward(True),
 }

@@ -21,8 +21,9 @@ from netcarve.job import resources
 from netcarve.job.folder import RunFolder
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings, versions
+from netcarve.limits import Limits
 from netcarve.models.catalogue import SPACES, is_code, named, read_architecture, space_called, space_of
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 
 
 def inspect(target: str, group: str | None = None, progress: Progress = ReadOptions.progress) -> dict[str, Any]:
@@ -51,13 +52,13 @@ def _architecture(source: str) -> dict[str, Any]:
     found, is_json = read_architecture(source), source.lower().endswith(".json")
     about: Any = read_json(Path(source)) if is_json else {}
     kind = space_called(about["space"]) if isinstance(about.get("space"), str) else space_of(found)
-    facts = {"kind": "architecture", "space": kind.name, "architecture": dict(found := kind.checked(found))}
-    if kind.name not in SPACES or not (about := about if "input_shape" in about else kind.published_for):
+    facts = {"kind": "architecture", "space": kind.info.name, "architecture": dict(found := kind.info.validate(found))}
+    if kind.info.name not in SPACES or not (about := about if "input_shape" in about else kind.info.published_for):
         return facts
     with reading(Path(source)):
-        space = kind(Task(about["input_shape"], about["classes"]), Limits())
+        space = kind(Shapes(about["input_shape"], about["classes"]), Limits())
         cost = space.cost(found := space.adopt(found))
-    facts |= {"architecture": dict(found), **kind.spelling(found), **cost._asdict()}
+    facts |= {"architecture": dict(found), **kind.info.spelling(found), **cost._asdict()}
     return facts | {key: about[key] for key in ("input_shape", "classes")}
 
 

@@ -14,8 +14,9 @@ from netcarve.job import resources
 from netcarve.job.budget import Stopwatch
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
+from netcarve.limits import Limits
 from netcarve.methods.context import Context, Work
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 
 UNPLANNED = MemoryPlan(1, False, 0, 0)
 IMBALANCED = 3  # times
@@ -38,10 +39,10 @@ class Planner:
 
     def shape_for(self, glance: DataPreview, runtime: Runtime) -> Shape:
         height, width = self.request.image_size or glance.usual_size
-        self.vet(Task(shape := (glance.channels, height, width), glance.classes))
+        self.vet(Shapes(shape := (glance.channels, height, width), glance.classes))
         return shape
 
-    def vet(self, task: Task) -> None:
+    def vet(self, task: Shapes) -> None:
         """May refuse a task before its pictures are decoded."""
 
     @staticmethod

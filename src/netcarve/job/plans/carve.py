@@ -21,6 +21,7 @@ from netcarve.job.plans.transfer import TransferPlanner, is_small_set_of_photogr
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.job.supervisor import kept_supernet
+from netcarve.limits import Limits
 from netcarve.methods import carve
 from netcarve.methods.catalogue import sorted_out
 from netcarve.methods.context import Context, Recipe, Work
@@ -28,9 +29,10 @@ from netcarve.methods.fixed import FINAL_CALIBRATION, TrainOne
 from netcarve.methods.promise import Promise
 from netcarve.methods.scoring import cost_in_pictures
 from netcarve.methods.searchers import SEARCHERS, Searcher
-from netcarve.models import elastic, scaling
-from netcarve.models.scaling import Limits, Task
-from netcarve.models.space import ElasticSpace, Values
+from netcarve.models import elastic
+from netcarve.models.elastic import scaling
+from netcarve.models.elastic.space import ElasticSpace
+from netcarve.models.space import Shapes, Values
 from netcarve.space import Architecture
 from netcarve.space.layers import Elastic
 from netcarve.space.paths import activate, live_modules
@@ -57,7 +59,7 @@ class CarvePlanner(Planner):
             )
             return self
 
-    def vet(self, task: Task) -> None:
+    def vet(self, task: Shapes) -> None:
         if not isinstance(self.request.arch, dict):
             scaling.require_reachable(task, Limits(self.request.max_macs, self.request.max_params))
 
@@ -77,7 +79,7 @@ class CarvePlanner(Planner):
             samples = sizing.pictures_per_second(task, centre, pictures, runtime) * (seconds - stopwatch.spent)
         batch = sizing.batch_size(pictures, samples, task, runtime)
         if runtime.device == "cpu" and devices.has_bfloat16(train.device):
-            pays = runtime.kernels == "plain" or task.cost(centre).macs >= BF16_FROM_MACS
+            pays = runtime.kernels == "plain" or elastic.cost(centre, *task).macs >= BF16_FROM_MACS
             runtime = dataclasses.replace(runtime, precision="bf16" if pays else "fp32")
         promise = Promise(task, limits, runtime, batch, max(0, samples / pictures) if seconds else None)
         paths = carve.shortlist(centre, promise, request.seed) if searching else [centre]
@@ -109,7 +111,7 @@ class CarvePlanner(Planner):
             data=facts,
             method="carve" if searching else "train",
             limits=limits,
-            space=space.name,
+            space=space.info.name,
             options={"promise_epochs": promise.epochs, "inherits": self._inherits()},
             seconds=seconds or None,
             reserve=reserve,
@@ -143,10 +145,10 @@ class CarvePlanner(Planner):
 
 
 def _plan(
-    task: Task, paths: Sequence[Values], train: Feed, batch: int, runtime: Runtime, memory: int | None
+    task: Shapes, paths: Sequence[Values], train: Feed, batch: int, runtime: Runtime, memory: int | None
 ) -> MemoryPlan:
     """Plan for the largest phase of a run that trains `paths`: the heaviest of them, in their supernet."""
-    largest, reserve = max(paths, key=lambda path: elastic.activations(task.layout(path))), 0
+    largest, reserve = max(paths, key=lambda path: elastic.activations(elastic.layout(path, *task))), 0
     if len(paths) > 1:
         with torch.device("meta"):
             supernet = elastic.build(task.input_shape, task.classes, scaling.options_around(paths[0]))
@@ -161,7 +163,13 @@ def _plan(
 
 
 def _limits_and_time(
-    request: Request, asked: Limits, task: Task, pictures: int, runtime: Runtime, stopwatch: Stopwatch, notes: list[str]
+    request: Request,
+    asked: Limits,
+    task: Shapes,
+    pictures: int,
+    runtime: Runtime,
+    stopwatch: Stopwatch,
+    notes: list[str],
 ) -> tuple[Limits, float]:
     """The limits to aim at, and the seconds of the whole run (0 under --epochs)."""
     arch = request.arch if isinstance(request.arch, dict) else None
@@ -169,13 +177,13 @@ def _limits_and_time(
         request,
         asked,
         lambda within: ElasticSpace(task, within),
-        lambda space: space.adopt(arch) if arch else space.typical(),
+        lambda space: space.adopt(arch) if arch else space.baseline(),
     )
     if isinstance(request.arch, dict):
         limits, centre = asked, ElasticSpace(task, asked).adopt(request.arch)
     else:
         scaling.require_reachable(task, asked)
-        least = max(task.cost(net).macs for net in task.smallest())
+        least = max(elastic.cost(net, *task).macs for net in scaling.smallest(task))
         usual = None if asked.latency_ms else max(sizing.default_macs(task) * (4 if asked.params else 1), least)
         limits = asked.but(macs=asked.macs or usual)
         centre = scaling.reference(task, limits)

@@ -20,16 +20,17 @@ from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.base import UNPLANNED, Planner, require_time
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
+from netcarve.limits import Limits
 from netcarve.methods.base import Method, SearchThenTrain
 from netcarve.methods.catalogue import DEFAULT, METHODS, sorted_out
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.methods.fixed import FINAL_CALIBRATION, TrainOne
 from netcarve.methods.oneshot.single_path import SinglePath
 from netcarve.methods.searchers import SEARCHERS, Searcher
+from netcarve.models import hooks
 from netcarve.models.catalogue import SPACES
-from netcarve.models.own import OwnSpace
-from netcarve.models.scaling import Limits, Task
-from netcarve.models.space import Space
+from netcarve.models.own import space_class
+from netcarve.models.space import Shapes, Space
 from netcarve.space import Architecture
 from netcarve.units import format_count, format_seconds
 
@@ -56,11 +57,11 @@ class GeneralPlanner(Planner):
             raise InputError(
                 f"The method {request.method} learns its pick, and has no use for --searcher. Leave it out."
             )
-        self.space_class = SPACES.get(request.space) or OwnSpace.of(request.own("space"))
+        self.space_class = SPACES.get(request.space) or space_class(request.own("space"))
         self._spaces: dict[str, Space] = {}
-        defaults, of_space = self._defaults(), self.space_class.defaults
+        defaults, of_space = self._defaults(), self.space_class.info.defaults
         if isinstance(request.arch, dict):
-            of_space = {key: value for key, value in of_space.items() if key not in self.space_class.for_search}
+            of_space = {key: value for key, value in of_space.items() if key not in self.space_class.info.for_search}
         given, self.space_options = sorted_out(request.options, defaults, of_space)
         self.options = defaults | given
         if self.method and not 0 < self.options["share"] <= 1:
@@ -74,7 +75,9 @@ class GeneralPlanner(Planner):
         return {key: value for kind in family for key, value in vars(kind).get("defaults", {}).items()}
 
     def statistics(self, data: Dataset) -> tuple[list[float], list[float]]:
-        return data.statistics() if self.space_class.standardised else ([0.0] * data.shape[0], [1.0] * data.shape[0])
+        return (
+            data.statistics() if self.space_class.info.standardised else ([0.0] * data.shape[0], [1.0] * data.shape[0])
+        )
 
     def space(self, settings: Settings) -> Space:
         return self._space(settings.data.task, settings.limits, settings.space_options)
@@ -103,7 +106,7 @@ class GeneralPlanner(Planner):
         )
         settings = self._draft(data, facts, runtime, asked, Recipe(2, 1, Augmentation()))
         given = isinstance(request.arch, dict)
-        if not (asked or given) and self.space_class.scales:
+        if not (asked or given) and self.space_class.info.scales:
             settings = dataclasses.replace(settings, limits=Limits(sizing.default_macs(facts.task)))
             settings.notes.append(f"No limit given: using --max-macs {format_count(settings.limits.macs or 0)}.")
         seconds = request.time or (0.0 if request.epochs else _DEFAULT_SECONDS)
@@ -123,7 +126,7 @@ class GeneralPlanner(Planner):
         settings = dataclasses.replace(settings, recipe=Recipe(batch, 1, Augmentation()))
         if not self.method:
             settings.architectures.append(dict(self._network(settings)))
-        if not self.space_class.scales:
+        if not self.space_class.info.scales:
             self._try_export(settings)
         searching = 0.0
         if seconds and self.method and self.method.passes(self.options):
@@ -148,12 +151,12 @@ class GeneralPlanner(Planner):
         examples = torch.rand(2, *settings.data.input_shape, generator=torch.Generator().manual_seed(0))
         require_exportable(self.space(settings).network(self._network(settings)), examples)
 
-    def vet(self, task: Task) -> None:
+    def vet(self, task: Shapes) -> None:
         self._like(self._space(task, Limits(self.request.max_macs, self.request.max_params), self.space_options))
 
     def _like(self, space: Space) -> Architecture:
         """The network that the run will train, or one like it."""
-        return space.adopt(self.request.arch) if isinstance(self.request.arch, dict) else space.typical()
+        return space.adopt(self.request.arch) if isinstance(self.request.arch, dict) else space.baseline()
 
     def _network(self, settings: Settings) -> Architecture:
         return self._like(self.space(settings))
@@ -167,7 +170,7 @@ class GeneralPlanner(Planner):
             speed *= settings.runtime.processes
             lacking = speed * seconds / sizing.enough_pictures(len(train))
             macs, floor = space.cost(architecture).macs, sizing.default_macs(task) / 4
-            if lacking >= 0.5 or macs <= floor or isinstance(self.request.arch, dict) or not space.scales:
+            if lacking >= 0.5 or macs <= floor or isinstance(self.request.arch, dict) or not space.info.scales:
                 break
             lower = dataclasses.replace(settings, limits=first.but(macs=sizing.rounded(max(macs * lacking, floor))))
             try:
@@ -194,7 +197,7 @@ class GeneralPlanner(Planner):
             return len(times) * max(times) * settings.runtime.share(settings.recipe.batch_size) / size
 
         step = least(settings) * self.method.passes(options)
-        if step * _ENOUGH_STEPS > seconds and (lighter := self.space(settings).lighter()):
+        if step * _ENOUGH_STEPS > seconds and (lighter := hooks.lighter_options(self.space(settings))):
             settings = dataclasses.replace(settings, space_options=settings.space_options | lighter)
             changes = ", ".join(f"{key}={value}" for key, value in lighter.items())
             settings.notes.append(
@@ -230,7 +233,7 @@ class GeneralPlanner(Planner):
 
     def _last(self, settings: Settings) -> Iterator[nn.Module]:
         space = self.space(settings)
-        yield space.network(settings.architectures[0] if settings.architectures else space.heaviest())
+        yield space.network(settings.architectures[0] if settings.architectures else hooks.heaviest_architecture(space))
 
     def plans(self, settings: Settings, train: Feed) -> list[MemoryPlan]:
         plans, copies = [], 3 if settings.options.get("order") == 2 else 1  # for a checkpoint, and a virtual step

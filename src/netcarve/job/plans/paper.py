@@ -18,11 +18,11 @@ from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.general import GeneralPlanner
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
+from netcarve.limits import Limits
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.methods.darts.cell_training import CellTraining, TrainCells
 from netcarve.methods.sgd import SGD
 from netcarve.models.darts.space import DartsSpace
-from netcarve.models.scaling import Limits
 from netcarve.space import Architecture
 
 _COMMON = {"batch_size": 96, "cutout": 0, "precision": "fp32", "classes": 10, "train_portion": 1.0, "departures": ("",)}

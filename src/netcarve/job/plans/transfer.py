@@ -18,13 +18,14 @@ from netcarve.job.budget import Stopwatch
 from netcarve.job.plans.base import UNPLANNED, Planner, require_time
 from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
+from netcarve.limits import Limits
 from netcarve.methods import fronts, probe, transfer
 from netcarve.methods.catalogue import TRANSFER, sorted_out
 from netcarve.methods.context import Context, Recipe, Work
 from netcarve.models.resnet import weights
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.resnet.weights import Weights
-from netcarve.models.scaling import Limits, Task
+from netcarve.models.space import Shapes
 from netcarve.space import Architecture, Cost
 from netcarve.units import format_count, format_seconds
 
@@ -59,13 +60,13 @@ class TransferPlanner(Planner):
     @staticmethod
     def by_default(request: Request, asked: Limits, glance: DataPreview) -> "TransferPlanner":
         """Refuses where a search from scratch is the better one, or the only one."""
-        if asked.use(LEAST) > 1:
+        if asked.fraction_used(LEAST._asdict()) > 1:
             raise InputError(f"They need a limit of at least {Limits(LEAST.macs, LEAST.params)}.")
         if (request.time or math.inf) < _LEAST_SECONDS:
             raise InputError(f"They need --time {_LEAST_SECONDS}s or more.")
         planner = TransferPlanner(request, weights.DEFAULT)
-        planner.asked, space = asked, planner.space(Task((3, 32, 32), glance.classes), asked)
-        if space.cost(space.typical()).macs < LEAST.macs * bool(asked.latency_ms):
+        planner.asked, space = asked, planner.space(Shapes((3, 32, 32), glance.classes), asked)
+        if space.cost(space.baseline()).macs < LEAST.macs * bool(asked.latency_ms):
             raise InputError(f"Within {asked}, too little of their network would be left.")
         planner.notes.append(
             "These are few photographs, which do best on pretrained weights. --pretrained none would not use any."
@@ -76,18 +77,17 @@ class TransferPlanner(Planner):
     def weights(self) -> Weights:
         return weights.fetch(self.source)
 
-    def space(self, task: Task, limits: Limits) -> ResNetSpace:
-        (space := ResNetSpace(task, limits)).weights = self.weights
-        return space
+    def space(self, task: Shapes, limits: Limits) -> ResNetSpace:
+        return ResNetSpace(task, limits, weights=self.weights)
 
-    def _aim(self, task: Task, pictures: int, runtime: Runtime) -> tuple[Limits, float]:
+    def _aim(self, task: Shapes, pictures: int, runtime: Runtime) -> tuple[Limits, float]:
         """The limits to aim at, and the seconds of the whole run (0 under --epochs)."""
         request = self.request
         space = self.space(task, asked := self.asked)
         if isinstance(request.arch, dict):
             macs = space.cost(space.adopt(request.arch)).macs
         else:
-            whole = space.cost(space.typical() if asked.latency_ms else space.whole).macs
+            whole = space.cost(space.baseline() if asked.latency_ms else space.whole).macs
             macs = min(asked.macs or (whole if asked.latency_ms else whole // 2), whole)
         each = _enough_pictures(pictures) / _speed(runtime)  # seconds, for each MAC of the network
         seconds = 0.0 if request.epochs else request.time or 60.0 * min(max(math.ceil(macs * each / 60), 1), 10)
@@ -100,9 +100,9 @@ class TransferPlanner(Planner):
     def shape_for(self, glance: DataPreview, runtime: Runtime) -> Shape:
         """Large pictures are decoded at the resolution of the most promising network."""
         height, width = self.request.image_size or glance.shrunk(math.inf)
-        task = Task((glance.channels, height, width), glance.classes)
+        task = Shapes((glance.channels, height, width), glance.classes)
         space, arch = self.space(task, self._aim(task, glance.count, runtime)[0]), self.request.arch
-        side = (arch if isinstance(arch, dict) else space.typical())["resolution"]
+        side = (arch if isinstance(arch, dict) else space.baseline())["resolution"]
         return task.input_shape if self.request.image_size else (glance.channels, *glance.shrunk(side**2))
 
     def statistics(self, data: Dataset) -> tuple[list[float], list[float]]:
@@ -117,7 +117,7 @@ class TransferPlanner(Planner):
             request,
             self.asked,
             lambda within: self.space(task, within),
-            lambda space: space.adopt(arch) if arch else space.typical(),
+            lambda space: space.adopt(arch) if arch else space.baseline(),
         )
         limits, seconds = self._aim(task, pictures, runtime)
         notes = [f"Starting from {self.source} (licence: {self.weights.licence}), which was trained on ImageNet."]
@@ -134,7 +134,7 @@ class TransferPlanner(Planner):
         each = probe.pictures_for(task.classes, pictures) / 2.5  # a candidate, in pictures trained on
         count = 1 if request.arch else min(_MOST_CANDIDATES, max(2, round(transfer.SEARCH_SHARE * samples / each)))
         settings = Settings(
-            *(request, facts, "train" if request.arch else TRANSFER, space.name, limits, seconds or None, 0.0),
+            *(request, facts, "train" if request.arch else TRANSFER, space.info.name, limits, seconds or None, 0.0),
             *(Recipe(batch, 1, self.augmentation(data, 0)), runtime, UNPLANNED),
             notes=notes,
             warnings=list(data.warnings),
@@ -162,7 +162,7 @@ class TransferPlanner(Planner):
         """Cheaper networks, for the front."""
         for times in fronts.RUNGS[: 2 * (count > 1)]:
             with suppress(InputError):
-                yield self.space(space.task, space.limits.but(macs=space.cost(best).macs // times)).typical()
+                yield self.space(space.shapes, space.limits.but(macs=space.cost(best).macs // times)).baseline()
 
     def plans(self, settings: Settings, train: Feed) -> list[MemoryPlan]:
         """For the heaviest candidate. The weights, as read and as a supernet, lie beside it at times."""

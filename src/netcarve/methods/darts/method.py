@@ -20,6 +20,7 @@ from netcarve.methods.darts.derivation import Pick
 from netcarve.methods.darts.relaxation import Logits, bulkiest, decisions
 from netcarve.methods.searchers import Evolution, find_best
 from netcarve.methods.sgd import SGD
+from netcarve.models import hooks
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, LayerChoice, choices
 from netcarve.space.paths import labelled, narrow
@@ -74,7 +75,7 @@ class Darts(Method):
         for index, changes in enumerate(cls.rebuilds(space, options)):
             model = space.supernet(**changes)
             decisions(model)  # its refusals say more than a mismatch of shapes would
-            space.require_mixable(model)
+            hooks.require_mixable(space, model)
             if index:
                 keep = cls.keeps(model, options)[index]
                 layers = ((label, choice) for label, choice in labelled(model) if isinstance(choice, LayerChoice))
@@ -164,7 +165,7 @@ class Darts(Method):
                 "try another seed, or another method.",
                 part,
             )
-        if self.space.feasible(found.values):
+        if self.space.meter.fits(found.values):
             return found.values
         log.warning("The most probable network is over the limit, so the most probable one within it is picked.")
         options = {label: decision.values for label, decision in decisions.items()}
@@ -174,7 +175,7 @@ class Darts(Method):
                 lambda values: derivation.log_probability(decisions, probabilities, values),
                 300,
                 0,
-                self.space.feasible,
+                self.space.meter.fits,
                 Evolution,
             )
         except InputError:
@@ -191,7 +192,7 @@ class Darts(Method):
         for label, values in saved["kept"].items():
             row = dict(zip(values, probabilities.get(label, [1.0] * len(values))))
             probabilities[label] = [row.get(value, min(row.values()) / 10) for value in known[label].values]
-        options = choices(self.space.path_supernet())
+        options = choices(hooks.path_supernet(self.space))
         return Judge(options, lambda pick: {"score": derivation.log_probability(known, probabilities, pick)})
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,13 +30,13 @@ class PcDarts(Darts):
         super().rebuilds(space, options)
         if options["partial"] < 1:
             raise InputError("partial is the number of parts that the channels are cut into, so it is at least 1.")
-        return [{"partial": options["partial"]} if "partial" in space.defaults else {}]
+        return [{"partial": options["partial"]} if "partial" in space.info.defaults else {}]
 
     @classmethod
     def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
         """A space that cannot be built with partial channels has them masked, wherever a choice keeps its shape."""
         logits = Logits(model, weigh_edges=True)
-        if "partial" not in space.defaults:
+        if "partial" not in space.info.defaults:
 
             def note(choice: Any, inputs: tuple, output: Any) -> None:
                 keeps = len(inputs) == 1 and getattr(inputs[0], "shape", 0) == getattr(output, "shape", None)
@@ -45,7 +45,7 @@ class PcDarts(Darts):
             hooks = [c.register_forward_hook(note) for _, c in logits.choices if isinstance(c, LayerChoice)]
             with mode(model, training=False), torch.no_grad():
                 logits.mix()
-                model(torch.zeros(2, *space.task.input_shape))
+                model(torch.zeros(2, *space.shapes.input_shape))
             for hook in hooks:
                 hook.remove()
         return logits

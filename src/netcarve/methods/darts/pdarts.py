@@ -10,6 +10,7 @@ from netcarve.errors import InputError
 from netcarve.methods.darts import derivation
 from netcarve.methods.darts.derivation import Pick
 from netcarve.methods.darts.method import Darts
+from netcarve.models import hooks
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture
 
@@ -42,7 +43,7 @@ class PDarts(Darts):
             raise InputError(f"Each of these needs one value for each stage, but {given}.")
         if not all(0 <= rate < 1 for rate in options["skip_dropout"]):
             raise InputError(f"The dropout rates are {list(options['skip_dropout'])}. Each must be from 0 to below 1.")
-        base = {**space.defaults, **space.progressive_start, **space.options}
+        base = {**space.info.defaults, **space.info.progressive_start, **space.options}
         stages: list[dict[str, Any]] = [{} for _ in range(min(counts))]
         for key in ("layers", "channels"):
             if isinstance(base.get(key), int):
@@ -50,7 +51,7 @@ class PDarts(Darts):
                     stage[key] = base[key] + added
             elif any(options[f"add_{key}"]):
                 log.warning("The space's factory has no option %r, so the stages prune but do not grow.", key)
-        if not all(map(space.keeps_labels, stages)):
+        if not all(hooks.keeps_labels(space, stage) for stage in stages):
             log.warning("The space has other labels when it is deeper, so the stages prune but do not grow.")
             return [{} for _ in stages]
         return stages
@@ -88,7 +89,7 @@ class PDarts(Darts):
 
     def _skip_series(self) -> list[dict[str, Any]]:
         return [
-            {"max_skips": cap, "architecture": dict(self.space.settle(p.values))} for cap, p in self._series().items()
+            {"max_skips": cap, "architecture": dict(self.space.resolve(p.values))} for cap, p in self._series().items()
         ]
 
     def findings(self, winner: Architecture) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from netcarve.methods.darts.gates import Gates
 from netcarve.methods.darts.method import Darts
 from netcarve.methods.darts.relaxation import Logits
+from netcarve.models import hooks
 from netcarve.models.space import Space, Values
 
 
@@ -69,10 +70,12 @@ class Proxyless(Darts):
     @classmethod
     def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
         gates = BinaryGates(model)
-        if space.limits and not space.sizes_picks:
-            base = space.heaviest_pick()  # a price is what a candidate adds there, whatever the others are
+        if space.limits and not space.info.sizes_picks:
+            base = hooks.heaviest_choices(space)  # a price is what a candidate adds there, whatever the others are
             shares = [
-                0.0 if decision.inputs else space.use(space.settle(base | {label: decision.values[place]}))
+                0.0
+                if decision.inputs
+                else space.meter.fraction_used(space.resolve(base | {label: decision.values[place]}))
                 for label, row in zip(gates.labels, gates.rows)
                 for decision in [gates.decisions[label]]
                 for place in range(len(row))

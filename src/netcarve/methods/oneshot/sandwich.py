@@ -13,6 +13,7 @@ from torch import Tensor
 from netcarve.data.batches import Batch
 from netcarve.methods.oneshot.several_paths import SeveralPaths
 from netcarve.methods.training import loss_for
+from netcarve.models import hooks
 from netcarve.models.space import Values
 from netcarve.outputs import class_scores
 from netcarve.space import Architecture, LayerChoice, Zero
@@ -43,7 +44,7 @@ class Sandwich(SeveralPaths):
             (label, v) for label, c in layers for v, layer in zip(c.values, c.candidates) if isinstance(layer, Zero)
         }
         for best in (max, min):
-            path = self.space.heaviest_pick()
+            path = hooks.heaviest_choices(self.space)
             for label, values in [*self.choices.items()] * 2:
                 path = best(
                     [path, *(path | {label: value} for value in values[:16] if (label, value) not in absent)],

@@ -17,6 +17,7 @@ from netcarve.methods.oneshot.early_stop import Race, by_accuracy
 from netcarve.methods.scoring import CALIBRATION, SCORED, Score
 from netcarve.methods.searchers import Generations, Searcher, ranked
 from netcarve.methods.training import Training, loss_for
+from netcarve.models import hooks
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, activate, choices
 from netcarve.space.paths import labelled, select
@@ -65,14 +66,14 @@ class SinglePath(Method):
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
         super().__init__(space, context, options)
-        self.model = space.path_supernet()
+        self.model = hooks.path_supernet(space)
         self.choices, self._found = choices(self.model), labelled(self.model)
         self.state: dict[str, Any] = {}
         self._part = context.part(0, _TRAINING_SHARE if context.clock.timed else 1, 0)
         if options["recipe"] == "paper":
             self._training: Training = _PaperTraining(self.model, self._part, **self._trainer_options())
         else:
-            gentler = space.start_alike(self.model)
+            gentler = hooks.start_alike(space, self.model)
             self._training = Training(self.model, self._part, **self._trainer_options())
             self._training.optimizer.param_groups[0]["lr_scale"] *= gentler  # Muon's first group is the filters
         self._laps: dict[Architecture, list[Score]] = {}
@@ -89,12 +90,12 @@ class SinglePath(Method):
     def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
         if options["recipe"] not in ("netcarve", "paper"):
             raise InputError(f"The recipe is {options['recipe']!r}, but must be netcarve or paper.")
-        model = space.path_supernet()
+        model = hooks.path_supernet(space)
         if all(len(values) == 1 for values in choices(model).values()):
             raise InputError(
                 "The space has no choice to make. Put a LayerChoice in it, or train it with --arch default."
             )
-        activate(model, space.heaviest_pick())
+        activate(model, hooks.heaviest_choices(space))
         yield model
 
     @property
@@ -184,7 +185,7 @@ class SinglePath(Method):
         """A race drops all but the best, whatever they cost. The front needs some of those that led for their cost."""
         space = self.space
         leaders = fronts.unbeaten(
-            self._laps, lambda p: space.expense(space.settle(p)), lambda p: -self._laps[p][0].loss
+            self._laps, lambda p: space.meter.limited_cost(space.resolve(p)), lambda p: -self._laps[p][0].loss
         )
         dropped = [path for path in leaders if not race.finished(path)]
         pending = dropped[:: math.ceil(len(dropped) / _CHEAP) or 1]
@@ -201,7 +202,7 @@ class SinglePath(Method):
 
     def _entry(self, path: Architecture) -> dict[str, Any]:
         found, number = self._laps[path][-1], list(self._laps).index(path)
-        return fronts.entry(number, self.space, self.space.settle(path), found.accuracy, self._merit(found))
+        return fronts.entry(number, self.space, self.space.resolve(path), found.accuracy, self._merit(found))
 
     def findings(self, winner: Architecture) -> dict[str, Any]:
         entries = map(self._entry, self._ranking)

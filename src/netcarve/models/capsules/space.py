@@ -8,7 +8,7 @@ from torch import nn
 
 from netcarve.errors import InputError
 from netcarve.models.capsules.network import CapsNet, Geometry
-from netcarve.models.space import Space, Values
+from netcarve.models.space import Space, SpaceInfo, Values
 from netcarve.space import Architecture, Cost, ValueChoice
 from netcarve.space.paths import check
 
@@ -22,84 +22,100 @@ PUBLISHED = {
 }
 _KEYWORDS = {label: label.removeprefix("routing.").replace(".", "_") for label in PUBLISHED}
 _LARGEST = dict(zip(PUBLISHED, (1024, 9, 128, 64, 64, 10)))
-_SHRINKINGS = (1, 1.5, 2, 3, 4, 6, 8, 16, 32)
+_DIVISORS = (1, 1.5, 2, 3, 4, 6, 8, 16, 32)  # of the widths, to try in turn
+
+
+def _validate(architecture: Values) -> Architecture:
+    check({label: range(1, most + 1) for label, most in _LARGEST.items()}, architecture)
+    return Architecture({label: int(architecture[label]) for label in PUBLISHED})
+
+
+def _describe(architecture: Values) -> list[tuple[str, str]]:
+    width, kernel, kinds, size, outputs, rounds = (architecture[label] for label in PUBLISHED)
+    return [
+        ("stem", f"{kernel}x{kernel}, {width} channels"),
+        ("primary", f"{kinds} kinds of capsule, of {size} values"),
+        ("classes", f"capsules of {outputs} values, by {rounds} {'rounds' if rounds > 1 else 'round'} of routing"),
+        ("decoder", "trains with it, and is neither shipped nor counted"),
+    ]
+
+
+def _middle(options: Values) -> Architecture:
+    return Architecture({label: values[len(values) // 2] for label, values in options.items()})
 
 
 class CapsuleSpace(Space):
-    name, standardised, scores = "capsnet", False, "lengths"
-    published_for: Values = {"input_shape": [1, 28, 28], "classes": 10}
+    info = SpaceInfo(
+        "capsnet",
+        published_for={"input_shape": [1, 28, 28], "classes": 10},
+        standardised=False,
+        scores="lengths",
+        validate=_validate,
+        describe=_describe,
+        recognises=lambda architecture: "primary.kinds" in architecture or "routing.rounds" in architecture,
+        named={"CapsNet": PUBLISHED},
+    )
 
     @functools.cached_property
     def _geometry(self) -> Geometry:
-        return Geometry.of(self.task.input_shape)
-
-    def _values(self, shrinking: float) -> dict[str, list[int]]:
-        def shrunk(*counts: int) -> list[int]:
-            return sorted({math.ceil(count / shrinking) for count in counts})
-
-        kernels = list(range(self._geometry.kernel, 0, -2))[2::-1]
-        return dict(
-            zip(PUBLISHED, (shrunk(128, 192, 256), kernels, shrunk(16, 24, 32), [4, 6, 8], [8, 12, 16], [1, 2, 3]))
-        )
-
-    @staticmethod
-    def _middle(values: Values) -> Architecture:
-        return Architecture({label: options[len(options) // 2] for label, options in values.items()})
+        return Geometry.of(self.shapes.input_shape)
 
     @functools.cached_property
-    def _fitted(self) -> dict[str, list[int]]:
-        """The largest space whose middle network is within the limits."""
-        spaces = [*map(self._values, _SHRINKINGS)]
-        return next((values for values in spaces if self.feasible(self._middle(values))), spaces[-1])
+    def _values(self) -> dict[str, list[int]]:
+        """Each label's values, in the largest space whose middle network is within the limits."""
+        for divisor in _DIVISORS:
+            values = {
+                "stem.width": sorted({math.ceil(width / divisor) for width in (128, 192, 256)}),
+                "stem.kernel": sorted(range(self._geometry.kernel, 0, -2)[:3]),
+                "primary.kinds": sorted({math.ceil(kinds / divisor) for kinds in (16, 24, 32)}),
+                "primary.size": [4, 6, 8],
+                "class.size": [8, 12, 16],
+                "routing.rounds": [1, 2, 3],
+            }
+            if self.meter.fits(_middle(values)):
+                break
+        return values
 
     def _build(self, sizes: Values) -> CapsNet:
-        return CapsNet(self.task.input_shape, self.task.classes, **{_KEYWORDS[label]: sizes[label] for label in sizes})
+        return CapsNet(*self.shapes, **{_KEYWORDS[label]: size for label, size in sizes.items()})
 
-    def supernet(self, **changes: Any) -> nn.Module:
-        return self._build({label: ValueChoice(values, label) for label, values in self._fitted.items()})
+    def supernet(self, **options: Any) -> nn.Module:
+        return self._build({label: ValueChoice(values, label) for label, values in self._values.items()})
 
     def network(self, architecture: Values) -> nn.Module:
         return self._build(architecture)
 
     def cost(self, architecture: Values) -> Cost:
-        """Without the decoder, which is not shipped."""
+        """Count all but the decoder, which is not shipped."""
         width, kernel, kinds, size, outputs, rounds = (architecture[label] for label in PUBLISHED)
-        (channels, *sides), geometry = self.task.input_shape, self._geometry
-        maps, places = (math.prod(extent(side, kernel) for side in sides) for extent in (geometry.stem, geometry.grid))
-        stem, primary = width * channels * kernel**2, kinds * size * width * geometry.kernel**2
-        routed = places * kinds * size * outputs * self.task.classes
-        return Cost(
-            stem + width + primary + kinds * size + routed, stem * maps + primary * places + routed * (2 * rounds - 1)
-        )
+        channels, *sides = self.shapes.input_shape
+        stem_pixels = math.prod(self._geometry.stem(side, kernel) for side in sides)
+        grid_pixels = math.prod(self._geometry.grid(side, kernel) for side in sides)
+        stem_weights = width * channels * kernel**2
+        primary_weights = kinds * size * width * self._geometry.kernel**2
+        routed_weights = grid_pixels * kinds * size * outputs * self.shapes.classes
+        biases = width + kinds * size
+        macs = stem_weights * stem_pixels + primary_weights * grid_pixels + routed_weights * (2 * rounds - 1)
+        return Cost(stem_weights + primary_weights + routed_weights + biases, macs)
 
-    def typical(self) -> Architecture:
-        least = Architecture({label: values[0] for label, values in self._fitted.items()})
+    def canonical(self, choices: Values) -> Architecture:
+        return Architecture(choices)
+
+    def baseline(self) -> Architecture:
+        least = Architecture({label: values[0] for label, values in self._values.items()})
         least |= {"stem.kernel": self._geometry.kernel}  # which leaves the fewest capsules
-        if found := next(filter(self.feasible, (self._middle(self._fitted), least)), None):
-            return found
+        for architecture in (_middle(self._values), least):
+            if self.meter.fits(architecture):
+                return architecture
         raise InputError(
-            f"No capsule network fits within {self.limits}. On this data the least has {self.needs(least)}. "
+            f"No capsule network fits within {self.limits}. On this data the least has {self.meter.needs(least)}. "
             "Raise the limit, or lower --image-size."
         )
 
-    def heaviest_pick(self) -> Architecture:
-        return Architecture({label: v[0 if label == "stem.kernel" else -1] for label, v in self._fitted.items()})
-
     def adopt(self, architecture: Values) -> Architecture:
         kernel = min(architecture["stem.kernel"], self._geometry.kernel)
-        return super().adopt({**architecture, "stem.kernel": kernel})
+        return self.meter.require_fit({**architecture, "stem.kernel": kernel})
 
-    @staticmethod
-    def checked(architecture: Values) -> Architecture:
-        check({label: range(1, most + 1) for label, most in _LARGEST.items()}, architecture)
-        return Architecture({label: int(architecture[label]) for label in PUBLISHED})
-
-    @staticmethod
-    def describe(architecture: Values) -> list[tuple[str, str]]:
-        width, kernel, kinds, size, outputs, rounds = (architecture[label] for label in PUBLISHED)
-        return [
-            ("stem", f"{kernel}x{kernel}, {width} channels"),
-            ("primary", f"{kinds} kinds of capsule, of {size} values"),
-            ("classes", f"capsules of {outputs} values, by {rounds} round{'s' * (rounds > 1)} of routing"),
-            ("decoder", "trains with it, and is neither shipped nor counted"),
-        ]
+    def heaviest_choices(self) -> Architecture:
+        largest = Architecture({label: values[-1] for label, values in self._values.items()})
+        return largest | {"stem.kernel": self._values["stem.kernel"][0]}  # which leaves the most capsules

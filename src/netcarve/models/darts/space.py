@@ -11,10 +11,10 @@ from netcarve.errors import InputError
 from netcarve.models.darts import networks, nni_files, operations
 from netcarve.models.darts.genotype import CELLS, Genotype
 from netcarve.models.darts.operations import NONE, SKIP, STANDARD, kind_and_kernel
+from netcarve.models.darts.published import PUBLISHED
 from netcarve.models.elastic import shrunk
-from netcarve.models.space import Space, Values
-from netcarve.space import Architecture, Cost, choices
-from netcarve.space.paths import narrow
+from netcarve.models.space import Space, SpaceInfo, Values, total_cost
+from netcarve.space import Architecture, Cost, paths
 
 _PUBLISHED_SIZE = {"cifar": (36, 20), "strided": (36, 20), "imagenet": (48, 14)}  # channels and layers
 _CHANNELS = (*range(2, 12), *range(12, 257, 4))
@@ -58,135 +58,157 @@ def network_cost(genotype: Genotype, input_shape: Sequence[int], classes: int, s
             parts.append(_edge_cost(name, place.channels, stride, before if stride > 1 else sides, sides))
     features = len(genotype.cell(place.reduces)[1]) * place.channels
     parts.append(Cost((features + 1) * classes, features * classes))
-    return Cost(*map(sum, zip(*parts)))
+    return total_cost(parts)
+
+
+def _recognises(architecture: Values) -> bool:
+    return any(label in Genotype._fields or nni_files.LABEL.fullmatch(label) for label in architecture)
+
+
+def _validate(architecture: Values) -> Architecture:
+    if any(map(nni_files.LABEL.fullmatch, architecture)):
+        return Architecture(nni_files.genotype_from_nni(architecture)._asdict())
+    allowed = (*Genotype._fields, *_SIZE)
+    if unknown := [label for label in architecture if label not in allowed]:
+        raise InputError(f"An architecture of cells has no {unknown[0]!r}. Its labels are {', '.join(allowed)}.")
+    size = {"stem": "cifar", "channels": 16, "layers": 8, **architecture}
+    networks.check_size(size["channels"], size["layers"], size["stem"])
+    return Architecture(architecture) | Genotype.of(architecture)._asdict()
+
+
+def _describe(architecture: Values) -> list[tuple[str, str]]:
+    genotype = Genotype.of(architecture)
+    rows = []
+    for cell in CELLS:
+        gene, concat = genotype.cell(cell == "reduce")
+        edges = [f"{name}(s{source})" for name, source in gene]
+        for node, (first, second) in enumerate(zip(edges[::2], edges[1::2]), 2):
+            rows.append((cell if node == 2 else "", f"s{node} = {first} + {second}"))
+        rows.append(("", f"output = {', '.join(f's{node}' for node in concat)}, joined"))
+    if set(_SIZE) <= set(architecture):
+        rows.append(("network", "{layers} cells, {channels} channels at first, {stem} stem".format(**architecture)))
+    return rows
 
 
 class DartsSpace(Space):
-    """`channels` and `layers` are the supernet's or, where a genotype is given, its network's."""
+    """The options `channels` and `layers` are the supernet's or, where a genotype is given, its network's."""
 
-    name, method, regular_steps, sizes_picks = "darts", "pdarts", True, True
-    progressive_start: Values = {"layers": 5}
-    for_search = ("operations", "nodes", "partial")
-    published_for: Values = {"input_shape": [3, 32, 32], "classes": 10}
-    defaults: Values = {"channels": 16, "layers": 8, "operations": STANDARD, "nodes": 4, "partial": 1}
+    info = SpaceInfo(
+        "darts",
+        defaults={"channels": 16, "layers": 8, "operations": STANDARD, "nodes": 4, "partial": 1},
+        for_search=("operations", "nodes", "partial"),
+        sizes_picks=True,
+        published_for={"input_shape": [3, 32, 32], "classes": 10},
+        method="pdarts",
+        progressive_start={"layers": 5},
+        regular_steps=True,
+        validate=_validate,
+        spelling=lambda architecture: {"genotype": str(Genotype.of(architecture))},
+        describe=_describe,
+        recognises=_recognises,
+        named={name: genotype._asdict() for name, genotype in PUBLISHED.items()},
+    )
 
-    def supernet(self, **changes: Any) -> nn.Module:
-        return networks.darts_supernet(self.task.input_shape, self.task.classes, **self.options | changes)
-
-    def path_supernet(self) -> nn.Module:
-        """A node drops its edges itself, and no genotype has `none`."""
-        model = self.supernet()
-        narrow(model, {label: [value for value in values if value != NONE] for label, values in choices(model).items()})
-        return model
+    def supernet(self, **options: Any) -> nn.Module:
+        return networks.darts_supernet(*self.shapes, **self.options | options)
 
     def network(self, architecture: Values, auxiliary: bool = False) -> networks.CellNetwork:
-        size, task = {key: architecture[key] for key in _SIZE}, self.task
-        return networks.darts_network(
-            Genotype.of(architecture), task.input_shape, task.classes, auxiliary=auxiliary, **size
-        )
+        size = {key: architecture[key] for key in _SIZE}
+        return networks.darts_network(Genotype.of(architecture), *self.shapes, auxiliary=auxiliary, **size)
 
     def cost(self, architecture: Values) -> Cost:
-        stem, channels, layers = (architecture[key] for key in _SIZE)
-        return network_cost(
-            Genotype.of(architecture), self.task.input_shape, self.task.classes, (stem, channels, layers)
-        )
+        size = (architecture["stem"], architecture["channels"], architecture["layers"])
+        return network_cost(Genotype.of(architecture), *self.shapes, size)
 
-    def _of_size(self, genotype: Genotype, channels: int, layers: int) -> Architecture:
-        stem = networks.stem_for(self.task.input_shape)
+    def canonical(self, choices: Values) -> Architecture:
+        """Give the first operation to each edge that its node does not choose."""
+        first = next(name for name in self._option("operations") if name != NONE)
+        values = dict(choices)
+        for label in choices:
+            node, _, source = label.rpartition(".")
+            is_edge = label.count(".") == 2
+            if is_edge and int(source) not in choices[node]:
+                values[label] = first
+        return Architecture(values)
+
+    def resolve(self, choices: Values) -> Architecture:
+        genotype = networks.genotype_of(choices)
+        if not self.limits:
+            return self._at_published_size(genotype)
+        heaviest = self.heaviest_architecture()
+        return self._widest(genotype, heaviest["layers"], heaviest["channels"]) or self._fit(genotype)
+
+    def baseline(self) -> Architecture:
+        return self._fit(self._costliest_genotype())
+
+    def adopt(self, architecture: Values) -> Architecture:
+        """Use the size in the options, else its own, else the published one. Only the last two shrink to a limit."""
+        genotype = Genotype.of(architecture)
+        requested = {key: self.options[key] for key in _SIZE if key in self.options}
+        sized = _validate({**self._at_published_size(genotype), **architecture, **requested})
+        if not requested and self._is_over(sized):
+            sized = self._fit(genotype)
+        return self.meter.require_fit(sized)
+
+    def path_supernet(self) -> nn.Module:
+        """Leave `none` out: a node drops its edges itself, and no genotype has it."""
+        model = self.supernet()
+        kept = {label: [value for value in values if value != NONE] for label, values in paths.choices(model).items()}
+        paths.narrow(model, kept)
+        return model
+
+    def heaviest_choices(self) -> Architecture:
+        name, _ = self._costliest_genotype().normal[0]
+        options = paths.choices(self.supernet(layers=networks.FEWEST_LAYERS))
+        return Architecture({label: name if name in values else values[0] for label, values in options.items()})
+
+    def heaviest_architecture(self) -> Architecture:
+        baseline = self.baseline()
+        return baseline | {"channels": int(_WIDENING * baseline["channels"])}
+
+    def lighter_options(self) -> dict[str, Any]:
+        return {} if "channels" in self.options else {"channels": 8}
+
+    def _option(self, name: str) -> Any:
+        return self.options.get(name, self.info.defaults[name])
+
+    def _at_size(self, genotype: Genotype, channels: int, layers: int) -> Architecture:
+        stem = networks.stem_for(self.shapes.input_shape)
         return Architecture(genotype._asdict(), stem=stem, channels=channels, layers=layers)
 
+    def _at_published_size(self, genotype: Genotype) -> Architecture:
+        return self._at_size(genotype, *_PUBLISHED_SIZE[networks.stem_for(self.shapes.input_shape)])
+
     def _is_over(self, architecture: Architecture) -> bool:
-        """A network whose arithmetic alone is far too slow is not built to have its blocks listed."""
-        if self.limits.use(cost := self.cost(architecture), cost.macs / _MOST_MACS_A_MS) > 1:
-            return True
-        return self.use(architecture) > 1
+        # A network whose arithmetic alone is far too slow is not built to have its blocks listed.
+        cost = self.cost(architecture)
+        at_best = {**cost._asdict(), "latency_ms": cost.macs / _MOST_MACS_A_MS}
+        return self.limits.fraction_used(at_best) > 1 or self.meter.fraction_used(architecture) > 1
 
-    def _widest(self, genotype: Genotype, layers: int, most: float = math.inf) -> Architecture | None:
+    def _widest(self, genotype: Genotype, layers: int, most_channels: float = math.inf) -> Architecture | None:
         def is_over(channels: int) -> bool:
-            return channels > most or self._is_over(self._of_size(genotype, channels, layers))
+            return channels > most_channels or self._is_over(self._at_size(genotype, channels, layers))
 
-        fitting = bisect.bisect_left(_CHANNELS, True, key=is_over)
-        return self._of_size(genotype, _CHANNELS[fitting - 1], layers) if fitting else None
+        first_over = bisect.bisect_left(_CHANNELS, True, key=is_over)
+        return self._at_size(genotype, _CHANNELS[first_over - 1], layers) if first_over else None
 
-    def _fitted(self, genotype: Genotype) -> Architecture:
-        """The deepest network within the limits that is not too narrow for its depth."""
+    def _fit(self, genotype: Genotype) -> Architecture:
+        """Return the deepest network within the limits that is not too narrow for its depth."""
         for layers in _DEPTHS:
-            found = self._widest(genotype, layers)
-            if found and (found["channels"] >= min(_CHANNELS_PER_LAYER * layers, 36) - 1 or layers == _DEPTHS[-1]):
-                return found
-        least = self.needs(self._of_size(genotype, _CHANNELS[0], _DEPTHS[-1]))
+            least_channels = 0 if layers == _DEPTHS[-1] else min(_CHANNELS_PER_LAYER * layers, 36) - 1
+            widest = self._widest(genotype, layers)
+            if widest and widest["channels"] >= least_channels:
+                return widest
+        least = self.meter.needs(self._at_size(genotype, _CHANNELS[0], _DEPTHS[-1]))
         raise InputError(
             f"No network of cells is sure to fit within {self.limits}. On this data the least has "
             f"{least}. Raise the limit, or lower --image-size."
         )
 
-    def _dearest(self) -> Genotype:
-        options = {**self.defaults, **self.options}
-        names = [name for name in operations.checked(options["operations"]) if name != NONE]
+    def _costliest_genotype(self) -> Genotype:
+        names = [name for name in operations.checked(self._option("operations")) if name != NONE]
         name = max(names, key=lambda name: _edge_cost(name, 16, 2, (2, 2), (1, 1)))
-        gene, concat = ((name, 0), (name, 1)) * options["nodes"], tuple(range(2, options["nodes"] + 2))
+        nodes = self._option("nodes")
+        gene = ((name, 0), (name, 1)) * nodes
+        concat = tuple(range(2, nodes + 2))
         return Genotype(gene, concat, gene, concat)
-
-    def typical(self) -> Architecture:
-        return self._fitted(self._dearest())
-
-    def heaviest(self) -> Architecture:
-        return (typical := self.typical()) | {"channels": int(_WIDENING * typical["channels"])}
-
-    def heaviest_pick(self) -> Architecture:
-        name = self._dearest().normal[0][0]
-        options = choices(self.supernet(layers=networks.FEWEST_LAYERS))
-        return Architecture({label: name if name in values else values[0] for label, values in options.items()})
-
-    def canonical(self, pick: Values) -> Architecture:
-        """An edge that its node does not choose has the first operation."""
-        first = next(name for name in {**self.defaults, **self.options}["operations"] if name != NONE)
-        idle = [k for k in pick if k.count(".") == 2 and int(k.rpartition(".")[2]) not in pick[k.rpartition(".")[0]]]
-        return Architecture(pick) | dict.fromkeys(idle, first)
-
-    def lighter(self) -> dict[str, Any]:
-        return {} if "channels" in self.options else {"channels": 8}
-
-    def settle(self, pick: Values) -> Architecture:
-        genotype = networks.genotype_of(pick)
-        if not self.limits:
-            return self._of_size(genotype, *_PUBLISHED_SIZE[networks.stem_for(self.task.input_shape)])
-        heaviest = self.heaviest()
-        return self._widest(genotype, heaviest["layers"], heaviest["channels"]) or self._fitted(genotype)
-
-    def adopt(self, architecture: Values) -> Architecture:
-        """Of the size asked for, else its own, else the published one. Only the last two shrink to a limit."""
-        genotype, asked = Genotype.of(architecture), {key: self.options[key] for key in _SIZE if key in self.options}
-        published = self._of_size(genotype, *_PUBLISHED_SIZE[networks.stem_for(self.task.input_shape)])
-        sized = self.checked({**published, **architecture, **asked})
-        return super().adopt(sized if asked or not self._is_over(sized) else self._fitted(genotype))
-
-    @staticmethod
-    def checked(architecture: Values) -> Architecture:
-        if any(map(nni_files.LABEL.fullmatch, architecture)):
-            return Architecture(nni_files.genotype_from_nni(architecture)._asdict())
-        allowed = (*Genotype._fields, *_SIZE)
-        if unknown := [label for label in architecture if label not in allowed]:
-            raise InputError(f"An architecture of cells has no {unknown[0]!r}. Its labels are {', '.join(allowed)}.")
-        given = {"stem": "cifar", "channels": 16, "layers": 8, **architecture}
-        networks.check_size(given["channels"], given["layers"], given["stem"])
-        return Architecture(architecture) | Genotype.of(architecture)._asdict()
-
-    @staticmethod
-    def spelling(architecture: Values) -> dict[str, str]:
-        return {"genotype": str(Genotype.of(architecture))}
-
-    @staticmethod
-    def describe(architecture: Values) -> list[tuple[str, str]]:
-        genotype = Genotype.of(architecture)
-        lines: list[tuple[str, str]] = []
-        for cell in CELLS:
-            gene, concat = genotype.cell(cell == "reduce")
-            edges = [f"{name}(s{source})" for name, source in gene]
-            rows = [
-                f"s{node} = {first} + {second}" for node, (first, second) in enumerate(zip(edges[::2], edges[1::2]), 2)
-            ]
-            rows.append(f"output = {', '.join(f's{node}' for node in concat)}, joined")
-            lines += zip([cell, *[""] * len(rows)], rows)
-        size = "{layers} cells, {channels} channels at first, {stem} stem"
-        return [*lines, ("network", size.format(**architecture))] if set(_SIZE) <= set(architecture) else lines

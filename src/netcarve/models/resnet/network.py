@@ -26,6 +26,10 @@ STAGES = ("stage1", "stage2", "stage3", "stage4")
 EXPANSION = {"basic": 1, "bottleneck": 4}
 
 
+def size_labels(stages: Sequence[str]) -> list[str]:
+    return [f"{name}.{key}" for name in stages for key in ("depth", "width")]
+
+
 def outputs(block: str, stage: int) -> int:
     """The channels after a stage, counted from 1. Stage 0 is the stem."""
     return STEM * 2 ** (stage - 1) * EXPANSION[block] if stage else STEM
@@ -134,7 +138,7 @@ def blocks(architecture: Mapping[str, Any], input_shape: Sequence[int], classes:
     return with_folding([*found, *head, Operation("output", classes, 1, 1)])
 
 
-def total_cost(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> Cost:
+def cost(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> Cost:
     """Each channel has a batch norm's two parameters, and each class a bias."""
     layers = [b for b in blocks(architecture, input_shape, classes) if b.inputs or b.kind == "product"]
     return Cost(

@@ -1,0 +1,7 @@
+"""What a network may cost, and whether it fits."""
+
+from netcarve.limits.base import Limits
+from netcarve.limits.meter import Meter
+from netcarve.limits.predictor import Predictor
+
+__all__ = ["Limits", "Meter", "Predictor"]

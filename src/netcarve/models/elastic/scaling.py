@@ -1,0 +1,143 @@
+"""Scales the default space to an input size and a limit."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from netcarve.errors import InputError
+from netcarve.limits import Limits
+from netcarve.models.elastic.arithmetic import blocks, cost
+from netcarve.models.elastic.labels import BLOCKS, HEADS, POOLS, REDUCTIONS, stages, strides
+from netcarve.models.space import Shapes, Values
+from netcarve.space import Architecture
+from netcarve.units import format_count
+
+WIDTHS = (4, 6, 8, 12, *range(16, 64, 8), *range(64, 192, 16), *range(192, 513, 32))
+DEPTHS = (0, 1, 2, 3)
+# The picture's side after the stem, and the least first width that makes keeping it so large worthwhile.
+_WIDTH_FOR_SIDE = ((56, 48), (20, 24), (8, 8))
+
+
+def _latency(shapes: Shapes, limits: Limits, architecture: Values) -> float:
+    return limits.predictor(blocks(architecture, *shapes)) if limits.predictor else 0.0
+
+
+def fraction_used(shapes: Shapes, limits: Limits, architecture: Values) -> float:
+    """Return the share of the tightest limit by formula alone, which no measurement in a `Meter` changes."""
+    usage = {**cost(architecture, *shapes)._asdict(), "latency_ms": _latency(shapes, limits, architecture)}
+    return limits.fraction_used(usage)
+
+
+def _reductions(shapes: Shapes) -> list[int]:
+    return [reduction for reduction in REDUCTIONS if reduction == 1 or shapes.side / reduction >= 6]
+
+
+def _nearest_width(width: float) -> int:
+    return min(WIDTHS, key=lambda allowed: abs(math.log(allowed / width)))
+
+
+def _regular(shapes: Shapes, reduction: int, width: float, growth: float, depth: int) -> Architecture:
+    """Return plain stages down to a side of about four, each `growth` times as wide as the one before."""
+    count = max(2, 1 + math.floor(math.log2(max(shapes.side / reduction, 3) / 3)))
+    values: dict[str, Any] = {"stem.reduction": reduction, "stem.stride": strides(reduction)[0]}
+    values["stem.width"] = _nearest_width(width)
+    for index in range(count):
+        stage = {"block": "plain", "width": _nearest_width(width * growth**index), "depth": depth, "kernel": 3}
+        if depth > 1 and index == count - 1:
+            stage["depth"] = depth - 1
+        if index > 0:
+            stage["pool"] = "before"
+        values |= {f"stage{index + 1}.{key}": value for key, value in stage.items()}
+    return Architecture(values, head="direct")
+
+
+def smallest(shapes: Shapes) -> list[Architecture]:
+    """Return the least network of each stem. Which is least of all depends on what is counted."""
+    return [_regular(shapes, r, WIDTHS[0], growth=1, depth=0) | {"stem.stride": r} for r in _reductions(shapes)]
+
+
+def _least(shapes: Shapes, limits: Limits) -> Architecture:
+    return min(smallest(shapes), key=lambda net: fraction_used(shapes, limits, net))
+
+
+def require_reachable(shapes: Shapes, limits: Limits) -> None:
+    """Refuse limits that no network meets, and say which can be met."""
+    least = _least(shapes, limits)
+    if fraction_used(shapes, limits, least) <= 1:
+        return
+    low = cost(least, *shapes)
+    if limits.fraction_used(low._asdict()) <= 1:  # so only the latency is out of reach
+        raise InputError(
+            f"No network fits within {limits}. On this data the least has "
+            f"{limits.describe_need(low, _latency(shapes, limits, least))}. Raise the limit, or lower --image-size."
+        )
+    high = cost(_regular(shapes, 1, WIDTHS[-1], growth=1, depth=DEPTHS[-1]), *shapes)
+    ranges = [
+        f"{format_count(getattr(low, key), up=True)} to {format_count(getattr(high, key))} {name} (--max-{key})"
+        for key, name in (("macs", "MACs"), ("params", "parameters"))
+        if getattr(limits, key)
+    ]
+    raise InputError(
+        f"No network fits within {limits}. For {'x'.join(map(str, shapes.input_shape))} inputs and {shapes.classes} "
+        f"classes the reachable range is {' and '.join(ranges)}. Raise the limit, or lower --image-size."
+    )
+
+
+def reference(shapes: Shapes, limits: Limits) -> Architecture:
+    """Return the centre of the space: a sound network that fills the limits, or else the least there is."""
+    reductions = _reductions(shapes)
+    for reduction in reductions:
+        if reduction == reductions[-1]:
+            least_width, depths = 0, [2, 1, 0]
+        else:
+            least_width = next((width for side, width in _WIDTH_FOR_SIDE if shapes.side / reduction > side), 8)
+            depths = [2, 1] if least_width <= 8 else [2]
+        for depth in depths:
+            net = _fill(shapes, limits, reduction, depth)
+            if net and net["stem.width"] >= max(least_width, 8 if depth else 0):
+                return _top_up(shapes, limits, net)
+    return _least(shapes, limits)
+
+
+def _widest(shapes: Shapes, limits: Limits, reduction: int, growth: float, depth: int) -> Architecture | None:
+    best = None
+    for eighths in range(8 * 8):  # of a doubling
+        candidate = _regular(shapes, reduction, WIDTHS[0] * 2 ** (eighths / 8 - 0.5), growth, depth)
+        fraction = fraction_used(shapes, limits, candidate)
+        if fraction > 2:  # a wider network can be the quicker one, but not by much
+            break
+        if fraction <= 1:
+            best = candidate
+    return best
+
+
+def _fill(shapes: Shapes, limits: Limits, reduction: int, depth: int) -> Architecture | None:
+    """Return the widest network of the steepest growth that keeps half of the MACs that any growth reaches."""
+    # Widths that double cost parameters late in the network, so a limit on those flattens them.
+    nets = [_widest(shapes, limits, reduction, growth, depth) for growth in (2, 1.5, 1.2, 1)]
+    macs = {net: cost(net, *shapes).macs for net in nets if net}
+    return next((net for net in macs if macs[net] >= 0.5 * max(macs.values())), None)
+
+
+def _top_up(shapes: Shapes, limits: Limits, net: Architecture) -> Architecture:
+    """Use what the steps between widths leave: widen each stage by one more, from the last, where that fits."""
+    for name in reversed(["stem", *stages(net)]):
+        label = f"{name}.width"
+        wider = net | {label: next((width for width in WIDTHS if width > net[label]), net[label])}
+        if fraction_used(shapes, limits, wider) <= 1:
+            net = wider
+    return net
+
+
+def options_around(centre: Values) -> dict[str, Sequence[Any]]:
+    """Return each label's values: every block, depth and stem, at widths from half to 1.5 times the centre's."""
+    reduction = centre["stem.reduction"]
+    fixed: dict[str, Sequence[Any]] = {"reduction": (reduction,), "stride": strides(reduction), "head": HEADS}
+    fixed |= {"block": BLOCKS, "depth": DEPTHS, "kernel": (3, 5), "pool": POOLS}
+    options: dict[str, Sequence[Any]] = {}
+    for label, value in centre.items():
+        if label.endswith(".width"):
+            options[label] = tuple(width for width in WIDTHS if value / 2 <= width <= 1.5 * value)
+        else:
+            options[label] = fixed[label.rpartition(".")[2]]
+    return options
