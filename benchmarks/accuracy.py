@@ -24,7 +24,7 @@ import random, sys
 from netcarve.models.space import Shapes
 from netcarve.limits import Limits
 from netcarve.models import elastic
-from netcarve.job.commands.inspect import inspect
+from netcarve import inspect
 from netcarve.models.elastic import scaling
 from netcarve.space import Architecture
 data, macs, dice = inspect(sys.argv[1]), int(sys.argv[2]), random.Random(int(sys.argv[3]))

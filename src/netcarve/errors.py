@@ -9,6 +9,12 @@ class InputError(NetcarveError, ValueError):
     """A setting, a file or a folder that cannot be used as it is."""
 
 
+class UnreadablePictures(InputError):
+    """`predict` could not read some of its pictures. `rows` holds its answers for the others."""
+
+    rows: list[dict]
+
+
 class OutOfMemory(NetcarveError, RuntimeError):
     """Even the smallest piece of work does not fit. The model is as it was before the failed step."""
 

@@ -6,13 +6,15 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from support import command, python, shapes, write_folders, write_npz
 
 import netcarve
-from netcarve.cli import main
+from netcarve.api.jobs import clock_start
+from netcarve.cli import main, running
 
 NAMES = ("=SUM(1,2)", "[bold red]\x1b[2J\"'", "猫\nimport os")
 
@@ -87,6 +89,12 @@ def test_audit_prints_a_few_steps_of_each_phase(cli, shapes_npz):
     assert code == 0 and out.count("Audit of 3 training steps") == out.count("Waits: 0") == 2 and "muon.py:" in out
 
 
+def test_time_counts_from_the_programs_start_on_the_command_line_alone(cli, shapes_npz, monkeypatch):
+    monkeypatch.setattr(running, "STARTED", time.monotonic() - 1000)
+    code, _, errors = cli("search", shapes_npz, "--time", "5m", "--device", "cpu")
+    assert code == 2 and "too short" in errors and clock_start.get() is None
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -97,11 +105,13 @@ def test_audit_prints_a_few_steps_of_each_phase(cli, shapes_npz):
         ("search demo --time 1m --epochs 2", "not both"),
         ("search demo --epochs 0", "whole number from 1"),
         ("search demo --seed -1", "whole number from 0"),
-        ("search demo --max-macs 5", "reachable range"),
-        ("search demo --device gpu", "those present"),
-        ("search demo --memory 10MB --device cpu", "Allow at least"),
+        ("search shapes.npz --max-macs 5", "reachable range"),
+        ("search shapes.npz --device gpu", "those present"),
+        ("search shapes.npz --memory 10MB --device cpu", "Allow at least"),
         ("search demo --augment spin", "mirror,shift,erase"),
         ("search demo --resume yes", "auto"),
+        ("search demo --set order", "NAME=VALUE"),
+        ("search demo --task colours", "one of classes"),
         ("train demo --arch resnet", "no architecture 'resnet'"),
         ("train demo --arch notes.txt", "not valid JSON"),
         ("resume empty", "not a run folder"),
@@ -112,12 +122,13 @@ def test_audit_prints_a_few_steps_of_each_phase(cli, shapes_npz):
         ("inspect newer", "Upgrade"),
     ],
 )
-def test_bad_input_gets_one_line_and_exit_code_2(arguments, message, cli, finished):
+def test_bad_input_gets_one_line_and_exit_code_2(arguments, message, cli, finished, shapes_npz):
+    shutil.copy(shapes_npz, "shapes.npz")
     Path("empty").mkdir()
     Path("notes.txt").write_text("notes")
     write_npz("other.npz", shapes(4)[0], list("abab"))
     for name in ("run", "damaged", "newer"):
-        shutil.copytree(finished.path, name)
+        shutil.copytree(finished.path, name, ignore=shutil.ignore_patterns("checkpoints"))
     Path("damaged/model/model.safetensors").write_bytes(b"")
     Path("newer/result.json").write_text('{"format": 99}')
     code, _, errors = cli(*arguments.split())

@@ -26,8 +26,6 @@ from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.data.stores import Mapped
 from netcarve.job.accuracy import as_input, figures
-from netcarve.job.commands import evaluate as usage
-from netcarve.job.commands.inspect import inspect
 
 
 def read(data, **wanted):
@@ -160,7 +158,7 @@ def test_inspect_shows_sizes_imbalance_and_duplicates():
     write_folders("d/train", images, labels)
     write_folders("d/test", images[[0, 1]], [0, 1])
     write_folders("d/train/down", [images[3], *shapes(9, (20, 30), seed=1)[0]], [0] * 10, ["more"])
-    facts = inspect("d")
+    facts = netcarve.inspect("d")
     assert facts["sizes"] == {"smallest": [12, 12], "median": [12, 12], "largest": [20, 30]} and facts["imbalance"] == 2
     assert [len(found) for found in facts["duplicates"].values()] == [3, 2, 1]
     assert [Path(name).parent.name for name in facts["duplicates"]["across_classes"][0]] == ["across", "more"]
@@ -203,8 +201,8 @@ def test_predict_prepares_a_picture_as_training_did(quick):
     run = netcarve.train("d", "default", image_size="16x20", resize="pad", out="run", **quick | {"epochs": 1})
     part = read("d", size=(16, 20), resize="pad").parts["train"]
     expected = run.model(as_input(part.images)).softmax(1).amax(1).tolist()
-    assert [row["probability"] for row in usage.predict(run, part.files, "cpu")] == pytest.approx(expected, abs=1e-4)
-    assert usage.evaluate(run, "d", None, "cpu")["accuracy"] == run.accuracy["test"]
+    assert [row["probability"] for row in run.predict(part.files, device="cpu")] == pytest.approx(expected, abs=1e-4)
+    assert run.evaluate("d", device="cpu")["accuracy"] == run.accuracy["test"]
     assert json.loads(Path("run/model/model.json").read_text())["resize"]["mode"] == "pad"
     cell = np.asarray(Image.open("run/inputs.png"))[:48:3, :60:3]
     assert any(np.array_equal(cell, image) for image in part.images[part.labels == 0])

@@ -74,6 +74,6 @@ def test_a_driver_that_does_not_match_is_reported(build, script, message, cards,
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(torch.version, "cuda", build)
-    from netcarve.job.commands.inspect import examine_machine
+    from netcarve.job.commands.doctor import examine_machine
 
     assert message in examine_machine()["problems"][0]

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 import netcarve
 from netcarve.engine import create_supervised_trainer
 from netcarve.job.accuracy import as_input
-from netcarve.job.commands import evaluate as usage
 from netcarve.kernels.wide import toom_cook
 from netcarve.limits import Limits
 from netcarve.methods.scoring import judge, mean
@@ -169,7 +168,7 @@ def test_a_search_learns_by_that_loss_and_draws_its_reconstructions(shapes_npz):
     given_, made = (sheet[:60, left : left + 60] for left in (0, 64))
     assert abs(given_.mean() - made.mean()) < 35  # an untrained decoder gives 128 everywhere
     Image.fromarray(shapes(1, seed=9)[0][0, ..., 0]).save("new.png")
-    (answer,) = usage.predict(run, ["new.png"], "cpu")
+    (answer,) = run.predict("new.png", device="cpu")
     assert answer["probability"] == pytest.approx(run.model(as_input(shapes(1, seed=9)[0])).max().item(), abs=1e-3)
 
 

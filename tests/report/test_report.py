@@ -6,7 +6,6 @@ import math
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -16,7 +15,8 @@ import pytest
 from PIL import Image
 from report_runs import Page, change, copy_of, diagnose, diagnose_many, give_front, write_events
 
-from netcarve.cli import commands, pdarts
+from netcarve.api import jobs
+from netcarve.cli import commands
 from netcarve.data.dataset import Split
 from netcarve.errors import InputError
 from netcarve.job import tensorboard_log
@@ -237,16 +237,16 @@ def request_of(monkeypatch):
     """What a command line asks for, as settings.json would have it."""
     asked = []
 
-    @contextmanager
-    def started_job(audit):
-        yield SimpleNamespace(start=lambda request, *_, **__: asked.append(request))
+    def start(job, request, *_):
+        asked.append(request)
+        return SimpleNamespace(path=None, result=None)
 
     def read(line):
         commands.app(shlex.split(line)[1:], standalone_mode=False)
         return json.loads(json.dumps(dataclasses.asdict(asked.pop())))
 
-    for module in (commands, pdarts):
-        monkeypatch.setattr(module, "started_job", started_job)
+    monkeypatch.setattr(jobs.Job, "start", start)
+    monkeypatch.setattr(jobs, "Run", lambda path, result: None)
     return read
 
 
@@ -266,6 +266,7 @@ def repeating(request):
         "search demo --pretrained resnet50",
         "search demo --space resnet --method spos",
         "search demo --max-latency 0.25ms --runtime torch --latency-threads 2 --tensorboard",
+        "search demo --task own.py:Task --searcher random --method spos",
         "train demo --arch PDARTS",
         "train demo --arch default",
         "pdarts search --tmp_data_dir demo --add_layers 2 --add_layers 4 --cutout" + " --dropout_rate 0.2" * 3,

@@ -3,38 +3,34 @@
 import gc
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import typer
 
-from netcarve.display.text import printable
+from netcarve.display.text import show
 from netcarve.errors import NetcarveError
 
 STARTED = time.monotonic()  # --time covers the imports too
 
 
-def show(lines: Iterable[str], file: Any = None) -> None:
-    for line in lines:
-        print(printable(line), file=file, flush=True)
-
-
 @contextmanager
-def started_job(audit: bool) -> Iterator[Any]:
+def long_command(if_interrupted: str = "Interrupted before any work was done. Repeat the command.") -> Iterator[None]:
+    """Count time from the program's start, exit with 130 on Ctrl-C, and let only the first process print an error."""
     try:
-        from netcarve.display.progress import showing_progress
+        from netcarve.api.jobs import clock_start
         from netcarve.engine.processes import told_elsewhere
-        from netcarve.job.runner import Job
 
         gc.freeze()  # a run collects garbage between its phases, and need not look through the libraries for it
+        token = clock_start.set(STARTED)
         try:
-            with showing_progress() as listener:
-                yield Job(listener, audit, STARTED)
+            yield
         except (NetcarveError, KeyboardInterrupt) as error:
             if told_elsewhere(error):
                 raise typer.Exit(2 if isinstance(error, NetcarveError) else 130) from None
             raise
+        finally:
+            clock_start.reset(token)
     except KeyboardInterrupt as interruption:
-        show([str(interruption) or "Interrupted before any work was done. Repeat the command."], sys.stderr)
+        show([str(interruption) or if_interrupted], sys.stderr)
         raise typer.Exit(130) from None

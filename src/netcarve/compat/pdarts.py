@@ -1,60 +1,92 @@
-"""From the flags of the P-DARTS scripts, train_search.py and train_cifar.py, to a request."""
+"""P-DARTS with the flags, protocol and log of its authors' scripts, train_search.py and train_cifar.py."""
 
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace as Flags
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
+from netcarve.api import Run
+from netcarve.api.jobs import start_job
 from netcarve.errors import InputError
+from netcarve.flags import AnyPath, Flag, takes, with_defaults
 from netcarve.job.request import Request, make_request
 from netcarve.methods.darts.pdarts import PDarts
+from netcarve.paper_flags import (
+    PAPER_SEARCH_FLAGS,
+    PAPER_TRAIN_FLAGS,
+    PaperSearchFlags,
+    PaperTrainFlags,
+    options_set_by,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["search", "train"]
 
 _STAGES = 3
 _FOLDERS = {10: ("cifar-10-batches-py", "cifar-10-batches-bin"), 100: ("cifar-100-python", "cifar-100-binary")}
 
 
-def search_request(flags: Flags) -> Request:
-    departures, published = [], PDarts.defaults
-    warmup = flags.warmup_epochs
+@takes(PAPER_SEARCH_FLAGS)
+def search(**flags: "Unpack[PaperSearchFlags]") -> Run:
+    """Search for a cell, as train_search.py does, and return a run that has a genotype but no model.
+
+    Args:
+    """
+    args = SimpleNamespace(**with_defaults(flags, PAPER_SEARCH_FLAGS))
+    return start_job(
+        lambda: _search_request(args), _run_folder(args, "search"), args.resume, args.overwrite, args.progress
+    )
+
+
+@takes(PAPER_TRAIN_FLAGS)
+def train(**flags: "Unpack[PaperTrainFlags]") -> Run:
+    """Train a genotype's network, as train_cifar.py does, export it, and return the run.
+
+    Args:
+    """
+    args = SimpleNamespace(**with_defaults(flags, PAPER_TRAIN_FLAGS))
+    return start_job(
+        lambda: _train_request(args), _run_folder(args, "eval"), args.resume, args.overwrite, args.progress
+    )
+
+
+def _search_request(args: SimpleNamespace) -> Request:
+    published = PDarts.defaults
+    departures = []
+    warmup = args.warmup_epochs
     if warmup is None:
         usual = published["warmup"]
-        warmup = usual if flags.epochs > usual else flags.epochs * usual // published["periods"]
+        warmup = usual if args.epochs > usual else args.epochs * usual // published["periods"]
     if warmup != published["warmup"]:
         departures.append(f"the weights alone train for {warmup} epochs of each stage, not {published['warmup']}")
-    if not flags.dropout_rate:
+    if not args.dropout_rate:
         departures.append("without --dropout_rate their script has no skip dropout; this run has that of their README")
-    elif len(flags.dropout_rate) != _STAGES:
+    elif len(args.dropout_rate) != _STAGES:
         raise InputError(
-            f"--dropout_rate is given {len(flags.dropout_rate)} times. Give it once for each of three stages."
+            f"--dropout_rate is given {len(args.dropout_rate)} times. Give it once for each of three stages."
         )
-    _require(0 < flags.train_portion < 1, "--train_portion must lie between 0 and 1")
+    _require(0 < args.train_portion < 1, "--train_portion must lie between 0 and 1")
     options = {
         "share": 1,
         "portion": 1,
-        "train_portion": flags.train_portion,
         "warmup": warmup,
-        "max_skips": flags.max_skips,
-        "final_rate": flags.learning_rate_min,
-        "arch_rate": flags.arch_learning_rate,
-        "arch_decay": flags.arch_weight_decay,
-        "arch_clip": flags.grad_clip,
-        "add_layers": _offsets(flags.add_layers, "--add_layers", published["add_layers"]),
-        "add_channels": _offsets(flags.add_width, "--add_width", published["add_channels"]),
-        "skip_dropout": flags.dropout_rate or published["skip_dropout"],
+        "arch_clip": args.grad_clip,
+        "add_layers": _stage_offsets(args.add_layers, "--add_layers", published["add_layers"]),
+        "add_channels": _stage_offsets(args.add_width, "--add_width", published["add_channels"]),
+        "skip_dropout": args.dropout_rate or published["skip_dropout"],
     }
-    return _request(flags, options, departures, method="pdarts")
+    return _request(args, _options(args, PAPER_SEARCH_FLAGS, departures) | options, method="pdarts")
 
 
-def train_request(flags: Flags) -> Request:
-    _require(0 <= flags.drop_path_prob < 1, "--drop_path_prob must be from 0 to below 1")
-    options = {
-        "auxiliary": flags.auxiliary,
-        "auxiliary_weight": flags.auxiliary_weight,
-        "drop_path": flags.drop_path_prob,
-    }
-    return _request(flags, options | {"train_portion": 1}, [], arch=flags.arch, space="darts")
+def _train_request(args: SimpleNamespace) -> Request:
+    _require(0 <= args.drop_path_prob < 1, "--drop_path_prob must be from 0 to below 1")
+    _require(args.arch not in ("default", None), "--arch must be a genotype, such as PDARTS")
+    options = _options(args, PAPER_TRAIN_FLAGS, departures=[]) | {"train_portion": 1}
+    return _request(args, options, arch=args.arch, space="darts")
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -62,50 +94,43 @@ def _require(holds: bool, rule: str) -> None:
         raise InputError(f"{rule}.")
 
 
-def _offsets(given: Sequence[int] | None, flag: str, default: Sequence[int]) -> Sequence[int]:
-    if given and len(given) not in (_STAGES - 1, _STAGES):
-        raise InputError(
-            f"{flag} is given {len(given)} time{'s' * (len(given) > 1)}. Give it twice, for stages 2 and 3, as in "
-            f"{flag} 6 {flag} 12."
-        )
-    return [0, *given][-_STAGES:] if given else default
+def _stage_offsets(offsets: Sequence[int] | None, flag: str, default: Sequence[int]) -> Sequence[int]:
+    """Return an offset for each stage. The first may be left out, and is then 0."""
+    if not offsets:
+        return default
+    if len(offsets) not in (_STAGES - 1, _STAGES):
+        times = "1 time" if len(offsets) == 1 else f"{len(offsets)} times"
+        raise InputError(f"{flag} is given {times}. Give it twice, for stages 2 and 3, as in {flag} 6 {flag} 12.")
+    return [0, *offsets][-_STAGES:]
 
 
-def _request(flags: Flags, options: dict[str, Any], departures: list[str], **what: Any) -> Request:
-    _require(flags.batch_size >= 2, "--batch_size must be at least 2, for batch norm")
-    _require(flags.report_freq >= 1, "--report_freq must be at least 1")
-    _require(flags.precision in ("fp32", "bf16"), "--precision must be fp32 or bf16")
-    _require(flags.arch != "default" if "arch" in what else True, "--arch must be a genotype, such as PDARTS")
-    classes = 100 if flags.cifar100 else 10
-    if flags.precision != "fp32":
-        departures.append(f"it trains in {flags.precision}, not fp32")
-    options |= {
-        "periods": flags.epochs,
-        "batch_size": flags.batch_size,
-        "report_every": int(min(flags.report_freq, 1e9)),
-        "rate": flags.learning_rate,
-        "momentum": flags.momentum,
-        "weight_decay": flags.weight_decay,
-        "clip": flags.grad_clip,
-        "cutout": flags.cutout_length * flags.cutout,
-        "precision": flags.precision,
-        "channels": flags.init_channels,
-        "layers": flags.layers,
-        "classes": classes,
+def _options(args: SimpleNamespace, flags: dict[str, Flag], departures: list[str]) -> dict[str, Any]:
+    """Return the options that the flags set. `departures` says where the run differs from the paper's."""
+    _require(args.batch_size >= 2, "--batch_size must be at least 2, for batch norm")
+    _require(args.report_freq >= 1, "--report_freq must be at least 1")
+    _require(args.precision in ("fp32", "bf16"), "--precision must be fp32 or bf16")
+    if args.precision != "fp32":
+        departures = [*departures, f"it trains in {args.precision}, not fp32"]
+    return {option: getattr(args, name) for name, option in options_set_by(flags).items()} | {
+        "report_every": int(min(args.report_freq, 1e9)),
+        "cutout": args.cutout_length if args.cutout else 0,
+        "classes": 100 if args.cifar100 else 10,
         "departures": departures,
     }
-    machine = {"seed": flags.seed, "device": flags.device, "devices": flags.devices, "memory": flags.memory}
-    return make_request(
-        _data(flags.tmp_data_dir, classes), options=options, epochs=flags.epochs, paper=True, **machine, **what
-    )
 
 
-def _data(folder: str, classes: int) -> str:
+def _request(args: SimpleNamespace, options: dict[str, Any], **flags: Any) -> Request:
+    flags |= {name: getattr(args, name) for name in ("epochs", "seed", "device", "devices", "memory")}
+    return make_request(_find_data(args.tmp_data_dir, options["classes"]), paper=True, options=options, **flags)
+
+
+def _find_data(folder: AnyPath, classes: int) -> AnyPath:
     root = Path(folder).expanduser()
-    if inside := next((root / name for name in _FOLDERS[classes] if os.path.isdir(root / name)), None):
-        return str(inside)
-    packed = os.path.isdir(root) and all(name.startswith("cifar") for name in os.listdir(root))
-    if folder != "demo" and (packed or not os.path.exists(root)):
+    for name in _FOLDERS[classes]:
+        if os.path.isdir(root / name):
+            return root / name
+    still_packed = os.path.isdir(root) and all(name.startswith("cifar") for name in os.listdir(root))
+    if folder != "demo" and (still_packed or not os.path.exists(root)):
         raise InputError(
             f"There is no {_FOLDERS[classes][0]} in {folder}. Unpack cifar-{classes}-python.tar.gz there, from "
             "https://www.cs.toronto.edu/~kriz/cifar.html, or give its place with --tmp_data_dir."
@@ -113,13 +138,13 @@ def _data(folder: str, classes: int) -> str:
     return folder
 
 
-def run_folder(flags: Flags, kind: str) -> str:
-    """The scripts join --save to the folder's name with nothing between. A folder that exists is entered."""
-    if flags.out is not None:
-        return flags.out
-    if flags.resume:
+def _run_folder(args: SimpleNamespace, prefix: str) -> AnyPath:
+    """Join --save to a new name with nothing between, as the scripts do, unless --save is a folder."""
+    if args.out is not None:
+        return args.out
+    if args.resume:
         raise InputError(
             "--resume auto needs --out, since each run under --save has a new name. Or use `netcarve resume`."
         )
-    name = f"{kind}-{flags.note}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return os.path.join(flags.save, name) if os.path.isdir(os.path.expanduser(flags.save)) else flags.save + name
+    name = f"{prefix}-{args.note}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return os.path.join(args.save, name) if os.path.isdir(os.path.expanduser(args.save)) else f"{args.save}{name}"

@@ -1,32 +1,33 @@
-"""The lines that describe what came after a run: its exports, and checks of its search."""
+"""The lines of export, profile, verify and bench."""
 
 from pathlib import Path
-from typing import Any
 
-from netcarve.display.text import labelled
+from netcarve.display.text import Facts, Row, counted, labelled, table
+from netcarve.flags import AnyPath
 from netcarve.latency.measure import Deployment
 from netcarve.units import format_bytes, format_count, format_seconds
 
-Facts = dict[str, Any]
-_NOTABLE_LOSS = 0.02
+_NOTABLE_LOSS = 0.02  # of accuracy, by quantising
+
+
+def _file_row(label: str, folder: Path, facts: Facts, latency_ms: float) -> Row:
+    return label, f"{folder / facts['file']}, {format_bytes(facts['bytes'])}, {latency_ms:.3g} ms a picture"
 
 
 def exported(about: Facts, folder: Path, int8: bool) -> list[str]:
-    whole, advice = about["onnx"], []
-    latency = about["int8"]["float_latency_ms"] if int8 else whole["latency_ms"]
+    """Return what was exported into `folder`. `about` is its model.json."""
+    onnx = about["onnx"]
+    latency = about["int8"]["float_latency_ms"] if int8 else onnx["latency_ms"]
     rows = [
-        ("onnx", f"{folder / whole['file']}, {format_bytes(whole['bytes'])}, {latency:.3g} ms a picture"),
-        ("", f"its scores are within {max(whole['difference'], 1e-7):.1g} of PyTorch's, at batch sizes 1 and 3"),
+        _file_row("onnx", folder, onnx, latency),
+        ("", f"its scores are within {max(onnx['difference'], 1e-7):.1g} of PyTorch's, at batch sizes 1 and 3"),
     ]
-    if small := int8 and about["int8"]:
+    advice = []
+    if int8:
+        small = about["int8"]
         accuracy = f"{small['accuracy']:.1%} {small['split']} accuracy, against {small['float_accuracy']:.1%}"
-        rows += [
-            (
-                "int8",
-                f"{folder / small['file']}, {format_bytes(small['bytes'])}, {small['latency_ms']:.3g} ms a picture",
-            ),
-            ("", f"{accuracy} ({small['samples']:,} pictures)"),
-        ]
+        rows.append(_file_row("int8", folder, small, small["latency_ms"]))
+        rows.append(("", f"{accuracy} ({small['samples']:,} pictures)"))
         if small["accuracy"] < small["float_accuracy"] - _NOTABLE_LOSS:
             lost = 100 * (small["float_accuracy"] - small["accuracy"])
             advice.append(f"Warning: int8 loses {lost:.1f} points of accuracy here.")
@@ -35,24 +36,28 @@ def exported(about: Facts, folder: Path, int8: bool) -> list[str]:
                 "int8 is the slower one on this machine. Time both on your device, with predict.py --time --int8."
             )
     rows.append(("script", f"{folder / 'predict.py'} (needs only ONNX Runtime, NumPy and Pillow)"))
-    return [f"Exported, and timed in {Deployment(threads=whole['threads'])}:", *labelled(rows), *advice]
+    return [f"Exported, and timed in {Deployment(threads=onnx['threads'])}:", *labelled(rows), *advice]
+
+
+def latency_kit(folder: AnyPath) -> list[str]:
+    return [
+        f"Wrote {folder}. Copy it to the device, which needs only ONNX Runtime and NumPy, and run there:",
+        "  python measure.py",
+        "Bring latency-table.json back, and search with it:",
+        "  netcarve search DATA --max-latency 5ms --latency-table latency-table.json",
+    ]
 
 
 def trial(event: Facts) -> list[str]:
+    """Return the line for an event of `verify`: its plan, or one network's result."""
     if event["event"] == "trials":
-        each = (
-            format_seconds(event["seconds"])
-            if event["seconds"]
-            else f"{event['epochs']} epoch{'s' * (event['epochs'] > 1)}"
-        )
+        each = format_seconds(event["seconds"]) if event["seconds"] else counted(event["epochs"], "epoch")
         return [
             f"Training {event['count']} networks anew for {each} each, "
             f"and scoring them on {event['samples']:,} {event['split']} pictures:"
         ]
-    name, score = (
-        "the pick" if event["picked"] else "random",
-        "" if event["score"] is None else f", search's score {event['score']:.4g}",
-    )
+    name = "the pick" if event["picked"] else "random"
+    score = "" if event["score"] is None else f", search's score {event['score']:.4g}"
     return [
         f"  {event['number']:>2} of {event['count']}  {name:8}  "
         f"{event['accuracy']:6.1%}  {format_count(event['macs'])} MACs{score}"
@@ -62,32 +67,46 @@ def trial(event: Facts) -> list[str]:
 def _tau(facts: Facts) -> str:
     if facts["tau"] is None:
         return "cannot be told: the scores, or the accuracies, are all the same"
-    return "Kendall's tau {:.2f} (95% interval {:.2f} to {:.2f})".format(facts["tau"], *facts["tau_interval"])
+    low, high = facts["tau_interval"]
+    return f"Kendall's tau {facts['tau']:.2f} (95% interval {low:.2f} to {high:.2f})"
 
 
 def verified(facts: Facts) -> list[str]:
-    count = sum(not one["picked"] for one in facts["trials"])
-    return [
-        f"The search's scores against the accuracy of the {count} random networks: {_tau(facts)}.",
-        facts["verdict"],
-    ]
+    count = len([network for network in facts["trials"] if not network["picked"]])
+    ranking = f"The search's scores against the accuracy of the {count} random networks: {_tau(facts)}."
+    return [ranking, facts["verdict"]]
 
 
 def against_table(facts: Facts) -> list[str]:
+    """Return the lines of `bench --run`."""
+    place = f"{facts['better']:.1%} of the {facts['networks']:,} networks within the limits are better"
+    extremes = f"the best {facts['best']:.2f}%, the largest {facts['largest']:.2f}%"
     rows = [
-        (
-            "pick",
-            f"{facts['code']}: {facts['accuracy']:.2f}%; "
-            f"{facts['better']:.1%} of the {facts['networks']:,} networks within the limits are better",
-        ),
-        (
-            "others",
-            f"the best {facts['best']:.2f}%, the largest {facts['largest']:.2f}%, "
-            f"a random one {facts['random']:.2f}% on average",
-        ),
+        ("pick", f"{facts['code']}: {facts['accuracy']:.2f}%; {place}"),
+        ("others", f"{extremes}, a random one {facts['random']:.2f}% on average"),
     ]
     if facts["macs_tau"] is not None:
-        rows.append(
-            ("ranking", f"{_tau(facts)} over {facts['samples']} networks; MACs alone give {facts['macs_tau']:.2f}")
-        )
+        ranking = f"{_tau(facts)} over {facts['samples']} networks; MACs alone give {facts['macs_tau']:.2f}"
+        rows.append(("ranking", ranking))
     return [f"The {facts['method']} search, by the table's test accuracy:", *labelled(rows)]
+
+
+def _spread(mean: float, by: float | None) -> str:
+    return f"{mean:.3f}" if by is None else f"{mean:.3f} ± {by:.3f}"
+
+
+def searchers(facts: Facts) -> list[str]:
+    """Return the lines of `bench`, with the best searcher first."""
+    limited = f", {facts['feasible']:,} within the limits" if facts["feasible"] < facts["architectures"] else ""
+    about = [
+        ("Table", ", ".join(filter(None, [facts["table"], facts["space"], facts["dataset"]]))),
+        ("Networks", f"{facts['architectures']:,}{limited}"),
+        ("Best", f"{facts['best']['validation']:.3f} validation, {facts['best']['test']:.3f} test"),
+        ("Searches", f"{facts['seeds']:,} for each searcher, of {facts['evaluations']:,} evaluations"),
+        *(("Note", note) for note in facts["notes"]),
+    ]
+    rows = [
+        (_spread(r["regret"], r["regret_error"]), f"{r['found_best']:.0%}", _spread(r["test"], r["test_std"]), name)
+        for name, r in sorted(facts["searchers"].items(), key=lambda item: item[1]["regret"])
+    ]
+    return [*labelled(about), "", *table([("Regret ± error", "Found best", "Test ± spread", "Searcher"), *rows])]

@@ -1,17 +1,16 @@
 """A progress bar for the commands that only read data."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from netcarve.data.read_options import paced
-from netcarve.display.screens import Terminal
+from netcarve.data.read_options import Progress, paced
+from netcarve.display.screens import Terminal, in_terminal
 
 
 @contextmanager
-def showing_loading() -> Iterator[Callable[[str, float], None]]:
-    """In a terminal alone, so that what is piped is the result and nothing else."""
-    if not sys.stdout.isatty():
+def showing_loading(enabled: bool) -> Iterator[Progress]:
+    """Yield a callback that draws a bar, but only in a terminal: what is piped must be the result alone."""
+    if not (enabled and in_terminal()):
         yield lambda doing, fraction: None
         return
     with closing(Terminal()) as screen:

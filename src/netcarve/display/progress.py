@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 from netcarve.display import summaries
 from netcarve.display.screens import Lines, current_screen
+from netcarve.display.text import Facts, warning_lines
 from netcarve.job.journal import Listener
 from netcarve.units import format_count, format_seconds
 
@@ -22,72 +22,94 @@ _PHASES = {
 
 
 @contextmanager
-def showing_progress(wanted: bool = True) -> Iterator[Listener | None]:
+def showing_progress(enabled: bool) -> Iterator[Listener | None]:
+    """Yield a listener for a run's events that draws on the current screen, or None if not `enabled`."""
     with closing(current_screen()) as screen:
-        yield Progress(screen) if wanted else None
+        yield Progress(screen) if enabled else None
+
+
+def _lines(event: Facts) -> list[str]:
+    """Return the lines that an event leaves on the screen."""
+    match event["event"]:
+        case "settings":
+            return summaries.settings(event)
+        case "warning":
+            return warning_lines([event["message"]])
+        case "resumed":
+            return [f"Resumed at step {event['step']:,}."]
+        case "winner":
+            return [f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."]
+        case "stage":
+            return summaries.stage(event)
+        case "picked":
+            return [f"Picked a network of {format_count(event['macs'])} MACs, to train from scratch."]
+        case "confirmed":
+            verdict = "" if event["within"] else ", too slow"
+            return [f"Measured the best candidate: {event['latency_ms']:.3g} ms{verdict}."]
+        case "scored_all":
+            return [f"Scored {event['candidates']} candidates."]
+        case "lines":
+            return event["lines"]
+        case "audit":
+            return [f"Audit of {event['steps']} training steps:", *event["report"].splitlines()]
+        case "result":
+            return summaries.result(event["run"].result, event["run"].path)
+    return []
 
 
 class Progress:
-    def __init__(self, screen: Lines) -> None:
-        self.screen, self.phase, self.fraction = screen, "load", 0.0
-        self.accuracy: float | None = None
-        self.left: float | None = None
-        self._shown_at = self._loading_at = -math.inf
-        self.worded = False  # by the run itself, whose lines then say how far it is
+    """A listener that writes each event's lines and keeps the screen's status up to date."""
 
-    def __call__(self, event: dict[str, Any]) -> None:
-        kind, lines = event["event"], []
-        if kind == "settings":
-            lines, self.left = summaries.settings(event), event["time"] and event["time"] - event["seconds"]
-        elif kind == "warning":
-            lines = [f"Warning: {event['message']}"]
-        elif kind == "resumed":
-            lines, self._shown_at = [f"Resumed at step {event['step']:,}."], -math.inf
-        elif kind == "winner":
-            lines = [f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."]
-        elif kind == "stage":
-            lines, self.accuracy = summaries.stage(event), None
-        elif kind == "picked":
-            lines, self.accuracy = (
-                [f"Picked a network of {format_count(event['macs'])} MACs, to train from scratch."],
-                None,
-            )
-        elif kind == "confirmed":
-            lines = [
-                f"Measured the best candidate: {event['latency_ms']:.3g} ms{', too slow' * (not event['within'])}."
-            ]
-        elif kind == "scored_all":
-            lines = [f"Scored {event['candidates']} candidates."]
-        elif kind == "lines":
-            lines, self.worded = event["lines"], True
-        elif kind == "audit":
-            lines = [f"Audit of {event['steps']} training steps:", *event["report"].splitlines()]
-        elif kind == "result":
-            self.screen.close()
-            lines = summaries.result(event["run"].result, event["run"].path)
-        elif kind == "phase":
-            self.phase = event["phase"]
-        elif kind == "accuracy":
-            self.accuracy = event["accuracy"]
-        elif kind == "candidate" and not event.get("dropped") and "split" not in event and event["supernet_accuracy"]:
-            self.accuracy = max(self.accuracy or 0, event["supernet_accuracy"])
-        elif kind == "loading":
-            if event["seconds"] - max(self._loading_at, 0) >= self.screen.refresh_seconds:
-                self._loading_at = event["seconds"]
-                self.screen.status(event["doing"], event["fraction"])
-        elif kind == "progress":
-            self.fraction, self.left = min(1, event["fraction"]), event["left"]
-        for line in lines:
+    def __init__(self, screen: Lines) -> None:
+        self.screen = screen
+        self.phase = "load"
+        self.fraction = 0.0
+        self.accuracy: float | None = None
+        self.seconds_left: float | None = None
+        self._shown_at = -math.inf
+        self._loading_shown_at = 0.0
+        self._has_transcript = False  # the run words its own lines, and those say how far it is
+
+    def __call__(self, event: Facts) -> None:
+        self._update(event)
+        for line in _lines(event):
             self.screen.write(line)
-        due = kind == "progress" and event["seconds"] - self._shown_at >= self.screen.refresh_seconds
-        if (due or kind in ("phase", "accuracy")) and not (self.worded and type(self.screen) is Lines):
-            self._shown_at = event["seconds"]
+        name, now = event["event"], event["seconds"]
+        if name == "loading" and now - self._loading_shown_at >= self.screen.refresh_seconds:
+            self._loading_shown_at = now
+            self.screen.status(event["doing"], event["fraction"])
+        is_due = name == "progress" and now - self._shown_at >= self.screen.refresh_seconds
+        would_repeat = self._has_transcript and type(self.screen) is Lines
+        if (is_due or name in ("phase", "accuracy")) and not would_repeat:
+            self._shown_at = now
             self.screen.status(self._status(), self.fraction)
 
+    def _update(self, event: Facts) -> None:
+        match event["event"]:
+            case "settings":
+                self.seconds_left = event["time"] - event["seconds"] if event["time"] else None
+            case "resumed":
+                self._shown_at = -math.inf
+            case "stage" | "picked":
+                self.accuracy = None
+            case "lines":
+                self._has_transcript = True
+            case "result":
+                self.screen.close()
+            case "phase":
+                self.phase = event["phase"]
+            case "accuracy":
+                self.accuracy = event["accuracy"]
+            case "candidate" if not event.get("dropped") and "split" not in event and event.get("supernet_accuracy"):
+                self.accuracy = max(self.accuracy or 0, event["supernet_accuracy"])
+            case "progress":
+                self.fraction = min(1, event["fraction"])
+                self.seconds_left = event["left"]
+
     def _status(self) -> str:
-        parts = [_PHASES[self.phase]]
+        parts = [_PHASES.get(self.phase, self.phase)]  # a user's method may have phases of its own
         if self.accuracy is not None:
             parts.append(f"validation accuracy {self.accuracy:.1%}")
-        if self.left is not None:
-            parts.append(f"{format_seconds(max(0, self.left))} left")
+        if self.seconds_left is not None:
+            parts.append(f"{format_seconds(max(0, self.seconds_left))} left")
         return ", ".join(parts)

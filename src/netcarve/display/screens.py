@@ -1,6 +1,7 @@
 """The three places where progress is shown. Each keeps lines, and has one status that changes."""
 
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -21,10 +22,12 @@ class Lines:
         self.write(f"[{fraction:4.0%}] {text}")
 
     def close(self) -> None:
-        pass
+        """Take the status away, if it was drawn in place."""
 
 
 class Terminal(Lines):
+    """A terminal: the status is a live bar below the lines."""
+
     refresh_seconds = 0.25
 
     def __init__(self) -> None:
@@ -53,7 +56,7 @@ class Terminal(Lines):
 
 
 class Notebook(Lines):
-    """Updates one output in place, which needs no widgets."""
+    """A notebook: the status is one output that is updated in place, which needs no widgets."""
 
     refresh_seconds = 1.0
     _handle: Any = None
@@ -71,8 +74,23 @@ class Notebook(Lines):
             self._handle.update({"text/plain": ""}, raw=True)
 
 
+def in_terminal() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty()
+
+
+def printer(enabled: bool) -> Callable[[Iterable[str]], None]:
+    """Return a function that writes lines or, if not `enabled`, drops them."""
+
+    def write(lines: Iterable[str]) -> None:
+        if enabled:
+            for line in lines:
+                Lines().write(line)
+
+    return write
+
+
 def current_screen() -> Lines:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel") and "IPython.display" in sys.modules:
         return Notebook()
-    return Terminal() if sys.stdout is not None and sys.stdout.isatty() else Lines()
+    return Terminal() if in_terminal() else Lines()

@@ -1,16 +1,19 @@
-"""The lines that describe a run's settings and result, data, an architecture and the machine."""
+"""The lines that describe a run's settings and result, data, and an architecture."""
 
+import math
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from netcarve.display.text import labelled, table
+from netcarve.display.answers import lowest_recalls
+from netcarve.display.text import Facts, Row, counted, labelled, table, warning_lines
 from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
-from netcarve.units import format_bytes, format_count, format_seconds
+from netcarve.units import format_count, format_seconds
 
-Facts = dict[str, Any]
-_NARROW, _RECALLS, _POINTS = 0.03, 12, 5
+_NARROW_INTERVAL = 0.03
+_POINTS_SHOWN = 5
+_CLEARLY_CHEAPER = 0.85
 
 
 def _pictures(facts: Facts, classes: int) -> str:
@@ -24,32 +27,35 @@ def _cost(facts: Facts) -> str:
     return f"{format_count(facts['macs'])} MACs, {format_count(facts['params'])} parameters"
 
 
-def _warnings(messages: list[str]) -> list[str]:
-    return [f"Warning: {message}" for message in messages]
+def _layers(facts: Facts) -> list[Row]:
+    return space_called(facts["space"]).info.describe(facts["architecture"])
+
+
+def _device(runtime: Facts, devices: list[str]) -> str:
+    text = f"{runtime['device']}, {runtime['precision']}"
+    threads = counted(runtime["threads"], "thread")
+    if runtime["processes"] > 1:
+        text = f"{runtime['processes']} processes on {', '.join(dict.fromkeys(devices))}; {runtime['precision']}"
+        threads += " each"
+    if runtime["device"] == "cpu":
+        is_native = runtime["kernels"] != "plain" and runtime["precision"] == "fp32"
+        text += f", {threads}, {runtime['kernels'] if is_native else 'PyTorch'} kernels"
+    return text
 
 
 def settings(facts: Facts) -> list[str]:
-    runtime = facts["runtime"]
-    device = f"{runtime['device']}, {runtime['precision']}"
     batch = f"batch {facts['batch_size']}"
-    if (count := runtime["processes"]) > 1:
-        names = dict.fromkeys(facts["devices"])
-        device = f"{count} processes on {', '.join(names)}; {runtime['precision']}"
-        batch = f"global {batch}, {-(-facts['batch_size'] // count)} to a process"
-    if runtime["device"] == "cpu":
-        native = runtime["kernels"] != "plain" and runtime["precision"] == "fp32"
-        device += f", {runtime['threads']} thread{'s' * (runtime['threads'] > 1)}" + " each" * (count > 1)
-        device += f", {runtime['kernels'] if native else 'PyTorch'} kernels"
-    rows = [
-        ("data", _pictures(facts["data"], facts["data"]["classes"])),
-        *[("method", f"{facts['method']} in the {facts['space']} space")] * (facts["method"] not in ("carve", "train")),
+    processes = facts["runtime"]["processes"]
+    if processes > 1:
+        batch = f"global {batch}, {math.ceil(facts['batch_size'] / processes)} to a process"
+    rows = [("data", _pictures(facts["data"], facts["data"]["classes"]))]
+    if facts["method"] not in ("carve", "train"):
+        rows.append(("method", f"{facts['method']} in the {facts['space']} space"))
+    rows += [
         ("inputs", f"{Path(facts['folder'], 'inputs.png')} shows them as the network sees them"),
         ("limit", facts["limits"]),
-        (
-            "budget",
-            format_seconds(facts["time"]) if facts["time"] else f"{facts['epochs']} epoch{'s' * (facts['epochs'] > 1)}",
-        ),
-        ("device", device),
+        ("budget", format_seconds(facts["time"]) if facts["time"] else counted(facts["epochs"], "epoch")),
+        ("device", _device(facts["runtime"], facts["devices"])),
         ("recipe", f"{batch}; augmentation: {facts['augmentation']}"),
         ("memory", facts["memory"]),
     ]
@@ -63,122 +69,85 @@ def stage(facts: Facts) -> list[str]:
     return [f"{title}: {', '.join(parts)}."]
 
 
-def _layers(facts: Facts) -> list[tuple[str, str]]:
-    return space_called(facts["space"]).info.describe(facts["architecture"])
+def _figure(facts: Facts, key: str, split: str) -> str:
+    """Return one accuracy, with its 95% interval unless that is narrow."""
+    details = f"{facts['samples'][split]:,} pictures"
+    low, high = facts[f"{key}_interval"][split]
+    if high - low > _NARROW_INTERVAL:
+        details += f"; 95% interval {low:.0%} to {high:.0%}"
+    return f"{facts[key][split]:.1%} {split} ({details})"
 
 
-def _figure(value: float, interval: list[float], split: str, count: int) -> str:
-    """With its 95% interval, unless that is narrow."""
-    low, high = interval
-    return (
-        f"{value:.1%} {split} ({count:,} pictures"
-        + f"; 95% interval {low:.0%} to {high:.0%}" * (high - low > _NARROW)
-        + ")"
-    )
-
-
-def _recall(classes: list[str], recall: list[float | None]) -> str:
-    known = sorted((share, name) for name, share in zip(classes, recall) if share is not None)
-    return ", ".join(f"{name} {share:.0%}" for share, name in known[:_RECALLS]) + ", the rest higher" * (
-        len(known) > _RECALLS
-    )
-
-
-def _accuracy(facts: Facts) -> list[tuple[str, str]]:
-    splits, rows = [split for split, value in facts["accuracy"].items() if value is not None], []
-    for label, key in [("accuracy", "accuracy"), ("balanced", "balanced_accuracy")][
-        : 1 + (facts["metric"] == "balanced")
-    ]:
-        for split in splits:
-            text = _figure(facts[key][split], facts[f"{key}_interval"][split], split, facts["samples"][split])
-            rows.append((label if split == splits[0] else "", text))
+def _accuracy_rows(facts: Facts) -> Iterator[Row]:
+    splits = [split for split, value in facts["accuracy"].items() if value is not None]
+    for split in splits:
+        yield "accuracy" if split == splits[0] else "", _figure(facts, "accuracy", split)
     if splits and facts["metric"] == "balanced":
-        rows.append(("recall", f"{_recall(facts['classes'], facts['recall'][splits[-1]])} ({splits[-1]})"))
-    return rows
+        for split in splits:
+            yield "balanced" if split == splits[0] else "", _figure(facts, "balanced_accuracy", split)
+        yield "recall", f"{lowest_recalls(facts['classes'], facts['recall'][splits[-1]])} ({splits[-1]})"
 
 
-def evaluation(facts: Facts) -> list[str]:
-    def figure(key: str) -> str:
-        return "{:.2%} (95% interval {:.1%} to {:.1%})".format(facts[key], *facts[f"{key}_interval"])
-
-    rows = [("balanced", figure("balanced_accuracy")), ("recall", _recall(facts["classes"], facts["recall"]))]
-    return [
-        f"Accuracy {figure('accuracy')} on {facts['samples']:,} pictures (split: {facts['split']}).",
-        *labelled(rows),
-    ]
+def _latency_rows(facts: Facts) -> list[Row]:
+    deployment = Deployment(facts["latency_runtime"], facts["latency_threads"])
+    measured = f"{facts['latency_ms']:.3g} ms a picture in {deployment}"
+    if predicted := facts.get("predicted_latency_ms"):
+        text = f"about {predicted:.3g} ms on the table's device: a prediction, to check with predict.py --time"
+        return [("latency", text), ("", f"{measured}, on this machine")]
+    return [("latency", measured)]
 
 
-def _quality(facts: Facts) -> list[tuple[str, str]]:
-    smallest, median, largest = ("x".join(map(str, size)) for size in facts["sizes"].values())
-    copies, ratio = facts["duplicates"], facts["imbalance"]
-    kinds = (("all", "pictures with copies"), ("across_splits", "across splits"), ("across_classes", "across classes"))
-    rows = [
-        (
-            "sizes",
-            f"all {median}" if smallest == largest else f"from {smallest} to {largest}, with a median of {median}",
-        ),
-        ("imbalance", "none" if ratio == 1 else f"the largest class is {ratio:.3g} times the smallest"),
-        ("duplicates", ", ".join(f"{text}: {len(copies[key]):,}" for key, text in kinds) if copies["all"] else "none"),
-    ]
-    if facts["mirror"] is not None:
-        rows.append(("mirroring", "suits these pictures" if facts["mirror"] else "does not suit these pictures"))
-    return rows
+def _file_rows(folder: Path) -> Iterator[Row]:
+    yield "model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"
+    if (folder / "model" / "model.onnx").exists():
+        yield "", f"{folder / 'model' / 'model.onnx'}, with predict.py"
+    yield "report", str(folder / "report.html")
+    if (folder / "reconstructions.png").exists():
+        yield "picture", f"{folder / 'reconstructions.png'} (validation pictures beside their reconstructions)"
+
+
+def _is_clearly_cheaper(point: Facts, other: Facts) -> bool:
+    return any(point.get(key, 1) < _CLEARLY_CHEAPER * other.get(key, 1) for key in ("macs", "params", "latency_ms"))
+
+
+def _point_row(point: Facts) -> Row:
+    text = _cost(point)
+    if "latency_ms" in point:
+        text += f", about {point['latency_ms']:.2g} ms"
+    if point["estimated_accuracy"]:
+        text += f", an estimated {point['estimated_accuracy']:.0%} validation"
+    return f"ID {point['id']}", text
 
 
 def _front(front: list[Facts], quoted: str) -> list[str]:
-    """Some of the other points, each clearly cheaper than the next."""
+    """Return lines for some of the other points of the front, each clearly cheaper than the one before."""
     points: list[Facts] = []
     for point in reversed(front):
-        cheaper = all(
-            any(point.get(key, 1) < 0.85 * other.get(key, 1) for key in ("macs", "params", "latency_ms"))
-            for other in points[-1:]
-        )
-        points += [point] * (point["picked"] or (cheaper and len(points) < _POINTS))
-    rows = [
-        (
-            f"ID {point['id']}",
-            _cost(point)
-            + (f", about {point['latency_ms']:.2g} ms" if "latency_ms" in point else "")
-            + (f", an estimated {point['estimated_accuracy']:.0%} validation" if point["estimated_accuracy"] else ""),
-        )
-        for point in points
-        if not point["picked"]
-    ]
+        is_cheaper = not points or _is_clearly_cheaper(point, points[-1])
+        if point["picked"] or (is_cheaper and len(points) < _POINTS_SHOWN):
+            points.append(point)
+    rows = [_point_row(point) for point in points if not point["picked"]]
     return [f"Other points of the front, for `netcarve export {quoted} --pick ID`:", *labelled(rows)] if rows else []
 
 
 def result(facts: Facts, folder: Path) -> list[str]:
+    """Return the summary of a finished run, from its result.json."""
     quoted = shlex.quote(str(folder))
+    rows = [*_layers(facts), ("cost", _cost(facts))]
+    warnings = warning_lines(facts["warnings"])
     if not facts["trained"]:
-        cells = [("genotype", str(folder / "genotype.txt"))] * ("genotype" in facts)
-        paper = f"pdarts train --arch {quoted} --tmp_data_dir DATA --auxiliary --cutout"
+        if "genotype" in facts:
+            rows.append(("genotype", str(folder / "genotype.txt")))
+        command = f"train DATA --arch {quoted}"
+        if (folder / "log.txt").exists():
+            command = f"pdarts train --arch {quoted} --tmp_data_dir DATA --auxiliary --cutout"
         return [
             f"Found in {format_seconds(facts['seconds'])}:",
-            *labelled([*_layers(facts), ("cost", _cost(facts)), *cells]),
-            *_warnings(facts["warnings"]),
-            f"Next: netcarve {paper if (folder / 'log.txt').exists() else f'train DATA --arch {quoted}'}",
+            *labelled(rows),
+            *warnings,
+            f"Next: netcarve {command}",
         ]
-    deployment = Deployment(facts["latency_runtime"], facts["latency_threads"])
-    latency = [("latency", f"{facts['latency_ms']:.3g} ms a picture in {deployment}")]
-    if predicted := facts.get("predicted_latency_ms"):
-        latency = [
-            (
-                "latency",
-                f"about {predicted:.3g} ms on the table's device: a prediction, to check with predict.py --time",
-            ),
-            ("", f"{latency[0][1]}, on this machine"),
-        ]
-    rows = [
-        *_layers(facts),
-        ("cost", _cost(facts)),
-        *latency,
-        *_accuracy(facts),
-        ("model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"),
-        *[("", f"{folder / 'model' / 'model.onnx'}, with predict.py")] * (folder / "model" / "model.onnx").exists(),
-        ("report", str(folder / "report.html")),
-    ]
-    if (picture := folder / "reconstructions.png").exists():
-        rows.append(("picture", f"{picture} (validation pictures beside their reconstructions)"))
+    rows += [*_latency_rows(facts), *_accuracy_rows(facts), *_file_rows(folder)]
     if weights := facts["pretrained"]:
         rows.append(("weights", f"fine-tuned from {weights['source']} (licence: {weights['licence']})"))
     verb = "Trained" if facts["method"] == "train" else "Found and trained"
@@ -186,36 +155,42 @@ def result(facts: Facts, folder: Path) -> list[str]:
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
         *labelled(rows),
         *_front(facts["front"], quoted),
-        *_warnings(facts["warnings"]),
+        *warnings,
         f"Next: netcarve predict {quoted} PICTURE...",
     ]
 
 
-def inspected(facts: Facts, target: str) -> list[str]:
+def _quality_rows(facts: Facts) -> Iterator[Row]:
+    smallest, median, largest = ("x".join(map(str, size)) for size in facts["sizes"].values())
+    yield (
+        "sizes",
+        f"all {median}" if smallest == largest else f"from {smallest} to {largest}, with a median of {median}",
+    )
+    ratio = facts["imbalance"]
+    yield "imbalance", "none" if ratio == 1 else f"the largest class is {ratio:.3g} times the smallest"
+    copies = facts["duplicates"]
+    names = {"all": "pictures with copies", "across_splits": "across splits", "across_classes": "across classes"}
+    counts = ", ".join(f"{name}: {len(copies[key]):,}" for key, name in names.items())
+    yield "duplicates", counts if copies["all"] else "none"
+    if facts["mirror"] is not None:
+        yield "mirroring", "suits these pictures" if facts["mirror"] else "does not suit these pictures"
+
+
+def inspection(facts: Facts, target: str) -> list[str]:
+    """Return the lines of `netcarve inspect`, for a run, an architecture or data."""
     if facts["kind"] == "run":
-        unfinished = [f"An unfinished run. Carry on with: netcarve resume {shlex.quote(target)}"]
-        return result(facts, Path(target)) if facts["finished"] else unfinished
+        if facts["finished"]:
+            return result(facts, Path(target))
+        return [f"An unfinished run. Carry on with: netcarve resume {shlex.quote(target)}"]
     if facts["kind"] == "architecture":
         rows = _layers(facts)
         if "macs" in facts:
             task = f"{'x'.join(map(str, facts['input_shape']))} inputs and {facts['classes']} classes"
             rows.append(("cost", f"{facts['macs']:,} MACs, {facts['params']:,} parameters for {task}"))
         return labelled(rows) + [facts[key] for key in ("genotype", "blocks", "cell", "code") if key in facts]
-    counts = [[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])]
-    aside = " and ".join(facts["set_aside"])
-    return [
-        f"{facts['layout']}: {_pictures(facts, len(facts['classes']))}",
-        *table(counts),
-        *labelled(_quality(facts)),
-        *([f"A run sets the {aside} pictures aside by its seed."] if aside else []),
-        *_warnings(facts["warnings"]),
-    ]
-
-
-def machine(facts: Facts) -> list[str]:
-    rows = list(facts["versions"].items())
-    for device in facts["devices"]:
-        precision = "bfloat16" if device["bfloat16"] else "no bfloat16"
-        rows.append((device["device"], f"{device['name']}, {format_bytes(device['free_bytes'])} free, {precision}"))
-    rows += [("auto", f"picks {facts['auto_device']}"), ("kernels", facts["kernels"])]
-    return [*labelled(rows), *([f"Problem: {problem}" for problem in facts["problems"]] or ["No problems found."])]
+    lines = [f"{facts['layout']}: {_pictures(facts, len(facts['classes']))}"]
+    lines += table([[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])])
+    lines += labelled(list(_quality_rows(facts)))
+    if facts["set_aside"]:
+        lines.append(f"A run sets the {' and '.join(facts['set_aside'])} pictures aside by its seed.")
+    return lines + warning_lines(facts["warnings"])

@@ -1,11 +1,9 @@
 """What the user asked for, checked before any work is done."""
 
 import json
-import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from netcarve.data.names import listing
 from netcarve.data.read_options import RESIZES
 from netcarve.data.sources import locate
 from netcarve.errors import InputError
+from netcarve.flags import SEARCH_FLAGS, one_of, whole_number, with_defaults
 from netcarve.job.tensorboard_log import require_tensorboard
 from netcarve.latency.measure import RUNTIMES, Deployment
 from netcarve.latency.tables import read_table
@@ -27,14 +26,13 @@ from netcarve.models.resnet.space import ResNetSpace
 from netcarve.own_code import is_reference, load, reference_to
 from netcarve.space import Architecture
 from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
-from netcarve.units import parse_bytes, parse_count, parse_milliseconds, parse_seconds, parse_size
 
-METRICS = ("accuracy", "balanced")
+_RUNTIME_ALIASES = {"onnx": "onnxruntime", "ort": "onnxruntime", "pytorch": "torch"}
 
 
 @dataclass(frozen=True)
 class Request:
-    """Plain JSON values throughout. None leaves a choice to netcarve."""
+    """The checked flags of a run, as plain JSON values but for `objects`. None leaves a choice to netcarve."""
 
     data: str
     arch: str | dict[str, Any] | None  # None for a search
@@ -69,201 +67,178 @@ class Request:
 
     @property
     def deployment(self) -> Deployment:
-        """As far as this machine can time it."""
+        """Return where latency is measured, with no more threads than this machine has."""
         return Deployment(self.runtime, min(self.latency_threads, os.cpu_count() or 1))
 
     def part(self, what: str, known: Mapping[str, Any], base: type) -> Any:
-        """The class of the method or the searcher."""
-        if (name := getattr(self, what)) in known:
+        """Return the class of the "method", "searcher" or "task": a `known` one, or a user's subclass of `base`."""
+        name = getattr(self, what)
+        if name in known:
             return known[name]
-        if not (isinstance(own := self.own(what), type) and issubclass(own, base)):
+        user_class = self.own(what)
+        if not (isinstance(user_class, type) and issubclass(user_class, base)):
             package = "tasks" if what == "task" else "methods"
             raise InputError(f"The {what} {name} must be a class that derives from netcarve.{package}.{base.__name__}.")
-        return own
+        return user_class
 
     def own(self, what: str) -> Any:
-        """The user's own space, method or searcher."""
+        """Return the user's own "space", "method", "searcher" or "task", loading its file if need be."""
         return self.objects[what] if what in self.objects else load(getattr(self, what), what)
 
 
-def live_objects(**given: Any) -> dict[str, Any]:
-    return {what: thing for what, thing in given.items() if not isinstance(thing, str | os.PathLike | None)}
+def live_objects(**values: Any) -> dict[str, Any]:
+    """Return those of the values that are Python objects, not names or paths."""
+    return {what: value for what, value in values.items() if not isinstance(value, str | os.PathLike | None)}
 
 
-def make_request(
-    data: Any, arch: Any = None, method: Any = None, space: Any = None, options: Any = None, **given: Any
-) -> Request:
-    def parsed(name: str, parse: Any) -> Any:
-        return None if given.get(name) is None else parse(given[name], "--" + name.replace("_", "-"))
-
-    budget = make_budget(given.get("time"), given.get("epochs"))
-    if given.get("tensorboard"):
+def make_request(data: Any, arch: Any = None, paper: bool = False, **flags: Any) -> Request:
+    """Check the flags of `search`, or with an `arch` those of `train`, and return them as a request."""
+    flags = with_defaults(flags, SEARCH_FLAGS)
+    values = {name: flag.stored(flags[name]) for name, flag in SEARCH_FLAGS.items()}
+    values |= make_budget(flags["time"], flags["epochs"])
+    if flags["tensorboard"]:
         require_tensorboard()
-    if not isinstance(options or {}, Mapping):
+
+    # What follows depends on several flags, or on modules that are too slow to import for `netcarve.flags`.
+    options = flags["options"] or {}
+    if not isinstance(options, Mapping):
         raise InputError(f"options must map names to values, as {{'order': 2}} does, not be {options!r}.")
-    size, kinds = parsed("image_size", parse_size), parse_kinds(given.get("augment", "auto"))
-    arch = arch if arch is None or arch == "default" else read_architecture(arch)
-    parts = {"method": method, "space": space, "searcher": given.get("searcher")}
-    method, space, searcher = _parts(arch, **parts)
-    is_plain = arch is None and not options and all(part is None for part in parts.values())
-    pretrained = _weights(given.get("pretrained", "auto"), is_plain, arch, method, space, parts["method"])
-    if pretrained not in (None, "auto"):
-        if space != ResNetSpace.info.name and (parts["space"] is not None or isinstance(arch, Mapping)):
-            raise InputError(f"Pretrained weights fit only the resnet space, not {space}. Leave --pretrained out.")
-        if searcher or (parts["method"] is not None and method != TRANSFER):
-            raise InputError(
-                f"Only the method {TRANSFER} starts from pretrained weights. Leave out --method and --searcher."
-            )
-        method, space = "train" if arch else TRANSFER, ResNetSpace.info.name
-    elif method == TRANSFER:
-        raise InputError(f"The method {TRANSFER} needs pretrained weights. Leave out --pretrained none.")
-    metric = _one_of(given.get("metric") or "auto", ("auto", *METRICS), "--metric")
-    return Request(
-        **budget,
-        **_latency(
-            parsed("max_latency", parse_milliseconds), *map(given.get, ("runtime", "latency_threads", "latency_table"))
-        ),
-        tensorboard=bool(given.get("tensorboard")),
-        max_macs=parsed("max_macs", _limit),
-        max_params=parsed("max_params", _limit),
-        image_size=size and list(size),
-        augment=None if kinds is None else list(kinds),
-        seed=whole_number(given["seed"], "--seed", 0),
-        device=str(given["device"] or "auto"),
-        memory=parsed("memory", parse_bytes),
-        data=locate(data),
-        arch=_plain(space_called(space).info.validate(arch)) if isinstance(arch, Mapping) else arch,
-        method=method,
-        space=space,
-        searcher=searcher,
-        resize=_one_of(given.get("resize") or RESIZES[0], RESIZES, "--resize"),
-        group=parsed("group", lambda value, _: str(getattr(value, "pattern", value)) or None),
-        metric=None if metric == "auto" else metric,
-        pretrained=pretrained,
-        objects=live_objects(**parts, data=data, task=given.get("task")),
-        task=_named(given.get("task") or DEFAULT_TASK, TASKS, "task", "Task"),
-        options=_plain(options or {}),
-        devices=parsed("devices", lambda value, what: whole_number(value, what, 1)),
-        paper=given.get("paper", False),
-    )
+    augment = parse_kinds(flags["augment"])
+    if arch is not None and arch != "default":
+        arch = read_architecture(arch)
+    values |= _method_fields(arch, flags)
+    values |= _latency_fields(flags)
+    values |= {
+        "data": locate(data),
+        "arch": _as_json(space_called(values["space"]).info.validate(arch)) if isinstance(arch, Mapping) else arch,
+        "paper": paper,
+        "options": _as_json(options),
+        "augment": None if augment is None else list(augment),
+        "resize": one_of(flags["resize"] or RESIZES[0], "--resize", RESIZES),
+        "task": _name_of(flags["task"] or DEFAULT_TASK, TASKS, "task", "Task"),
+        "objects": live_objects(data=data, **{what: flags[what] for what in ("method", "space", "searcher", "task")}),
+    }
+    return Request(**{item.name: values[item.name] for item in fields(Request) if item.name in values})
 
 
 def make_budget(time: Any, epochs: Any) -> dict[str, Any]:
+    """Check --time and --epochs, and return them by name as a request stores them."""
     if time is not None and epochs is not None:
         raise InputError("Give --time or --epochs, not both: each sets the length of the run.")
-    return {
-        "time": None if time is None else parse_seconds(time, "--time"),
-        "epochs": None if epochs is None else whole_number(epochs, "--epochs", 1),
-    }
+    return {"time": SEARCH_FLAGS["time"].stored(time), "epochs": SEARCH_FLAGS["epochs"].stored(epochs)}
 
 
 def make_deployment(runtime: Any, threads: Any, here: bool) -> Deployment:
-    name = {"onnx": RUNTIMES[0], "ort": RUNTIMES[0], "pytorch": "torch"}.get(str(runtime).lower(), runtime)
+    """Check --runtime and --latency-threads. `here` says that this machine is to do the measuring."""
     count = 1 if threads is None else whole_number(threads, "--latency-threads", 1, 1024)
     if here and count > (os.cpu_count() or 1):
         raise InputError(
             f"--latency-threads is {count}, but this machine has {os.cpu_count()}. Give fewer, or measure the other "
             "device with netcarve profile."
         )
-    return Deployment(_one_of(name or RUNTIMES[0], RUNTIMES, "--runtime"), count)
+    name = _RUNTIME_ALIASES.get(str(runtime).lower(), runtime)
+    return Deployment(one_of(name or RUNTIMES[0], "--runtime", RUNTIMES), count)
 
 
-def _latency(limit: float | None, runtime: Any = None, threads: Any = None, table: Any = None) -> dict[str, Any]:
-    """A table says itself how it was measured."""
-    deployment = make_deployment(runtime, threads, table is None)
+def _latency_fields(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return how latency is measured. A table says that itself, and the flags must agree with it."""
+    table = flags["latency_table"]
+    deployment = make_deployment(flags["runtime"], flags["latency_threads"], here=table is None)
     if table is not None:
-        if limit is None:
+        if flags["max_latency"] is None:
             raise InputError("--latency-table is for a limit on latency. Add one, such as --max-latency 5ms.")
-        measured = read_table(Path(table := os.path.abspath(os.path.expanduser(table)))).deployment
-        if any(said is not None and a != b for said, a, b in zip((runtime, threads), deployment, measured)):
+        table = os.path.abspath(os.path.expanduser(table))
+        measured = read_table(Path(table)).deployment
+        other_runtime = flags["runtime"] is not None and deployment.runtime != measured.runtime
+        other_threads = flags["latency_threads"] is not None and deployment.threads != measured.threads
+        if other_runtime or other_threads:
             raise InputError(
                 f"{table} was measured in {measured}. Leave out --runtime and --latency-threads, or measure again."
             )
         deployment = measured
-    return {
-        "max_latency": limit,
-        "runtime": deployment.runtime,
-        "latency_threads": deployment.threads,
-        "latency_table": table,
-    }
+    return {"runtime": deployment.runtime, "latency_threads": deployment.threads, "latency_table": table}
 
 
-def _one_of(value: Any, allowed: Sequence[str], what: str) -> str:
-    if (word := str(value).lower().replace("-", "_").replace("balanced_accuracy", "balanced")) not in allowed:
-        raise InputError(f"{what} is {value!r}, but must be {', '.join(allowed[:-1])} or {allowed[-1]}.")
-    return word
+def _method_fields(arch: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the method, space, searcher and pretrained weights. Each defaults to what suits the others."""
+    searcher = _name_of(flags["searcher"], SEARCHERS, "searcher", "Searcher")
+    space = _name_of(flags["space"], SPACES, "space", "build")
+    if isinstance(arch, Mapping):
+        space = space or _built_in_space_of(arch)
+    method = _name_of(flags["method"], dict.fromkeys([DEFAULT, TRANSFER, *METHODS]), "method", "Method")
+    if method is None:
+        method = _default_method(space, searcher) if arch is None else "train"
+    method_class = _method_class(method, flags["method"])
+    space = space or getattr(method_class, "default_space", ElasticSpace.info.name)
+    fine_tunes = method == TRANSFER or METHODS.get(TRANSFER) in getattr(method_class, "__mro__", ())
+
+    pretrained = _pretrained(flags, arch, space, fine_tunes)
+    if pretrained not in (None, "auto"):
+        if space != ResNetSpace.info.name and (flags["space"] is not None or isinstance(arch, Mapping)):
+            raise InputError(f"Pretrained weights fit only the resnet space, not {space}. Leave --pretrained out.")
+        if searcher or (flags["method"] is not None and not fine_tunes):
+            raise InputError(
+                f"Only the method {TRANSFER} starts from pretrained weights. Leave out --method and --searcher."
+            )
+        space = ResNetSpace.info.name
+        if arch is None and not fine_tunes:
+            method = TRANSFER
+    elif fine_tunes:
+        raise InputError(f"The method {method} needs pretrained weights. Leave out --pretrained none.")
+    return {"method": method, "space": space, "searcher": searcher, "pretrained": pretrained}
 
 
-def _weights(given: Any, is_plain: bool, arch: Any, method: str, space: str, named_method: Any) -> str | None:
-    """Under "auto", a plain search goes by its data, and the resnet space takes the weights of its kind."""
-    if given in (None, False) or str(given).lower() == "none":
+def _name_of(value: Any, known: Collection[str], what: str, default_attribute: str) -> str | None:
+    """Return a built-in name, or the reference to something of the user's. FILE.py means its `default_attribute`."""
+    if value is None:
         return None
-    if given is not True and str(given).lower() != "auto":
-        return weights.source_of(given)
-    if given is True or method == TRANSFER or (space == ResNetSpace.info.name and named_method is None):
-        return weights.source_of(
-            "resnet50" if isinstance(arch, Mapping) and arch.get("block") == "bottleneck" else "resnet18"
-        )
-    return "auto" if is_plain else None
+    if not isinstance(value, str) or is_reference(value):
+        return reference_to(value, default_attribute)
+    for name in (value, value.lower().replace("-", "")):
+        if name in known:
+            return name
+    raise InputError(f"There is no {what} {value!r}. Give one of {', '.join(known)}, or your own as FILE.py:NAME.")
 
 
-def _limit(value: Any, what: str) -> int:
-    return max(1, parse_count(value, what))  # 0 would read as no limit
-
-
-def whole_number(value: Any, what: str, least: int, most: int | None = None) -> int:
-    if not (hasattr(value, "__index__") and least <= operator.index(value) <= (most or 2**63 - 1)):
-        raise InputError(f"{what} is {value!r}, but must be a whole number from {least}{f' to {most}' * bool(most)}.")
-    return operator.index(value)
-
-
-def parse_options(assignments: Iterable[str]) -> dict[str, Any]:
-    """From the texts of --set, such as "order=2" or "add_layers=0,3,6"."""
-
-    def value(text: str) -> Any:
-        with suppress(ValueError):
-            return json.loads(text.lower())
-        with suppress(ValueError):
-            return float(text)
-        return text
-
-    options = {}
-    for assignment in assignments:
-        name, equals, text = (part.strip() for part in assignment.partition("="))
-        if not (name and equals and text):
-            raise InputError(f"--set takes NAME=VALUE, such as order=2, not {assignment!r}.")
-        values = [value(part.strip()) for part in text.split(",") if part.strip()]
-        options[name.replace("-", "_")] = values if "," in text else values[0]
-    return options
-
-
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """As it comes back from settings.json, so that a repeated request equals the stored one."""
-    return json.loads(json.dumps(dict(Architecture(values))))
-
-
-def _named(given: Any, known: Iterable[str], what: str, default: str) -> str:
-    """A built-in name, or the reference to something of the user's."""
-    if not isinstance(given, str) or is_reference(given):
-        return reference_to(given, default)
-    if (name := given.lower().replace("-", "")) not in known:
-        raise InputError(f"There is no {what} {given!r}. Give one of {', '.join(known)}, or your own as FILE.py:NAME.")
-    return name
-
-
-def _parts(arch: Any, method: Any, space: Any, searcher: Any) -> tuple[str, str, str | None]:
-    """The method and the space default to those that suit each other."""
-    searcher = None if searcher is None else _named(searcher, SEARCHERS, "searcher", "Searcher")
-    space = None if space is None else _named(space, SPACES, "space", "build")
-    if isinstance(arch, Mapping) and (space := space or space_of(arch).info.name) == OwnSpace.info.name:
+def _built_in_space_of(arch: Mapping[str, Any]) -> str:
+    name = space_of(arch).info.name
+    if name == OwnSpace.info.name:
         raise InputError(
             f"The architecture's labels ({listing(list(arch))}) are not those of a built-in space. Give the space "
             "that it is from, with --space FILE.py:build."
         )
-    if arch is not None:
-        return "train", space or ElasticSpace.info.name, None
-    suited = space_called(space or ElasticSpace.info.name).info.method
-    suited = "spos" if searcher and suited in METHODS and not METHODS[suited].searcher else suited
-    method = suited if method is None else _named(method, (DEFAULT, TRANSFER, *METHODS), "method", "Method")
-    own = ElasticSpace.info.name if method == DEFAULT else METHODS.get(method, METHODS["spos"]).default_space
-    return method, space or own, searcher
+    return name
+
+
+def _default_method(space: str | None, searcher: str | None) -> str:
+    """Return the space's own method, unless a searcher was asked for and that method takes none."""
+    method = space_called(space or ElasticSpace.info.name).info.method
+    if searcher and method not in (DEFAULT, TRANSFER) and not METHODS[method].searcher:
+        return "spos"
+    return method
+
+
+def _method_class(name: str, value: Any) -> Any:
+    """Return the method's class, unchecked, or None if a given network is to be trained."""
+    if is_reference(name):
+        return load(name, "method")
+    return value if isinstance(value, type) else METHODS.get(name)
+
+
+def _pretrained(flags: dict[str, Any], arch: Any, space: str, fine_tunes: bool) -> str | None:
+    """Return the source of the pretrained weights, None for none, or "auto" if the data is to decide."""
+    value = flags["pretrained"]
+    if value in (None, False) or str(value).lower() == "none":
+        return None
+    if value is not True and str(value).lower() != "auto":
+        return weights.source_of(value)
+    if value is True or fine_tunes or (space == ResNetSpace.info.name and flags["method"] is None):
+        is_bottleneck = isinstance(arch, Mapping) and arch.get("block") == "bottleneck"
+        return weights.source_of("resnet50" if is_bottleneck else "resnet18")
+    names_a_part = any(flags[what] is not None for what in ("method", "space", "searcher"))
+    return "auto" if arch is None and not flags["options"] and not names_a_part else None
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values as they come back from settings.json, so that a repeated request equals the stored one."""
+    return json.loads(json.dumps(dict(Architecture(values))))

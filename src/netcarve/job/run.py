@@ -1,4 +1,4 @@
-"""A finished run, as a program sees it."""
+"""The contents of a finished run folder. The public `netcarve.Run` adds the commands to this."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ class Run:
             folder.require_started()
             raise InputError(f"The run in {folder} is not finished. Carry on with `netcarve resume {folder.quoted}`.")
         self.path: Path = folder.path
-        self._model_folder = folder.model.absolute()
+        self.absolute_path = folder.path.absolute()  # the working directory may change
         self.result: dict[str, Any] = _result or storage.read(folder.result, RESULT)
         self.architecture = Architecture(self.result["architecture"])
         self.accuracy: dict[str, float] = {name: self.result["accuracy"][name] for name in ("validation", "test")}
@@ -39,9 +39,10 @@ class Run:
     def model(self) -> nn.Module:
         """The trained network, on the CPU and in eval mode: N x C x H x W floats in 0..1 to class scores."""
         self.require_model()
-        return load_model(self._model_folder)
+        return load_model(RunFolder(self.absolute_path).model)
 
     def require_model(self) -> None:
+        """Raise `InputError` if the run ended with its search, and so has no trained network."""
         if not self.result.get("trained", True):
             raise InputError(
                 f"The run in {self.path} stopped at its pick, so it has no model. Train one with "

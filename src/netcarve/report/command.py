@@ -5,30 +5,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from netcarve.flags import SEARCH_FLAGS
 from netcarve.models.catalogue import NAMED
 from netcarve.own_code import IN_PYTHON
+from netcarve.paper_flags import PAPER_SEARCH_FLAGS, PAPER_TRAIN_FLAGS, options_set_by
 from netcarve.report.record import Json, Record, as_argument
 
-Flag = tuple[str, Any]
-_UNSAID = {"resize": "stretch", "seed": 0, "device": "auto", "runtime": "onnxruntime", "latency_threads": 1}
-_AS_THEY_ARE = ("epochs", "runtime", "latency_threads", "latency_table", "resize", "group", "metric", "seed")
-_PAPER = {  # the scripts' flags, and the options that they set
-    **{name: name for name in ("batch_size", "layers", "momentum", "weight_decay", "precision")},
-    "init_channels": "channels",
-    "learning_rate": "rate",
-    "grad_clip": "clip",
-    "report_freq": "report_every",
-}
-_PAPER_SEARCH = {
-    **{name: name for name in ("add_layers", "train_portion", "max_skips")},
-    "add_width": "add_channels",
-    "dropout_rate": "skip_dropout",
-    "learning_rate_min": "final_rate",
-    "arch_learning_rate": "arch_rate",
-    "arch_weight_decay": "arch_decay",
-    "warmup_epochs": "warmup",
-}
-_PAPER_TRAIN = {"auxiliary": "auxiliary", "auxiliary_weight": "auxiliary_weight", "drop_path_prob": "drop_path"}
+_MAY_BE_OBJECTS = ("data", "space", "method", "searcher", "task")
 
 
 class Repeat(NamedTuple):
@@ -37,99 +20,93 @@ class Repeat(NamedTuple):
 
 
 def repeat(record: Record) -> Repeat:
+    """Return the command that asks for the same run, with remarks on what it cannot repeat."""
     request = record.settings["request"]
     if request.get("parent") is not None:
         words = ["netcarve", "export", as_argument(request["parent"]), "--pick", str(request["pick"])]
         return Repeat(shlex.join(words), [])
+    in_python = [what for what in _MAY_BE_OBJECTS if str(request.get(what)).startswith(IN_PYTHON)]
+    request = request | {what: what.upper() for what in in_python}
     verb = "search" if request["arch"] is None else "train"
     if request.get("paper"):
-        words, flags = ["pdarts", verb], [*_paper(request)]
+        words = ["netcarve", "pdarts", verb, *_paper_words(request)]
     else:
-        words, flags = [verb, _shown(request["data"], "data")], [*_parts(request), *_limits(request)]
-    flags += [("arch", _architecture(record))] if verb == "train" else []
-    flags += [(name, _said(request, name)) for name in ("device", "devices")]
-    flags += [("memory", _amount(request["memory"], "B")), ("tensorboard", request.get("tensorboard"))]
-    return Repeat(shlex.join(["netcarve", *words, *_spelt(flags)]), [*_remarks(record)])
+        words = ["netcarve", verb, request["data"], *_flag_words(request | _method_flags(request))]
+        words += _option_words(request.get("options", {}))
+    if verb == "train":
+        words += ["--arch", _architecture(record)]
+    return Repeat(shlex.join(words), list(_remarks(record, in_python)))
 
 
-def _spelt(flags: list[Flag]) -> Iterator[str]:
-    for name, value in flags:
-        if value is not None and value is not False:
-            yield f"--{name}"
-            if value is not True:
-                yield str(value)
+def _words(spelling: str, value: Any) -> list[str]:
+    if value is None or value is False:
+        return []
+    return [spelling] if value is True else [spelling, str(value)]
 
 
-def _said(request: Json, name: str) -> Any:
-    return None if request.get(name) == _UNSAID.get(name) else request.get(name)
+def _flag_words(values: Json) -> Iterator[str]:
+    for name, flag in SEARCH_FLAGS.items():
+        value = values.get(name)
+        if name != "options" and value not in (None, flag.default, flag.implied):
+            yield from _words(flag.spelling, value if isinstance(value, bool) else flag.format(value))
 
 
-def _shown(reference: Any, what: str) -> Any:
-    return what.upper() if str(reference).startswith(IN_PYTHON) else reference
+def _method_flags(request: Json) -> Json:
+    """Leave out a method and a space that netcarve chose: naming them would change what --pretrained auto does."""
+    method = request.get("method", "carve")
+    space = request.get("space", "elastic")
+    if request.get("pretrained") is not None:
+        return {"method": None if method in ("carve", "transfer", "train") else method, "space": None}
+    flags: Json = {}
+    if method in ("carve", "train"):
+        flags = {"method": None, "space": None if space == "elastic" else space}
+    if method == "carve" or space == "resnet":
+        flags["pretrained"] = "none"
+    return flags
 
 
-def _amount(count: int | None, unit: str = "") -> str | None:
-    """Exact, unlike the three digits of `format_count`."""
-    if count is None:
-        return None
-    size, prefix = next(pair for pair in ((10**9, "G"), (10**6, "M"), (1000, "k"), (1, "")) if count % pair[0] == 0)
-    return f"{count // size}{prefix}{unit}"
+def _option_words(options: Json) -> Iterator[str]:
+    for name, value in options.items():
+        text = ",".join(item if isinstance(item, str) else json.dumps(item) for item in _as_list(value))
+        if isinstance(value, list) and len(value) < 2:
+            text += ","  # the comma makes it a list
+        yield from ("--set", f"{name}={text}")
 
 
-def _parts(request: Json) -> Iterator[Flag]:
-    """Naming a method or a space would keep the data from deciding on pretrained weights."""
-    method, space, weights = request.get("method", "carve"), request.get("space", "elastic"), request.get("pretrained")
-    if weights is None:
-        if method not in ("carve", "train"):
-            yield from ((what, _shown(request[what], what)) for what in ("method", "space"))
-        elif space != "elastic":
-            yield "space", _shown(space, "space")
-        yield "searcher", _shown(request.get("searcher"), "searcher")
-        if method == "carve" or space == "resnet":
-            yield "pretrained", "none"
-    elif weights != "auto":
-        yield "pretrained", weights
-    for name, value in request.get("options", {}).items():
-        parts = [part if isinstance(part, str) else json.dumps(part) for part in _listed(value)]
-        yield "set", f"{name}={','.join(parts)}" + "," * (isinstance(value, list) and len(value) < 2)
-
-
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _limits(request: Json) -> Iterator[Flag]:
-    yield "time", request["time"] and f"{request['time']:.12g}s"
-    yield "max-macs", _amount(request["max_macs"])
-    yield "max-params", _amount(request["max_params"])
-    yield "max-latency", request.get("max_latency") and f"{request['max_latency']:.12g}ms"
-    yield "image-size", request["image_size"] and "x".join(map(str, request["image_size"]))
-    yield "augment", None if request["augment"] is None else ",".join(request["augment"]) or "none"
-    yield from ((name.replace("_", "-"), _said(request, name)) for name in _AS_THEY_ARE)
-
-
-def _paper(request: Json) -> Iterator[Flag]:
+def _paper_words(request: Json) -> Iterator[str]:
     options = request["options"]
-    yield from (("tmp_data_dir", request["data"]), ("cifar100", options["classes"] == 100))
-    yield from (("epochs", request["epochs"]), ("seed", request["seed"]))
-    yield from (("cutout", bool(options["cutout"])), ("cutout_length", options["cutout"] or None))
-    for flag, option in (_PAPER | (_PAPER_SEARCH if request["arch"] is None else _PAPER_TRAIN)).items():
-        yield from ((flag, value) for value in _listed(options[option]))
+    flags = PAPER_SEARCH_FLAGS if request["arch"] is None else PAPER_TRAIN_FLAGS
+    values = {
+        "tmp_data_dir": request["data"],
+        "cifar100": options["classes"] == 100,
+        "seed": request["seed"],
+        "cutout": bool(options["cutout"]),
+        "cutout_length": options["cutout"] or None,
+        **{name: options[option] for name, option in options_set_by(flags).items()},
+    }
+    for name, value in values.items():
+        for item in _as_list(value):
+            yield from _words(flags[name].spelling, item)
+    yield from _flag_words({name: request.get(name) for name in ("device", "devices", "memory")})
 
 
 def _architecture(record: Record) -> str:
-    given = record.settings["request"]["arch"]
-    if isinstance(given, str):
-        return given
-    names = (name for name, values in NAMED.items() if json.loads(json.dumps(dict(values))) == given)
+    """Return what --arch should be: a name if the architecture has one, and else the run folder."""
+    arch = record.settings["request"]["arch"]
+    if isinstance(arch, str):
+        return arch
+    names = (name for name, values in NAMED.items() if json.loads(json.dumps(dict(values))) == arch)
     return next(names, as_argument(record.path))
 
 
-def _remarks(record: Record) -> Iterator[str]:
+def _remarks(record: Record, in_python: list[str]) -> Iterator[str]:
     request = record.settings["request"]
-    for what in ("data", "space", "method", "searcher"):
-        if str(request.get(what)).startswith(IN_PYTHON):
-            yield f"The {what} was given from Python. Put its file in place of {what.upper()}, or repeat that call."
+    for what in in_python:
+        yield f"The {what} was given from Python. Put its file in place of {what.upper()}, or repeat that call."
     if request["arch"] is not None and not record.result and _architecture(record) == as_argument(record.path):
         yield "The run folder holds the architecture once the run has finished."
     if request["epochs"] is None:

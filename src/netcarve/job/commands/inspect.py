@@ -1,4 +1,4 @@
-"""Facts about data, a run, an architecture or this machine, as plain values."""
+"""netcarve inspect: facts about data, a run or an architecture, as plain values."""
 
 import os
 from contextlib import suppress
@@ -6,74 +6,98 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from netcarve import kernels
 from netcarve.data import groups
 from netcarve.data.augmentation import survives_mirroring
 from netcarve.data.dataset import SPLITS, imbalance
 from netcarve.data.pictures import SUFFIXES
 from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import make_splits, relabel
-from netcarve.engine import devices
 from netcarve.files import read_json, reading
 from netcarve.job import resources
 from netcarve.job.folder import RunFolder
 from netcarve.job.run import Run
-from netcarve.job.settings import Settings, versions
+from netcarve.job.settings import Settings
 from netcarve.limits import Limits
 from netcarve.models.catalogue import SPACES, is_code, named, read_architecture, space_called, space_of
+from netcarve.models.darts.genotype import Genotype
 from netcarve.models.space import Shapes
+from netcarve.space import Architecture
 
 
-def inspect(target: str, group: str | None = None, progress: Progress = ReadOptions.progress) -> dict[str, Any]:
-    folder = RunFolder(target)
-    if target != "demo" and folder.started:
-        if folder.finished:
-            return {"kind": "run", "finished": True, **Run(target).result}
-        return {"kind": "run", "finished": False, "request": vars(Settings.load(folder.settings).request)}
-    is_text = Path(target).suffix.lower() in (".json", ".txt", ".py", ".log") or ".py:" in target
-    if (is_text and not os.path.isdir(target) and not _lists_pictures(target)) or (
-        not os.path.exists(target) and (named(target) or is_code(target) or "Genotype" in target)
-    ):
-        return _architecture(target)
-    return _data(target, ReadOptions(group=group, progress=progress))
+def inspect(target: Any, group: str | None, progress: Progress) -> dict[str, Any]:
+    """Return the facts about `target`. Their "kind" says what it is: "data", "run" or "architecture"."""
+    if isinstance(target, Run):
+        return {"kind": "run", "finished": True, **target.result}
+    if isinstance(target, Architecture | Genotype):
+        return _inspect_architecture(target)
+    if isinstance(target, str | os.PathLike):
+        folder = RunFolder(target)
+        if target != "demo" and folder.started:
+            if folder.finished:
+                return inspect(Run(target), group, progress)
+            return {"kind": "run", "finished": False, "request": vars(Settings.load(folder.settings).request)}
+        if _names_architecture(os.fspath(target)):
+            return _inspect_architecture(os.fspath(target))
+    return _inspect_data(target, ReadOptions(group=group, progress=progress))
+
+
+def _names_architecture(target: str) -> bool:
+    if os.path.isdir(target):
+        return False
+    if Path(target).suffix.lower() in (".json", ".txt", ".py", ".log") or ".py:" in target:
+        return not _lists_pictures(target)
+    return not os.path.exists(target) and bool(named(target) or is_code(target) or "Genotype" in target)
 
 
 def _lists_pictures(target: str) -> bool:
     with suppress(OSError), open(target, "rb") as file:
-        start = file.read(4096).lower().replace(b"\0", b"")
+        start = file.read(4096).lower().replace(b"\0", b"")  # UTF-16 has a zero in each letter
         return target.lower().endswith(".txt") and any(suffix.encode() in start for suffix in SUFFIXES)
     return False
 
 
-def _architecture(source: str) -> dict[str, Any]:
-    """Its cost is for the data that it was found on. For published cells, that is CIFAR-10."""
-    found, is_json = read_architecture(source), source.lower().endswith(".json")
+def _inspect_architecture(source: Any) -> dict[str, Any]:
+    """Count its cost for the data that it was found on. For published cells, that is CIFAR-10."""
+    choices = read_architecture(source)
+    is_json = isinstance(source, str) and source.lower().endswith(".json")
     about: Any = read_json(Path(source)) if is_json else {}
-    kind = space_called(about["space"]) if isinstance(about.get("space"), str) else space_of(found)
-    facts = {"kind": "architecture", "space": kind.info.name, "architecture": dict(found := kind.info.validate(found))}
-    if kind.info.name not in SPACES or not (about := about if "input_shape" in about else kind.info.published_for):
+    space_class = space_called(about["space"]) if isinstance(about.get("space"), str) else space_of(choices)
+    choices = space_class.info.validate(choices)
+    facts = {"kind": "architecture", "space": space_class.info.name, "architecture": dict(choices)}
+    if "input_shape" not in about:
+        about = space_class.info.published_for
+    if space_class.info.name not in SPACES or not about:
         return facts
-    with reading(Path(source)):
-        space = kind(Shapes(about["input_shape"], about["classes"]), Limits())
-        cost = space.cost(found := space.adopt(found))
-    facts |= {"architecture": dict(found), **kind.info.spelling(found), **cost._asdict()}
+    with reading(Path(str(source))):
+        space = space_class(Shapes(about["input_shape"], about["classes"]), Limits())
+        choices = space.adopt(choices)
+        cost = space.cost(choices)
+    facts |= {"architecture": dict(choices), **space_class.info.spelling(choices), **cost._asdict()}
     return facts | {key: about[key] for key in ("input_shape", "classes")}
 
 
-def _data(target: str, wanted: ReadOptions) -> dict[str, Any]:
-    source = resources.load(target, wanted, resources.choose_runtime("cpu", False), None)
+def _inspect_data(target: Any, options: ReadOptions) -> dict[str, Any]:
+    source = resources.load(target, options, resources.choose_runtime("cpu", False), None)
     first = source.parts.get("train") or next(iter(source.parts.values()))
     _, height, width, channels = first.images.shape
+    mirror = None
     if "train" in source.parts:
-        data = make_splits(source, 0, wanted.group)
-        mirror: bool | None = survives_mirroring(data)
-        classes, warnings, splits = (list(data.classes), list(data.warnings), {s: getattr(data, s) for s in SPLITS})
+        data = make_splits(source, 0, options.group)
+        mirror = survives_mirroring(data)
+        classes = list(data.classes)
+        warnings = list(data.warnings)
+        splits = {name: getattr(data, name) for name in SPLITS}
     else:
-        classes, warnings, mirror = list(first.names), list(source.warnings), None
+        classes = list(first.names)
+        warnings = list(source.warnings)
         splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
     copies = groups.duplicates(source)
+    duplicates = {
+        "all": copies,
+        "across_splits": groups.across(copies, "split"),
+        "across_classes": groups.across(copies, "label"),
+    }
     return {
         "kind": "data",
         "layout": source.layout,
@@ -85,30 +109,7 @@ def _data(target: str, wanted: ReadOptions) -> dict[str, Any]:
         "sizes": source.sizes,
         "imbalance": round(imbalance(first.labels), 2),
         "mirror": mirror,
-        "duplicates": {
-            name: [[copy.name for copy in alike] for alike in found]
-            for name, found in (
-                ("all", copies),
-                ("across_splits", groups.across(copies, "split")),
-                ("across_classes", groups.across(copies, "label")),
-            )
-        },
+        "duplicates": {key: [[copy.name for copy in alike] for alike in sets] for key, sets in duplicates.items()},
         "unreadable": source.skipped,
         "warnings": warnings,
-    }
-
-
-def examine_machine() -> dict[str, Any]:
-    probes = [devices.probe(device) for device in devices.present()]
-    problems = [f"{probe.device} {probe.problem}." for probe in probes if probe.problem]
-    return {
-        "versions": versions(),
-        "devices": [
-            {"device": str(p.device), "name": p.name, "free_bytes": p.free, "bfloat16": devices.has_bfloat16(p.device)}
-            for p in probes
-        ],
-        "auto_device": str(devices.usable("auto")[0].device),
-        "cuda_build": torch.version.cuda,
-        "kernels": kernels.describe(),
-        "problems": problems + [problem for problem in [devices.driver_problem()] if problem],
     }

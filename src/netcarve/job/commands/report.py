@@ -1,4 +1,4 @@
-"""Reads a run folder, finished or not, and writes its report.html."""
+"""netcarve report: reads a run folder, finished or not, and writes its report.html."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from netcarve.storage.schemas import DIAGNOSIS, EVENT, GRAPH, MODEL, RESULT, SET
 
 
 def write_report(folder: RunFolder) -> Path:
-    """It takes no lock, so that it can follow a run that is still going."""
+    """Write the report and return its path. This takes no lock, so that it can follow a run that is still going."""
     folder.require_started()
     while True:
         record = _read(folder)
@@ -33,14 +33,14 @@ def write_report(folder: RunFolder) -> Path:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    own = path.with_name(f".report-{secrets.token_hex(6)}")  # two writers must not share a partial file
+    partial = path.with_name(f".report-{secrets.token_hex(6)}")  # two writers must not share a partial file
     try:
         with storing(path):
-            own.write_bytes(content)
-            os.replace(own, path)
+            partial.write_bytes(content)
+            os.replace(partial, path)
     finally:
         with suppress(OSError):
-            own.unlink()
+            partial.unlink()
 
 
 def _read(folder: RunFolder) -> Record:
@@ -62,7 +62,7 @@ def _read(folder: RunFolder) -> Record:
 
 def _events(path: Path) -> list[dict[str, Any]]:
     try:
-        *lines, _torn = path.read_bytes().split(b"\n")
+        *lines, _ = path.read_bytes().split(b"\n")  # the last line is empty, or still being written
     except FileNotFoundError:
         return []
     except OSError as error:

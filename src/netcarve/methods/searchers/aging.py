@@ -27,8 +27,6 @@ class Aging(Searcher):
             return
         population = list(scores.items())[-self.population :]
         for _ in range(ATTEMPTS * self.generation):
-            parent = ranked(dict(rng.choices(population, k=self.tournament)))[
-                0
-            ]  # with replacement, as in the paper
+            parent = ranked(dict(rng.choices(population, k=self.tournament)))[0]  # with replacement, as in the paper
             label = rng.choice(mutable)
             yield {**parent, label: rng.choice([value for value in self.options[label] if value != parent[label]])}

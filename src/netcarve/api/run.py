@@ -1,0 +1,131 @@
+"""A finished run, and the functions that use its model."""
+
+import html
+from typing import Any
+
+from netcarve.display import summaries
+from netcarve.display.loading import showing_loading
+from netcarve.display.text import printable
+from netcarve.flags import SEARCH_FLAGS, AnyPath
+from netcarve.job import run as stored_run
+from netcarve.job.commands.evaluate import evaluate as evaluate_model
+from netcarve.job.commands.inspect import inspect as inspect_target
+from netcarve.job.commands.predict import predict as predict_pictures
+
+
+class Run(stored_run.Run):
+    """A finished run. Opening one runs none of its files. In a notebook it shows its summary.
+
+    Args:
+        path: The run folder.
+
+    Attributes:
+        model: The trained network, on the CPU and in eval mode: N x C x H x W floats in 0..1 to class scores.
+        architecture: The choices that make the network.
+        accuracy: The "validation" and the "test" accuracy, from 0 to 1.
+        classes: The class names, in the order of the model's scores.
+        macs: The multiply-accumulates for one picture.
+        params: The number of parameters.
+        latency_ms: The measured time for one picture.
+        front: The candidates that no other beats in both cost and score. `export_run` takes their ids.
+        warnings: The warnings that the run gave.
+        path: The run folder.
+        result: The whole of result.json.
+    """
+
+    def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
+        """Return the model's accuracy on labelled `data`. The keywords are those of `netcarve.evaluate`."""
+        return evaluate(self, data, **options)
+
+    def predict(self, pictures: Any, **options: Any) -> list[dict[str, Any]]:
+        """Return the class of each of the `pictures`. The keywords are those of `netcarve.predict`."""
+        return predict(self, pictures, **options)
+
+    def inspect(self) -> dict[str, Any]:
+        """Return the run's result, as `netcarve.inspect` does."""
+        return inspect(self)
+
+    def _summary(self) -> str:
+        return "\n".join(map(printable, summaries.result(self.result, self.path)))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self._summary())}</pre>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self._summary())
+
+
+def path_of(run: AnyPath | Run) -> AnyPath:
+    return run.path if isinstance(run, Run) else run
+
+
+def open_run(run: AnyPath | Run) -> Run:
+    """Return a finished run, as `search` returned it.
+
+    Args:
+        run: The run folder. A `Run` is returned as it is.
+    """
+    return run if isinstance(run, Run) else Run(run)
+
+
+def evaluate(
+    run: AnyPath | Run,
+    data: Any,
+    *,
+    split: str | None = None,
+    device: Any = "auto",
+    task: type | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Measure a run's model on labelled data.
+
+    Args:
+        run: A `Run` or its folder.
+        data: Anything that `search` takes. The run's own data is split as the run split it.
+        split: "train", "validation", "test" or "all". By default the test split, or all if there is none.
+        device: Where the model runs.
+        task: The run's task again, if that was a class.
+        progress: In a terminal, show a bar while the data loads.
+
+    Returns:
+        What `netcarve evaluate --json` prints: "accuracy" and "balanced_accuracy", each with a 95% interval, each
+        class's "recall", and "classes", "samples", "split" and "warnings".
+    """
+    with showing_loading(progress) as on_progress:
+        return evaluate_model(open_run(run), data, split, str(device or "auto"), task, on_progress)
+
+
+def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[dict[str, Any]]:
+    """Name the class of each picture. Pictures are resized as those of the run were.
+
+    Args:
+        run: A `Run` or its folder.
+        pictures: A file, a folder, a Pillow image, an array or a tensor, or a list of any of those. An array holds
+            one picture or a stack of them, with channels first or last, in 0..1 or 0..255. For a gray model,
+            N x H x W is a stack.
+        device: Where the model runs.
+
+    Returns:
+        The rows that `netcarve predict --json` prints: each picture's "file" (None if it is in memory), "class" and
+        "probability".
+
+    Raises:
+        UnreadablePictures: Some files cannot be read. The error's `rows` are the answers for the others.
+    """
+    return predict_pictures(open_run(run), pictures, str(device or "auto"))
+
+
+def inspect(data_or_run: Any, *, group: str | None = None, progress: bool = True) -> dict[str, Any]:
+    """Describe data, a run or an architecture.
+
+    Args:
+        data_or_run: Anything that `search` takes as data; a `Run` or its folder; or an `Architecture`, a genotype, or
+            the file or name of one.
+        group: For data: what keeps the shots of one object on one side of every split, as in `search`.
+        progress: In a terminal, show a bar while the data loads.
+
+    Returns:
+        What `netcarve inspect --json` prints. Its "kind" is "data", "run" or "architecture".
+    """
+    with showing_loading(progress) as on_progress:
+        return inspect_target(data_or_run, SEARCH_FLAGS["group"].stored(group), on_progress)

@@ -1,0 +1,50 @@
+"""What evaluate, predict and doctor print. `netcarve --help` imports this, so it must not import PyTorch."""
+
+import csv
+import sys
+
+from netcarve.display.text import Facts, csv_cell, labelled, show
+from netcarve.units import format_bytes
+
+_RECALLS_SHOWN = 12
+
+
+def lowest_recalls(classes: list[str], recall: list[float | None]) -> str:
+    recalls = sorted((share, name) for name, share in zip(classes, recall) if share is not None)
+    parts = [f"{name} {share:.0%}" for share, name in recalls[:_RECALLS_SHOWN]]
+    if len(recalls) > _RECALLS_SHOWN:
+        parts.append("the rest higher")
+    return ", ".join(parts)
+
+
+def _with_interval(facts: Facts, key: str) -> str:
+    low, high = facts[f"{key}_interval"]
+    return f"{facts[key]:.2%} (95% interval {low:.1%} to {high:.1%})"
+
+
+def evaluation(facts: Facts) -> list[str]:
+    rows = [
+        ("balanced", _with_interval(facts, "balanced_accuracy")),
+        ("recall", lowest_recalls(facts["classes"], facts["recall"])),
+    ]
+    accuracy = _with_interval(facts, "accuracy")
+    return [f"Accuracy {accuracy} on {facts['samples']:,} pictures (split: {facts['split']}).", *labelled(rows)]
+
+
+def show_predictions(rows: list[Facts], /) -> None:
+    show(f"{row['file']}: {row['class']} ({row['probability']:.0%})" for row in rows)
+
+
+def show_csv(rows: list[Facts], /) -> None:
+    cells = [(csv_cell(row["file"]), csv_cell(row["class"]), row["probability"]) for row in rows]
+    csv.writer(sys.stdout, lineterminator="\n").writerows([("file", "class", "probability"), *cells])
+
+
+def machine(facts: Facts) -> list[str]:
+    rows = list(facts["versions"].items())
+    for device in facts["devices"]:
+        precision = "bfloat16" if device["bfloat16"] else "no bfloat16"
+        rows.append((device["device"], f"{device['name']}, {format_bytes(device['free_bytes'])} free, {precision}"))
+    rows += [("auto", f"picks {facts['auto_device']}"), ("kernels", facts["kernels"])]
+    problems = [f"Problem: {problem}" for problem in facts["problems"]]
+    return labelled(rows) + (problems or ["No problems found."])

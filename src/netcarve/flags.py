@@ -1,0 +1,244 @@
+"""The flags of `search` and `train`, each declared once.
+
+The Python signatures and their docstrings, the command line's options, the checks of a request and the command that
+repeats a run are all made from this list. A flag that decides a run's result also needs a field in `Request` and in
+the stored schema. `netcarve --help` imports this module, so it must not import PyTorch or NumPy.
+"""
+
+import inspect
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
+
+from netcarve.errors import InputError
+from netcarve.units import parse_bytes, parse_count, parse_milliseconds, parse_seconds, parse_size
+
+AnyPath = str | os.PathLike[str]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A keyword argument that is also an option of the command line.
+
+    Args:
+        metavar: What stands for the value in --help.
+        help: A sentence for --help and for the docstring.
+        default: The value when the flag is left out.
+        parse: Takes a value and the flag's spelling, and returns what the request stores or raises `InputError`.
+        format: Turns a stored value back into the command line's text.
+        implied: A stored value that, like `default`, needs no flag in the command that repeats a run.
+        name: The keyword, which `flags_of` fills in.
+        type: The annotation, which `flags_of` fills in.
+    """
+
+    metavar: str | None
+    help: str
+    default: Any = None
+    parse: Callable[[Any, str], Any] | None = None
+    format: Callable[[Any], str] = str
+    implied: Any = None
+    name: str = ""
+    type: Any = Any
+
+    @property
+    def spelling(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def stored(self, value: Any) -> Any:
+        """Check a user's value, and return it as a request stores it."""
+        if self.parse is None or (value is None and self.default is None):
+            return value
+        return self.parse(value, self.spelling)
+
+
+def whole_number(value: Any, what: str, least: int, most: int | None = None) -> int:
+    """Return `value` as an int from `least` to `most`, or raise an error that calls it `what`."""
+    if hasattr(value, "__index__") and least <= operator.index(value) <= (most or 2**63 - 1):
+        return operator.index(value)
+    bounds = f"from {least} to {most}" if most else f"from {least}"
+    raise InputError(f"{what} is {value!r}, but must be a whole number {bounds}.")
+
+
+def one_of(value: Any, what: str, allowed: Sequence[str]) -> str:
+    """Return the allowed word that `value` spells, or raise an error that calls it `what`."""
+    word = str(value).lower()
+    if word not in allowed:
+        raise InputError(f"{what} is {value!r}, but must be {', '.join(allowed[:-1])} or {allowed[-1]}.")
+    return word
+
+
+def _parse_limit(value: Any, what: str) -> int:
+    return max(1, parse_count(value, what))  # 0 would read as no limit
+
+
+def _parse_metric(value: Any, what: str) -> str | None:
+    if str(value).lower() in ("balanced_accuracy", "balanced-accuracy"):
+        return "balanced"
+    metric = one_of(value or "auto", what, ("auto", "accuracy", "balanced"))
+    return None if metric == "auto" else metric
+
+
+def _parse_group(value: Any, what: str) -> str | None:
+    return str(getattr(value, "pattern", value)) or None  # it may be a compiled expression
+
+
+def _exact_count(count: int) -> str:
+    """Return the count with a suffix such as M, without the rounding of `format_count`."""
+    for suffix, size in (("G", 10**9), ("M", 10**6), ("k", 1000)):
+        if count % size == 0:
+            return f"{count // size}{suffix}"
+    return str(count)
+
+
+_positive = partial(whole_number, least=1)
+_LISTS_ALL = "An unknown name lists them all."  # the catalogues import PyTorch, so --help cannot read them
+
+
+class TrainFlags(TypedDict, total=False):
+    space: Annotated[Any, Flag("NAME", f"elastic, shufflenet, darts, resnet... or FILE.py:FACTORY. {_LISTS_ALL}")]
+    options: Annotated[Mapping[str, Any] | None, Flag("NAME=VALUE", "An option of the method or the space.")]
+    out: Annotated[AnyPath | None, Flag("DIR", "The run folder. By default a new one in runs/.")]
+    time: Annotated[
+        str | float | None,
+        Flag("10m", "Wall time for the whole command.", parse=parse_seconds, format="{:.12g}s".format),
+    ]
+    epochs: Annotated[int | None, Flag("N", "Epochs in place of --time; repeats bit for bit.", parse=_positive)]
+    max_macs: Annotated[
+        str | float | None,
+        Flag("15M", "Hard limit on multiply-accumulates per picture.", parse=_parse_limit, format=_exact_count),
+    ]
+    max_params: Annotated[
+        str | float | None, Flag("200k", "Hard limit on parameters.", parse=_parse_limit, format=_exact_count)
+    ]
+    max_latency: Annotated[
+        str | float | None,
+        Flag(
+            "2ms",
+            "Hard limit on the measured time for one picture.",
+            parse=parse_milliseconds,
+            format="{:.12g}ms".format,
+        ),
+    ]
+    runtime: Annotated[
+        str | None,
+        Flag("NAME", "What latency is measured in: onnxruntime (the default) or torch.", implied="onnxruntime"),
+    ]
+    latency_threads: Annotated[
+        int | None, Flag("N", "The CPU threads that it is measured with. By default 1.", implied=1)
+    ]
+    latency_table: Annotated[AnyPath | None, Flag("FILE", "Another device's latencies, from netcarve profile.")]
+    image_size: Annotated[
+        str | int | tuple[int, int] | None,
+        Flag(
+            "N|HxW",
+            "Resize the pictures to this.",
+            parse=lambda size, what: list(parse_size(size, what)),
+            format=lambda size: f"{size[0]}x{size[1]}",
+        ),
+    ]
+    resize: Annotated[str, Flag("HOW", "stretch or pad the whole frame, or crop its middle.", "stretch")]
+    augment: Annotated[
+        str,
+        Flag(
+            "KINDS",
+            "auto, none, or some of mirror,shift,erase.",
+            "auto",
+            format=lambda kinds: ",".join(kinds) or "none",
+        ),
+    ]
+    group: Annotated[
+        str | None,
+        Flag("COLUMN|REGEX", "Keeps the shots of one object on one side of every split.", parse=_parse_group),
+    ]
+    metric: Annotated[
+        str, Flag("NAME", "accuracy, or balanced. auto is balanced if the classes are not.", "auto", _parse_metric)
+    ]
+    pretrained: Annotated[
+        AnyPath | bool | None,
+        Flag("NAME", "resnet18, resnet50, a timm repository, a path, or none. auto: for few photos.", "auto"),
+    ]
+    seed: Annotated[
+        int, Flag("N", "Decides the splits, the weights and the search.", 0, partial(whole_number, least=0))
+    ]
+    device: Annotated[
+        Any, Flag("NAME", "auto, cpu, cuda, cuda:1 or mps.", "auto", lambda device, _: str(device or "auto"))
+    ]
+    devices: Annotated[int | None, Flag("N", "Train on N cards, or N processes of the CPU.", parse=_positive)]
+    memory: Annotated[
+        str | int | None,
+        Flag(
+            "4GB",
+            "The most memory to use. By default, what is free.",
+            parse=parse_bytes,
+            format=lambda count: f"{_exact_count(count)}B",
+        ),
+    ]
+    resume: Annotated[str | None, Flag("auto", "Carry on the run in --out if there is one.")]
+    overwrite: Annotated[bool, Flag(None, "Replace a run that is in --out.", False)]
+    tensorboard: Annotated[
+        bool, Flag(None, "Also log to the run folder's tensorboard/.", False, lambda value, _: bool(value))
+    ]
+    audit: Annotated[bool, Flag(None, "List a few steps' operations, device copies and waits.", False)]
+    progress: Annotated[bool, Flag(None, "Show the progress and the summary.", True)]  # from Python only
+    task: Annotated[
+        str | type, Flag("NAME", f"What the labels mean: classes or FILE.py:CLASS. {_LISTS_ALL}", "classes")
+    ]
+
+
+class SearchFlags(TrainFlags, total=False):
+    method: Annotated[
+        str | type | None,
+        Flag("NAME", f"carve (the default), transfer, spos, darts, pdarts, synflow... or FILE.py:CLASS. {_LISTS_ALL}"),
+    ]
+    searcher: Annotated[str | type | None, Flag("NAME", f"guided, evolution, random... or FILE.py:CLASS. {_LISTS_ALL}")]
+
+
+def flags_of(declarations: type, first: Sequence[str] = ()) -> dict[str, Flag]:
+    """Return the flags of a TypedDict by name, in its order but for those that come `first`."""
+    hints = get_type_hints(declarations, include_extras=True)
+    flags = {}
+    for name in dict.fromkeys([*first, *hints]):
+        annotation, flag = get_args(hints[name])
+        flags[name] = replace(flag, name=name, type=annotation)
+    return flags
+
+
+TRAIN_FLAGS = flags_of(TrainFlags)
+SEARCH_FLAGS = flags_of(SearchFlags, first=("method", "space", "searcher"))
+
+
+def with_defaults(values: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
+    """Return a value for each of `flags`. An unknown name is a TypeError, as in any call."""
+    for name in values:
+        if name not in flags:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+    return {name: values.get(name, flag.default) for name, flag in flags.items()}
+
+
+def declare_keywords(function: Callable[..., Any], flags: Sequence[Flag]) -> None:
+    """Make `inspect.signature`, and with it help() and Typer, show `flags` in place of the function's `**flags`."""
+    signature = inspect.signature(function)
+    *parameters, _ = signature.parameters.values()
+    for flag in flags:
+        parameters.append(
+            inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=flag.type)
+        )
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    function.__annotations__["return"] = signature.return_annotation
+
+
+def takes(flags: Mapping[str, Flag]) -> Callable[[Function], Function]:
+    """Add `flags` to the signature of a function with `**flags`, and to the `Args:` that end its docstring."""
+
+    def decorate(function: Function) -> Function:
+        declare_keywords(function, list(flags.values()))
+        arguments = [f"    {flag.name}: {flag.help}" for flag in flags.values()]
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", *arguments])
+        return function
+
+    return decorate
