@@ -42,9 +42,10 @@ def diagnose(run, names, labels, answers):
 
 
 def diagnose_many(run, names, each=20):
-    random, labels = np.random.default_rng(0), np.repeat(np.arange(len(names)), each)
-    guesses = random.integers(len(names), size=len(labels))
-    diagnose(run, names, labels, np.where(random.random(len(labels)) < 0.7, labels, guesses))
+    rng = np.random.default_rng(0)
+    labels = np.repeat(np.arange(len(names)), each)
+    guesses = rng.integers(len(names), size=len(labels))
+    diagnose(run, names, labels, np.where(rng.random(len(labels)) < 0.7, labels, guesses))
 
 
 def give_front(run):

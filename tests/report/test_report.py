@@ -25,7 +25,7 @@ from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
 from netcarve.models.darts.published import PUBLISHED
 from netcarve.report.charts import Axis, line_chart
-from netcarve.report.choices import explained
+from netcarve.report.choices import explained_variance
 from netcarve.report.command import repeat
 from netcarve.report.record import Record
 from netcarve.tasks import Prediction
@@ -60,7 +60,7 @@ def test_a_chart_holds_any_points(points, log_y):
 def test_ticks_are_round():
     for values, words in (([0.07, 0.58], "0 0.2 0.4 0.6"), ([14.6e6, 15.9e6], "14.5M 15M 15.5M 16M")):
         axis = Axis.over(values)
-        assert " ".join(map(axis.word, axis.ticks)) == words
+        assert " ".join(map(axis.tick_label, axis.ticks)) == words
 
 
 def test_a_real_runs_report_has_its_figures_and_needs_no_other_file(run, finished):
@@ -105,8 +105,13 @@ def test_a_run_that_is_still_going_is_reported_under_its_lock(run):
 
 def test_a_choice_with_many_values_explains_nothing_by_chance():
     random = np.random.default_rng(0)
-    assert np.mean([explained(random.normal(size=(20, 3)).tolist()) for _ in range(50)]) < 0.08  # plainly, a third
-    assert explained([[1], [2]]) == explained([[1, 1], [1]]) == 0 and explained([[1, 1], [2, 2]]) == 1
+    assert (
+        np.mean([explained_variance(random.normal(size=(20, 3)).tolist()) for _ in range(50)]) < 0.08
+    )  # plainly, a third
+    assert (
+        explained_variance([[1], [2]]) == explained_variance([[1, 1], [1]]) == 0
+        and explained_variance([[1, 1], [2, 2]]) == 1
+    )
 
 
 def test_a_resumed_run_counts_all_its_time_but_draws_each_step_once(run):

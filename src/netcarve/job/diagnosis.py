@@ -9,7 +9,7 @@ from PIL import Image
 
 from netcarve import storage
 from netcarve.data.dataset import Split
-from netcarve.report.embedding import data_uri
+from netcarve.report.data_uris import data_uri
 from netcarve.storage.schemas import DIAGNOSIS
 from netcarve.tasks import Prediction
 

@@ -1,18 +1,32 @@
-"""The front of accuracy against cost, with what is known of each of its points."""
+"""The Pareto front of accuracy against cost, with what is known of each of its points."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from netcarve.models.catalogue import space_called
 from netcarve.report.charts import COLOURS, Plot, Point, escaped
+from netcarve.report.formatting import milliseconds, percent
 from netcarve.report.record import Json, Record, score_of
-from netcarve.report.wording import milliseconds, percent
 from netcarve.units import format_count
 
-_COSTS = {"latency_ms": "Predicted latency, ms", "params": "Parameters", "macs": "MACs"}
-_FRONT, _PICKED, _OTHERS = COLOURS[0], COLOURS[1], COLOURS[-1]
-_MOST_OTHERS = 600
+_AXIS_LABELS = {
+    "latency_ms": "Predicted latency, ms",
+    "params": "Parameters",
+    "macs": "MACs",
+    "accuracy": "Validation accuracy, %",
+    "supernet_accuracy": "Accuracy in the search, %",
+    "score": "Score",
+}
+_CAPTIONS = {  # the chart shows the first of these metrics that the whole front has
+    "accuracy": "Filled points are measured. Hollow ones are estimates.",
+    "supernet_accuracy": "These accuracies are from before finishing.",
+    "score": "The score ranks networks. It is not an accuracy.",
+}
+_FRONT_COLOUR = COLOURS[0]
+_PICKED_COLOUR = COLOURS[1]
+_OTHERS_COLOUR = COLOURS[-1]
+_MAX_OTHERS = 600
 
 
 class Entry(NamedTuple):
@@ -32,103 +46,123 @@ class Front(NamedTuple):
 
 
 def front(record: Record) -> Front | None:
-    found = record.result.get("front") if record.result else record.candidates
-    if not (scored := [one for one in found or () if score_of(one) is not None]):
+    candidates = record.result.get("front") if record.result else record.candidates
+    scored = [candidate for candidate in candidates or () if score_of(candidate) is not None]
+    if not scored:
         return None
-    cost = _cost(record, scored)
-    points = sorted(scored if record.result else _unbeaten(scored, cost), key=lambda one: one[cost])
-    ids = {one["id"] for one in points}
-    others = [one for one in record.candidates if one["id"] not in ids]
-    estimates = bool(record.result) and all(_accuracy(record, one) is not None for one in points)
-    height, y_label, caption = _heights(record, points, estimates)
+    cost = _cost_key(record, scored)
+    members = sorted(scored if record.result else _undominated(scored, cost), key=lambda member: member[cost])
+    if record.result and all(_accuracy(record, member) is not None for member in members):
+        metric = "accuracy"
+    elif all(member.get("supernet_accuracy") is not None for member in members):
+        metric = "supernet_accuracy"
+    else:
+        metric = "score"
+    first_shown = next((member for member in members if member.get("picked")), members[-1])
+    entries = [_entry(record, member) for member in members]
+    return Front(_chart(record, members, cost, metric), _CAPTIONS[metric], entries, str(first_shown["id"]))
 
-    def placed(entries: list[Json]) -> list[Point]:
-        return [(one[cost], y) for one in entries if (y := height(one)) is not None and one.get(cost) is not None]
 
-    line, cloud = placed(points), [] if estimates else placed(others[:: math.ceil(len(others) / _MOST_OTHERS) or 1])
-    plot = Plot(line + cloud, _COSTS[cost], y_label)
-    marks = [plot.dot(point, _OTHERS, 2.5, ' opacity=".45"') for point in cloud]
+def _chart(record: Record, members: list[Json], cost: str, metric: str) -> str:
+    has_estimates = metric == "accuracy"  # which the candidates off the front lack
+    ids = {member["id"] for member in members}
+    others = [candidate for candidate in record.candidates if candidate["id"] not in ids]
+    stride = math.ceil(len(others) / _MAX_OTHERS) or 1
+    line = _points(record, members, cost, metric)
+    cloud = [] if has_estimates else _points(record, others[::stride], cost, metric)
+    plot = Plot(line + cloud, _AXIS_LABELS[cost], _AXIS_LABELS[metric])
+    marks = [plot.dot(point, _OTHERS_COLOUR, 2.5, ' opacity=".45"') for point in cloud]
     rising = [point for index, point in enumerate(line) if all(point[1] >= y for _, y in line[:index])]
-    marks.append(plot.line(rising, _FRONT, ' opacity=".4"' + ' stroke-dasharray="5 4"' * estimates))
-    for one, point in zip(points, line):
-        marks.append(_mark(plot, one, point, hollow=estimates and _measured(record, one) is None))
-    legend = [("picked", _PICKED)] * any(one.get("picked") for one in points)
-    legend += [("front", _FRONT)] + [("other candidates", _OTHERS)] * bool(cloud)
-    shown = next((one for one in points if one.get("picked")), points[-1])
-    return Front(plot.drawn(marks, legend, "group"), caption, [_entry(record, one) for one in points], str(shown["id"]))
+    dashes = ' stroke-dasharray="5 4"' if has_estimates else ""
+    marks.append(plot.line(rising, _FRONT_COLOUR, f' opacity=".4"{dashes}'))
+    for member, point in zip(members, line):
+        marks.append(_mark(plot, member, point, hollow=has_estimates and _measured_accuracy(record, member) is None))
+    legend = [("front", _FRONT_COLOUR)]
+    if any(member.get("picked") for member in members):
+        legend.insert(0, ("picked", _PICKED_COLOUR))
+    if cloud:
+        legend.append(("other candidates", _OTHERS_COLOUR))
+    return plot.render(marks, legend, "group")
 
 
-def _heights(record: Record, points: list[Json], estimates: bool) -> tuple[Callable[[Json], float | None], str, str]:
-    """The most telling figure that every point has, its name, and what to say of it."""
-    if estimates:
-        caption = "Filled points are measured. Hollow ones are estimates."
-        return lambda one: _hundred(_accuracy(record, one)), "Validation accuracy, %", caption
-    if all(one.get("supernet_accuracy") is not None for one in points):
-        caption = "These accuracies are from before finishing."
-        return lambda one: _hundred(one.get("supernet_accuracy")), "Accuracy in the search, %", caption
-    return score_of, "Score", "The score ranks networks. It is not an accuracy."
+def _points(record: Record, candidates: list[Json], cost: str, metric: str) -> list[Point]:
+    """Return (cost, metric) for the candidates that have both. Accuracies are in percent."""
+    points = []
+    for candidate in candidates:
+        if metric == "accuracy":
+            value = _accuracy(record, candidate)
+        else:
+            value = score_of(candidate) if metric == "score" else candidate.get(metric)
+        if value is not None and candidate.get(cost) is not None:
+            points.append((candidate[cost], value if metric == "score" else 100 * value))
+    return points
 
 
-def _hundred(fraction: float | None) -> float | None:
-    return None if fraction is None else 100 * fraction
-
-
-def _cost(record: Record, entries: list[Json]) -> str:
-    if all(one.get("latency_ms") is not None for one in entries):
+def _cost_key(record: Record, candidates: list[Json]) -> str:
+    if all(candidate.get("latency_ms") is not None for candidate in candidates):
         return "latency_ms"
     request = record.settings["request"]
     return "params" if request["max_params"] and not request["max_macs"] else "macs"
 
 
-def _unbeaten(candidates: list[Json], cost: str) -> Iterator[Json]:
+def _undominated(candidates: list[Json], cost: str) -> Iterator[Json]:
     best = -math.inf
-    for one in sorted(candidates, key=lambda one: (one[cost], -(score_of(one) or 0))):
-        if (score := score_of(one) or 0) > best:
+    for candidate in sorted(candidates, key=lambda candidate: (candidate[cost], -(score_of(candidate) or 0))):
+        score = score_of(candidate) or 0
+        if score > best:
             best = score
-            yield one
+            yield candidate
 
 
-def _finished(record: Record, one: Json) -> Json:
-    return record.result if one.get("picked") else record.picks.get(str(one["id"]), {})
+def _result_of(record: Record, member: Json) -> Json:
+    """Return the result.json of a member that was finished, or an empty dict."""
+    return record.result if member.get("picked") else record.picks.get(str(member["id"]), {})
 
 
-def _measured(record: Record, one: Json) -> float | None:
-    return _finished(record, one).get("accuracy", {}).get("validation")
+def _measured_accuracy(record: Record, member: Json) -> float | None:
+    return _result_of(record, member).get("accuracy", {}).get("validation")
 
 
-def _accuracy(record: Record, one: Json) -> float | None:
-    return one.get("estimated_accuracy") if (measured := _measured(record, one)) is None else measured
+def _accuracy(record: Record, member: Json) -> float | None:
+    measured = _measured_accuracy(record, member)
+    return member.get("estimated_accuracy") if measured is None else measured
 
 
-def _mark(plot: Plot, one: Json, point: Point, hollow: bool) -> str:
-    colour, name = _PICKED if one.get("picked") else _FRONT, escaped(one["id"])
+def _mark(plot: Plot, member: Json, point: Point, hollow: bool) -> str:
+    colour = _PICKED_COLOUR if member.get("picked") else _FRONT_COLOUR
+    name = escaped(member["id"])
+    fill = ' class="paper"' if hollow else ""
     halo = plot.dot(point, colour, 13, ' class="halo" fill-opacity="0"')
-    dot = plot.dot(point, colour, 5, f' stroke="{colour}" stroke-width="2"' + ' class="paper"' * hollow)
+    dot = plot.dot(point, colour, 5, f' stroke="{colour}" stroke-width="2"{fill}')
     return f'<g data-point="{name}" tabindex="0" role="button" aria-label="Network {name}">{halo}{dot}</g>'
 
 
-def _entry(record: Record, one: Json) -> Entry:
-    finished, facts = _finished(record, one), []
-    if (accuracy := _accuracy(record, one)) is not None:
-        is_estimate = _measured(record, one) is None
-        text = f"≈{percent(accuracy)}, an estimate" if is_estimate else f"{percent(accuracy)}, measured"
-        facts.append(("Validation", text))
-    if (supernet := one.get("supernet_accuracy")) is not None:
-        facts.append(("In the search", percent(supernet)))
-    if one.get("score") is not None and one["score"] != supernet:
-        facts.append(("Score", f"{one['score']:.4g}"))
-    latencies = ((one.get("latency_ms"), "predicted"), (finished.get("latency_ms"), "measured here"))
-    if known := [f"{milliseconds(amount)} {how}" for amount, how in latencies if amount is not None]:
-        facts.append(("Latency", ", ".join(known)))
-    facts.append(("Size", f"{format_count(one['macs'])} MACs, {format_count(one['params'])} parameters"))
-    command = record.command("export", "--pick", one["id"])
+def _facts(record: Record, member: Json) -> Iterator[tuple[str, str]]:
+    accuracy = _accuracy(record, member)
+    if accuracy is not None:
+        is_estimate = _measured_accuracy(record, member) is None
+        yield "Validation", f"≈{percent(accuracy)}, an estimate" if is_estimate else f"{percent(accuracy)}, measured"
+    supernet_accuracy = member.get("supernet_accuracy")
+    if supernet_accuracy is not None:
+        yield "In the search", percent(supernet_accuracy)
+    if member.get("score") not in (None, supernet_accuracy):
+        yield "Score", f"{member['score']:.4g}"
+    latencies = {"predicted": member.get("latency_ms"), "measured here": _result_of(record, member).get("latency_ms")}
+    if known := [f"{milliseconds(amount)} {source}" for source, amount in latencies.items() if amount is not None]:
+        yield "Latency", ", ".join(known)
+    yield "Size", f"{format_count(member['macs'])} MACs, {format_count(member['params'])} parameters"
+
+
+def _entry(record: Record, member: Json) -> Entry:
+    command = record.command("export", "--pick", member["id"])
     if not record.result:
         remark = "Once the run has finished, a point that is still on the front exports with:"
-    elif one.get("picked") and record.result.get("trained", True):
-        remark, command = "This is the run's own model.", record.command("export")
-    elif finished and not one.get("picked"):
-        remark = f"It is finished, in picks/{one['id']}, by:"
+    elif member.get("picked") and record.result.get("trained", True):
+        remark = "This is the run's own model."
+        command = record.command("export")
+    elif _result_of(record, member) and not member.get("picked"):
+        remark = f"It is finished, in picks/{member['id']}, by:"
     else:
         remark = "Finish and export it, with no new search:"
-    parts = space_called(record.space).info.describe(one["architecture"])
-    return Entry(str(one["id"]), bool(one.get("picked")), facts, parts, remark, command)
+    parts = space_called(record.space).info.describe(member["architecture"])
+    return Entry(str(member["id"]), bool(member.get("picked")), list(_facts(record, member)), parts, remark, command)

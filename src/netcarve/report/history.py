@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from netcarve.report.charts import COLOURS, Point, line_chart
+from netcarve.report.formatting import duration, size
 from netcarve.report.record import Json, Record
-from netcarve.report.wording import duration, size
 
 _START = "start-up"
-_BRIEF = 0.002  # the share of a run below which a phase is not listed
+_MIN_SHARE = 0.002  # the share of a run below which a phase is not listed
 _MEMORY = {"memory": "in use", "peak_memory": "peak", "device_memory": "peak on the device"}
 
 
 class Moment(NamedTuple):
-    clock: float  # seconds of work, over all the sittings of a run that was resumed
-    took: float  # since the event before
-    part: str  # the phase or stage that those seconds belong to
+    clock: float  # seconds of work, which run on through every resume
+    elapsed: float  # since the event before
+    phase: str  # the phase or stage that those seconds belong to
     event: Json
 
 
@@ -29,36 +29,43 @@ class Phase(NamedTuple):
 
 
 class History:
+    """A run's events on one clock, and the charts that are drawn from them."""
+
     def __init__(self, record: Record) -> None:
-        self.record, self.moments = record, [*_moments(record.events)]
+        self.record = record
+        self.moments = list(_moments(record.events))
         self.seconds = self.moments[-1].clock if self.moments else 0.0
 
     def phases(self) -> list[Phase]:
         spent: dict[str, float] = defaultdict(float)
         peaks: dict[str, float] = defaultdict(float)
-        for _, took, part, event in self.moments:
-            spent[part] += took
-            peaks[part] = max(peaks[part], event.get("peak_memory") or 0)
-        return [
-            Phase(part, COLOURS[(n - 1) % len(COLOURS)], took / self.seconds, duration(took), _size(peaks[part]))
-            for n, (part, took) in enumerate(spent.items())
-            if took > _BRIEF * self.seconds
-        ]
+        for _, elapsed, phase, event in self.moments:
+            spent[phase] += elapsed
+            peaks[phase] = max(peaks[phase], event.get("peak_memory") or 0)
+        phases = []
+        for index, (name, seconds) in enumerate(spent.items()):
+            if seconds > _MIN_SHARE * self.seconds:
+                colour = COLOURS[(index - 1) % len(COLOURS)]  # the start-up gets the last, which is grey
+                peak = size(peaks[name]) if peaks[name] else ""
+                phases.append(Phase(name, colour, seconds / self.seconds, duration(seconds), peak))
+        return phases
 
     def curves(self) -> list[str]:
         accuracy: dict[str, list[Point]] = defaultdict(list)
         loss: dict[str, list[Point]] = defaultdict(list)
-        watched = "test" if self.record.settings["request"].get("paper") and not self.record.searches else "validation"
-        for clock, _, part, event in self._reports():
+        is_paper_training = self.record.settings["request"].get("paper") and not self.record.searches
+        split = "test" if is_paper_training else "validation"
+        for clock, _, phase, event in self._progress():
             if event["event"] == "accuracy" and event["accuracy"] is not None:
-                accuracy[part].append((clock, 100 * event["accuracy"]))
-            keys = {"loss": "training"} if event["event"] == "trained" else {"loss": watched, "train_loss": "training"}
+                accuracy[phase].append((clock, 100 * event["accuracy"]))
+            keys = {"loss": "training"} if event["event"] == "trained" else {"loss": split, "train_loss": "training"}
             for key, name in keys.items():
                 if event.get(key) is not None:
                     loss[name].append((clock, event[key]))
-        if self.moments and (final := self.record.result.get("accuracy", {}).get(watched)) is not None:
+        final = self.record.result.get("accuracy", {}).get(split)
+        if self.moments and final is not None:
             accuracy["exported model"].append((self.seconds, 100 * final))
-        charts = ((accuracy, f"{watched.capitalize()} accuracy, %"), (loss, "Loss"))
+        charts = ((accuracy, f"{split.capitalize()} accuracy, %"), (loss, "Loss"))
         return [self._chart(series, name) for series, name in charts if series]
 
     def memory(self) -> str:
@@ -69,18 +76,20 @@ class History:
                     series[name].append((moment.clock, moment.event[key] / 1e6))
         return self._chart(series, "Memory, MB") if series else ""
 
-    def _reports(self) -> list[Moment]:
-        """Those of steps that were lost, and taken again after a resume, give way to the later ones."""
+    def _progress(self) -> list[Moment]:
+        """Return the moments that report an accuracy or a loss. Of a step that a resume took again, keep the last."""
         kept: dict[tuple[str, str], list[tuple[int, Moment]]] = defaultdict(list)
         epoch = 0
         for moment in self.moments:
-            if (kind := moment.event["event"]) == "epoch":
+            kind = moment.event["event"]
+            if kind == "epoch":
                 epoch = moment.event["epoch"]
             elif kind in ("accuracy", "trained"):
-                place, earlier = moment.event["step"] if kind == "accuracy" else epoch, kept[kind, moment.part]
-                while earlier and earlier[-1][0] >= place:
+                position = moment.event["step"] if kind == "accuracy" else epoch
+                earlier = kept[kind, moment.phase]
+                while earlier and earlier[-1][0] >= position:
                     earlier.pop()
-                earlier.append((place, moment))
+                earlier.append((position, moment))
         return sorted((moment for series in kept.values() for _, moment in series), key=lambda moment: moment.clock)
 
     def _chart(self, series: Mapping[str, list[Point]], y_label: str) -> str:
@@ -89,21 +98,24 @@ class History:
         return line_chart({name: [(x / unit, y) for x, y in line] for name, line in series.items()}, x_label, y_label)
 
 
-def _size(count: float) -> str:
-    return size(count) if count else ""
-
-
 def _moments(events: list[Json]) -> Iterator[Moment]:
-    """A resumed run's `seconds` start again from zero, and jump at `resumed` by those of its checkpoint."""
-    clock, before, part, settled = 0.0, 0.0, _START, False
+    """Put the events on one clock. A resumed run's `seconds` restart at zero, and jump at the event `resumed`."""
+    clock = previous = 0.0
+    phase = _START
+    has_settings = False
     for event in events:
         kind, seconds = event["event"], event["seconds"]
-        if settled and kind == "phase" and event["phase"] == "load":
-            before, part, settled = 0.0, _START, False
-        took = 0.0 if kind == "resumed" else max(0.0, seconds - before)
-        clock, before, settled = clock + took, seconds, settled or kind == "settings"
-        yield Moment(clock, took, part, event)
-        if kind in ("phase", "resumed"):
-            part = event["phase"]
+        if has_settings and kind == "phase" and event["phase"] == "load":  # a resume begins
+            previous = 0.0
+            phase = _START
+            has_settings = False
+        elapsed = 0.0 if kind == "resumed" else max(0.0, seconds - previous)
+        clock += elapsed
+        previous = seconds
+        yield Moment(clock, elapsed, phase, event)
+        if kind == "settings":
+            has_settings = True
+        elif kind in ("phase", "resumed"):
+            phase = event["phase"]
         elif kind == "stage" and event["stages"] > 1:
-            part = f"stage {event['stage']}"
+            phase = f"stage {event['stage']}"

@@ -8,45 +8,46 @@ from importlib import resources
 
 import jinja2
 
-from netcarve.report import glance
+from netcarve.report import overview
 from netcarve.report.charts import printable
 from netcarve.report.choices import choices
 from netcarve.report.command import repeat
 from netcarve.report.confusion import confusion
+from netcarve.report.formatting import duration, plural
 from netcarve.report.front import front
 from netcarve.report.history import History
 from netcarve.report.network import network
 from netcarve.report.record import Record
 from netcarve.report.verdict import verdict
-from netcarve.report.wording import counted, duration
 
 
-def _text(name: str) -> str:
+def _read_asset(name: str) -> str:
     return (resources.files("netcarve.report") / "templates" / name).read_text(encoding="utf-8")
 
 
 @functools.cache
 def _template() -> jinja2.Template:
-    script = _text("page.js")
+    script = _read_asset("page.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, optimized=False
     )
-    fixed = {"style": _text("page.css"), "script": script, "digest": digest, "counted": counted}
-    return environment.from_string(_text("page.html"), fixed)
+    constants = {"style": _read_asset("page.css"), "script": script, "digest": digest, "plural": plural}
+    return environment.from_string(_read_asset("page.html"), constants)
 
 
 def render(record: Record) -> str:
+    """Return the HTML of a run's report."""
     history = History(record)
     page = _template().render(
-        title=glance.title(record),
-        summary=glance.summary(record),
+        title=overview.title(record),
+        summary=overview.summary(record),
         state=_state(record, history),
-        figures=[*glance.figures(record)],
-        warnings=glance.warnings(record),
+        figures=[*overview.figures(record)],
+        warnings=overview.warnings(record),
         front=front(record),
         network=network(record),
-        ends=(glance.shape(record), counted(len(record.classes), "class", "classes")),
+        ends=(overview.shape(record), plural(len(record.classes), "class", "classes")),
         choices=choices(record),
         curves=history.curves(),
         verdict=verdict(record),
@@ -54,15 +55,15 @@ def render(record: Record) -> str:
         phases=history.phases(),
         resumed=bool(record.all("resumed")),
         memory=history.memory(),
-        exports=[*glance.exports(record)],
+        exports=[*overview.exports(record)],
         repeat=repeat(record),
-        setup=[*glance.setup(record)],
+        setup=[*overview.setup(record)],
     )
     return printable(page)
 
 
 def _state(record: Record, history: History) -> tuple[str, str] | None:
-    """What to say of a run that has no model, and the command that leads to one."""
+    """Return what to say of a run that has no model, and the command that leads to one."""
     if not record.result:
         phase = record.last("phase").get("phase")
         reached = f" It had reached the {phase} phase, after {duration(history.seconds)}." if phase else ""

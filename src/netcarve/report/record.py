@@ -10,6 +10,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Record:
+    """The contents of a run folder."""
+
     path: str
     settings: Json
     events: list[Json]
@@ -43,18 +45,19 @@ class Record:
 
     @property
     def architecture(self) -> Json:
-        """Empty until the search has decided."""
-        if decided := self.result or self.last("winner", "picked"):
-            return decided["architecture"]
+        """The picked architecture, which is empty until the search has decided."""
+        if source := self.result or self.last("winner", "picked"):
+            return source["architecture"]
         return {} if self.searches else next(iter(self.settings["architectures"]), {})
 
     @functools.cached_property
     def candidates(self) -> list[Json]:
-        """Each once, though a resumed run may have scored it again."""
+        """The scored candidates, each once, though a resumed run may have scored one again."""
         return list({event["id"]: event for event in self.all("candidate")}.values())
 
 
 def as_argument(path: str) -> str:
+    """Return a path that a command line cannot take for a flag."""
     return f"./{path}" if path.startswith("-") else path
 
 

@@ -1,4 +1,4 @@
-"""Figures as the report writes them."""
+"""Formats numbers for the report."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ def percent(fraction: float) -> str:
     return f"{fraction:.1%}"
 
 
-def between(interval: Sequence[float]) -> str:
+def percent_range(interval: Sequence[float]) -> str:
     return f"{100 * interval[0]:.1f}\N{NO-BREAK SPACE}to\N{NO-BREAK SPACE}{percent(interval[1])}"
 
 
@@ -25,5 +25,7 @@ def size(count: float) -> str:
     return f"{count / 1e3:.0f}kB" if 1e3 <= count < 1e6 else format_bytes(count)
 
 
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
+def plural(count: int, noun: str, irregular: str = "") -> str:
+    """Return a count with its noun, as in "1 class" and "3 classes"."""
+    nouns = irregular or f"{noun}s"
+    return f"{count:,} {noun if count == 1 else nouns}"

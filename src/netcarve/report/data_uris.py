@@ -9,12 +9,13 @@ from PIL import Image
 _DATA_URI = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+")
 
 
-def data_uri(picture: Image.Image, kind: str = "png") -> str:
-    picture.save(content := io.BytesIO(), kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+def data_uri(picture: Image.Image, image_format: str = "png") -> str:
+    content = io.BytesIO()
+    picture.save(content, image_format, quality=85)
+    return f"data:image/{image_format};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def checked(uri: str) -> str:
+def require_data_uri(uri: str) -> str:
     if not _DATA_URI.fullmatch(uri):
         raise ValueError("a picture is not an embedded PNG or JPEG")
     return uri

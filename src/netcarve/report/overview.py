@@ -5,8 +5,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from netcarve.own_code import IN_PYTHON
+from netcarve.report.formatting import duration, milliseconds, percent, percent_range, plural, size
 from netcarve.report.record import Record
-from netcarve.report.wording import between, counted, duration, milliseconds, percent, size
 from netcarve.units import format_count
 
 _RUNTIMES = {"onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
@@ -25,10 +25,11 @@ def title(record: Record) -> str:
 
 def summary(record: Record) -> str:
     settings, data = record.settings, record.settings["data"]
-    method, space = PurePath(settings["method"]).name, PurePath(record.space).name
-    done = f"A search of the {space} space by {method}" if record.searches else f"One network of the {space} space"
-    pictures = f"{counted(data['samples']['train'], 'training picture')} of {shape(record)}"
-    return f"{done}, on {pictures} in {counted(len(record.classes), 'class', 'classes')}."
+    method = PurePath(settings["method"]).name
+    space = PurePath(record.space).name
+    action = f"A search of the {space} space by {method}" if record.searches else f"One network of the {space} space"
+    pictures = f"{plural(data['samples']['train'], 'training picture')} of {shape(record)}"
+    return f"{action}, on {pictures} in {plural(len(record.classes), 'class', 'classes')}."
 
 
 def shape(record: Record) -> str:
@@ -53,60 +54,68 @@ def figures(record: Record) -> Iterator[Figure]:
 def _accuracies(record: Record) -> Iterator[Figure]:
     result = record.result
     if not result:
-        if (latest := record.last("accuracy")).get("accuracy") is not None:
+        latest = record.last("accuracy")
+        if latest.get("accuracy") is not None:
             yield Figure("Latest accuracy", percent(latest["accuracy"]), f"at step {latest['step']:,}")
         return
     key = "balanced_accuracy" if result.get("metric") == "balanced" else "accuracy"
     for split in ("test", "validation"):
-        if (value := result.get(key, {}).get(split)) is not None:
+        value = result.get(key, {}).get(split)
+        if value is not None:
             interval = result.get(f"{key}_interval", {}).get(split)
-            remarks = [f"95% interval {between(interval)}"] if interval else []
-            remarks += [f"unbalanced {percent(result['accuracy'][split])}"] * (key != "accuracy")
+            remarks = [f"95% interval {percent_range(interval)}"] if interval else []
+            if key != "accuracy":
+                remarks.append(f"unbalanced {percent(result['accuracy'][split])}")
             yield Figure(f"{split.capitalize()} {key.replace('_', ' ')}", percent(value), "; ".join(remarks))
 
 
 def _latencies(record: Record) -> Iterator[Figure]:
-    result, limit = record.result, record.settings["limits"].get("latency_ms")
-    within = [f"limit {milliseconds(limit)}"] if limit else []
-    if (predicted := result.get("predicted_latency_ms")) is not None:
-        yield Figure("Predicted latency", f"≈{milliseconds(predicted)}", ", ".join(["from the table", *within]))
-        within = []
-    if (measured := result.get("latency_ms")) is not None:
-        runtime, threads = str(result.get("latency_runtime", "torch")), result.get("latency_threads")
-        how = [_RUNTIMES.get(runtime, runtime), *([counted(threads, "thread")] if threads else []), *within]
-        yield Figure("Latency" if predicted is None else "Latency here", milliseconds(measured), ", ".join(how))
+    result = record.result
+    limit = record.settings["limits"].get("latency_ms")
+    limit_remark = f", limit {milliseconds(limit)}" if limit else ""
+    predicted = result.get("predicted_latency_ms")
+    if predicted is not None:
+        yield Figure("Predicted latency", f"≈{milliseconds(predicted)}", f"from the table{limit_remark}")
+    if result.get("latency_ms") is not None:
+        runtime = str(result.get("latency_runtime", "torch"))
+        remark = _RUNTIMES.get(runtime, runtime)
+        if threads := result.get("latency_threads"):
+            remark += f", {plural(threads, 'thread')}"
+        if predicted is None:
+            yield Figure("Latency", milliseconds(result["latency_ms"]), remark + limit_remark)
+        else:  # the limit holds for the table's device
+            yield Figure("Latency here", milliseconds(result["latency_ms"]), remark)
 
 
 def exports(record: Record) -> Iterator[tuple[str, str]]:
     if not (record.result and record.model):
         return
     yield "model/model.py", "PyTorch source, with the weights beside it"
-    for kind in ("onnx", "int8"):
-        if about := record.model.get(kind):
-            parts = [size(about["bytes"])]
-            if about.get("latency_ms") is not None:
-                parts.append(milliseconds(about["latency_ms"]))
-            if about.get("difference") is not None:
-                parts.append(f"differs from PyTorch by {about['difference']:.1g}")
-            if about.get("accuracy") is not None:
-                pictures = counted(about["samples"], f"{about['split']} picture")
-                parts.append(f"{percent(about['accuracy'])} on {pictures} (float: {percent(about['float_accuracy'])})")
-            yield f"model/{about['file']}", ", ".join(parts)
+    for key in ("onnx", "int8"):
+        if entry := record.model.get(key):
+            parts = [size(entry["bytes"])]
+            if entry.get("latency_ms") is not None:
+                parts.append(milliseconds(entry["latency_ms"]))
+            if entry.get("difference") is not None:
+                parts.append(f"differs from PyTorch by {entry['difference']:.1g}")
+            if entry.get("accuracy") is not None:
+                pictures = plural(entry["samples"], f"{entry['split']} picture")
+                parts.append(f"{percent(entry['accuracy'])} on {pictures} (float: {percent(entry['float_accuracy'])})")
+            yield f"model/{entry['file']}", ", ".join(parts)
 
 
 def setup(record: Record) -> Iterator[tuple[str, str]]:
-    settings, told = record.settings, record.last("settings")
+    settings = record.settings
+    event = record.last("settings")
     runtime, samples = settings["runtime"], settings["data"]["samples"]
     yield "Pictures", ", ".join(f"{count:,} {split}" for split, count in samples.items() if count)
-    processes = counted(runtime.get("processes", 1), "process", "processes")
-    yield (
-        "Device",
-        f"{runtime['device']}, {runtime['precision']}, {processes} of {counted(runtime['threads'], 'thread')}",
-    )
+    processes = plural(runtime.get("processes", 1), "process", "processes")
+    threads = plural(runtime["threads"], "thread")
+    yield "Device", f"{runtime['device']}, {runtime['precision']}, {processes} of {threads}"
     yield "Batch size", str(settings["recipe"]["batch_size"])
     for key, name in (("augmentation", "Augmentation"), ("memory", "Memory plan")):
-        if key in told:
-            yield name, told[key]
+        if key in event:
+            yield name, event[key]
     if weights := settings.get("pretrained"):
         yield "Pretrained", ", ".join(f"{key} {value}" for key, value in weights.items())
     if settings["notes"]:
@@ -115,5 +124,5 @@ def setup(record: Record) -> Iterator[tuple[str, str]]:
 
 
 def warnings(record: Record) -> list[str]:
-    told = [event["message"] for event in record.all("warning")]
-    return list(dict.fromkeys([*record.settings["warnings"], *told, *record.result.get("warnings", ())]))
+    emitted = [event["message"] for event in record.all("warning")]
+    return list(dict.fromkeys([*record.settings["warnings"], *emitted, *record.result.get("warnings", ())]))
