@@ -2,7 +2,7 @@
 
 
 class NetcarveError(Exception):
-    """A failure whose message names the cause and the way out."""
+    """The base of netcarve's errors. Its message names the cause and the way out."""
 
 
 class InputError(NetcarveError, ValueError):

@@ -1,4 +1,4 @@
-"""What a model returns: class scores, or a tuple that starts with them."""
+"""A model returns class scores, or a tuple that starts with them."""
 
 from typing import Any
 

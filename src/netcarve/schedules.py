@@ -20,21 +20,37 @@ def _require_positive(**amounts: float) -> None:
 
 
 def poly_decay(lr: float, total_steps: int, power: float = 0.9) -> Schedule:
-    """`lr * (1 - step / total_steps) ** power`, and 0 past the end."""
+    """Return the schedule `lr * (1 - step / total_steps) ** power`, which is 0 past the end.
+
+    Args:
+        lr: The rate at step 0.
+        total_steps: The step at which the rate reaches 0.
+        power: The exponent. 1 gives a straight line.
+    """
     _require_positive(total_steps=total_steps)
     return lambda step: lr * (1 - step / total_steps) ** power if step < total_steps else 0.0
 
 
 def cosine_decay(lr: float, total_steps: int, final: float = 0.0) -> Schedule:
-    """Half a cosine from `lr` down to `final`, where it stays."""
+    """Return a schedule that falls along half a cosine, and then stays level.
+
+    Args:
+        lr: The rate at step 0.
+        total_steps: The step at which the rate reaches `final`.
+        final: The last rate.
+    """
     _require_positive(total_steps=total_steps)
     return lambda step: final + (lr - final) * (math.cos(math.pi * min(step / total_steps, 1)) + 1) / 2
 
 
 def cosine_decay_with_warmup(lr: float, step_each_epoch: int, epochs: int = 120, warmup_epochs: float = 5) -> Schedule:
-    """A linear rise, then a cosine, as in PaddlePaddle's image models.
+    """Return a schedule that rises linearly and then falls along a cosine, as in PaddlePaddle's image models.
 
-    The cosine spans `epochs` from the end of the warm-up, so the last step's rate is not quite 0.
+    Args:
+        lr: The rate at the end of the warm-up.
+        step_each_epoch: The steps in one epoch.
+        epochs: The cosine's length. It counts from the end of the warm-up, so the last step's rate is not quite 0.
+        warmup_epochs: The length of the rise from 0.
     """
     _require_positive(step_each_epoch=step_each_epoch, epochs=epochs)
     warmup = warmup_epochs * step_each_epoch

@@ -20,6 +20,7 @@ _BYTES = {"": 1, "b": 1} | {
 
 
 def _parse(value: str | float, units: dict, what: str, examples: str, most_parts: int = 1) -> float:
+    """Add up amounts with units, as in 1h30m. `what` names the setting in the error."""
     text = re.sub(r"(?<=\d)[_,](?=\d{3}(?!\d))", "", str(value).strip().lower())
     parts = re.findall(_NUMBER, text)
     readable = not re.sub(_NUMBER, "", text) and 1 <= len(parts) <= most_parts
@@ -57,7 +58,7 @@ def parse_size(value: str | int | tuple[int, int], what: str) -> tuple[int, int]
 
 
 def format_count(count: float, up: bool = False) -> str:
-    """Three digits. With `up` the text is never less than the count, so it can be typed as a limit."""
+    """Write a count with three digits. With `up` it is rounded upwards, so that it can be typed as a limit."""
     if up and count >= 1000:
         unit = 10 ** (len(str(math.ceil(count))) - 3)
         count = math.ceil(count / unit) * unit
@@ -69,7 +70,9 @@ def format_count(count: float, up: bool = False) -> str:
 
 
 def format_bytes(count: float) -> str:
-    return f"{count / 1e9:.2f}GB" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 2}f}MB"
+    if count >= 1e9:
+        return f"{count / 1e9:.2f}GB"
+    return f"{count / 1e6:.0f}MB" if count >= 1e7 else f"{count / 1e6:.2f}MB"
 
 
 def format_seconds(seconds: float) -> str:

@@ -6,12 +6,12 @@ from torch import nn
 
 
 def wrappers(model: nn.Module) -> Iterator[nn.Module]:
-    """The model, and what lies inside each wrapper around it."""
+    """Yield the model, and what lies inside each wrapper around it."""
     yield model
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         yield from wrappers(model.module)
-    elif (inner := model._modules.get("_orig_mod")) is not None:
-        yield from wrappers(inner)
+    elif "_orig_mod" in model._modules:
+        yield from wrappers(model.get_submodule("_orig_mod"))
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Which architectures of a table are within the limits that were typed."""
+"""Finds the architectures of a table that are within the limits that were typed."""
 
 import math
 from contextlib import suppress
@@ -9,11 +9,12 @@ from netcarve.space import Architecture
 from netcarve.units import format_count, parse_count
 
 
-def _milliseconds(value: str | float, what: str) -> float:
+def _milliseconds(value: str | float, flag: str) -> float:
     with suppress(ValueError):
-        if 0 < (amount := float(str(value).strip().lower().removesuffix("ms"))) < math.inf:
+        amount = float(str(value).strip().lower().removesuffix("ms"))
+        if 0 < amount < math.inf:
             return amount
-    raise InputError(f"{what} is {str(value)!r}, but must be milliseconds above zero, such as 20ms.")
+    raise InputError(f"{flag} is {str(value)!r}, but must be milliseconds above zero, such as 20ms.")
 
 
 def within(
@@ -23,7 +24,7 @@ def within(
     max_latency: str | float | None = None,
     latency: Column | None = None,
 ) -> set[Architecture]:
-    """One whose size is not in the table is not within a limit on it."""
+    """Return the architectures within the limits. One whose size is unknown is not within a limit on it."""
     allowed = set(table.validation)
     prefix = f"{table.dataset}_" if table.dataset else ""
     for flag, limit, sizes, needed in (
@@ -33,10 +34,12 @@ def within(
     ):
         if limit is None:
             continue
-        most = _milliseconds(limit, flag) if sizes is latency else parse_count(limit, flag)
-        if not (known := {a: size for a, size in (sizes or {}).items() if a in allowed}):
+        maximum = _milliseconds(limit, flag) if sizes is latency else parse_count(limit, flag)
+        known = {architecture: size for architecture, size in (sizes or {}).items() if architecture in allowed}
+        if not known:
             raise InputError(f"{flag} needs {needed}. Add that, or leave the limit out.")
-        if not (allowed := {a for a, size in known.items() if size <= most}):
+        allowed = {architecture for architecture, size in known.items() if size <= maximum}
+        if not allowed:
             least = min(known.values())
             shown = f"{least}ms" if sizes is latency else format_count(least, up=True)
             raise InputError(f"No architecture is within {flag} {limit}. Raise it to at least {shown}.")

@@ -18,23 +18,24 @@ from netcarve.space import Architecture
 def histories(
     searcher: type[Searcher], table: Table, allowed: Collection[Architecture], evaluations: int, seeds: Iterable[int]
 ) -> list[list[Architecture]]:
-    """For each seed, what was scored, in order."""
-    found = []
+    """Run one search for each seed, and return the architectures that each scored, in order."""
+    runs = []
     for seed in seeds:
         with blamed(f"The searcher {searcher.__name__}"):
             search = searcher(table.options, seed, evaluations, allowed.__contains__)
-            found.append(list(explore(search, table.validation.__getitem__)))
-        if not found[-1]:
+            runs.append(list(explore(search, table.validation.__getitem__)))
+        if not runs[-1]:
             raise InputError(
                 f"The searcher {searcher.__name__} met none of the {len(allowed):,} usable rows: they are too small "
                 "a part of their space. Loosen the limits, or give a table with every architecture."
             )
-    return found
+    return runs
 
 
 def summary(table: Table, allowed: Collection[Architecture], runs: Sequence[Sequence[Architecture]]) -> dict[str, Any]:
-    """Regret is the best accuracy among `allowed` less that of the pick, which validation alone decides."""
-    best, best_test = (max(map(column.__getitem__, allowed)) for column in (table.validation, table.test))
+    """Average the runs. Regret is the best allowed accuracy less that of the pick, which validation alone decides."""
+    best = max(table.validation[architecture] for architecture in allowed)
+    best_test = max(table.test[architecture] for architecture in allowed)
     length = max(map(len, runs))
     scores = np.array([[table.validation[a] for a in run] + [-math.inf] * (length - len(run)) for run in runs])
     regrets = best - np.maximum.accumulate(scores, 1)
@@ -53,6 +54,6 @@ def summary(table: Table, allowed: Collection[Architecture], runs: Sequence[Sequ
 
 
 def plot(summaries: Mapping[str, Mapping[str, Any]]) -> str:
-    """Mean regret against the number of evaluations, as SVG."""
-    series = {name: list(enumerate(facts["curve"], 1)) for name, facts in summaries.items()}
+    """Draw the mean regret against the number of evaluations, as SVG."""
+    series = {name: list(enumerate(result["curve"], 1)) for name, result in summaries.items()}
     return line_chart(series, "Evaluations", "Mean regret", log_y=True)

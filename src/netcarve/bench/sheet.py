@@ -29,8 +29,9 @@ def _read_text(path: Path) -> str:
 
 
 class Sheet:
+    """A table's columns and codes. `width` is the length of a code, if that is known from another table."""
+
     def __init__(self, path: str | os.PathLike[str], width: int = 0) -> None:
-        """`width` is the length of a code, if that is known from another table."""
         self.path = Path(os.path.expanduser(path))
         text = _read_text(self.path)
         self._delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
@@ -43,7 +44,7 @@ class Sheet:
             raise InputError(f"{self.path} has no rows. It needs a header, then a row for each architecture.")
         self.columns = [name.strip().lower() for name in lines[0][1]]
         if CODE not in self.columns:
-            raise self.lacks(f"column {CODE!r}", "Give that name to the column of codes, such as 012210.")
+            raise self.missing_error(f"column {CODE!r}", "Give that name to the column of codes, such as 012210.")
         self._rows = lines[1:]
         for number, row in self._rows:
             if len(row) < len(self.columns) or any(row[len(self.columns) :]):
@@ -51,13 +52,13 @@ class Sheet:
                     f"Line {number} of {self.path} has {len(row)} cells, but the header has {len(self.columns)}. "
                     "Mend or remove that line."
                 )
-        self.codes, self.padded = self._codes(width)
+        self.codes, self.were_zeros_restored = self._read_codes(width)
 
-    def lacks(self, what: str, advice: str) -> InputError:
+    def missing_error(self, what: str, advice: str) -> InputError:
         shown = ", ".join(name[:30] for name in self.columns[:40])
         return InputError(f"{self.path} has no {what}. Its columns are {shown}. {advice}")
 
-    def _codes(self, width: int) -> tuple[list[str], bool]:
+    def _read_codes(self, width: int) -> tuple[list[str], bool]:
         column = self.columns.index(CODE)
         written = [row[column].strip() for _, row in self._rows]
         # A spreadsheet takes codes for numbers, and then not one of them keeps a leading zero.
@@ -79,17 +80,19 @@ class Sheet:
         return list(lines), list(lines) != written
 
     def numbers(self, name: str) -> dict[str, float]:
-        """From code to number, leaving out the empty cells."""
-        column, found = self.columns.index(name), {}
+        """Map each code to its number in a column, leaving out the empty cells."""
+        column = self.columns.index(name)
+        values = {}
         for code, (number, row) in zip(self.codes, self._rows):
             cell = row[column].strip()
+            with_point = cell if self._delimiter == "," else cell.replace(",", ".")
             try:
-                value = float((cell if self._delimiter == "," else cell.replace(",", ".")) or "nan")
+                value = float(with_point or "nan")
             except ValueError:
                 raise InputError(
                     f"Line {number} of {self.path} has {cell[:80]!r} in the column {name!r}. "
                     "Write a plain number there, or nothing."
                 ) from None
             if math.isfinite(value):
-                found[code] = value
-        return found
+                values[code] = value
+        return values

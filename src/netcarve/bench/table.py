@@ -18,7 +18,7 @@ _VALIDATION, _TEST = ("valid", "validation", "valid_acc_mean"), ("test", "test_a
 
 @dataclass(frozen=True, repr=False)
 class Table:
-    """`macs` and `params` are empty if the file has no such column."""
+    """A benchmark's columns. `macs` and `params` are empty if the file has no such column."""
 
     space: str | None
     options: dict[str, tuple[Any, ...]]
@@ -31,8 +31,8 @@ class Table:
     notes: list[str] = field(default_factory=list)  # what a reader of any result should know
 
 
-def _spelling(codes: Sequence[str]) -> tuple[str | None, Sequence[str], Mapping[str, str]]:
-    """The space that such codes belong to, its labels, and the value for each character."""
+def _identify_space(codes: Sequence[str]) -> tuple[str | None, Sequence[str], Mapping[str, str]]:
+    """Return the space that such codes belong to, its labels, and the value for each character."""
     characters = set("".join(codes))
     for space, (labels, operations) in _SPACES.items():
         names = {str(digit): name for digit, name in enumerate(operations)}
@@ -41,59 +41,66 @@ def _spelling(codes: Sequence[str]) -> tuple[str | None, Sequence[str], Mapping[
     return None, [f"choice_{place + 1}" for place in range(len(codes[0]))], {c: c for c in characters}
 
 
-def _dataset(sheet: Sheet, asked: str | None) -> str | None:
+def _choose_dataset(sheet: Sheet, asked: str | None) -> str | None:
     endings = [f"_{name}" for name in (*_VALIDATION, *_TEST)]
-    found = list(dict.fromkeys(c.removesuffix(end) for c in sheet.columns for end in endings if c.endswith(end)))
+    datasets = list(dict.fromkeys(c.removesuffix(end) for c in sheet.columns for end in endings if c.endswith(end)))
     if asked is None:
-        return found[0] if found and not {*_VALIDATION, *_TEST} & set(sheet.columns) else None
-    if asked.lower() not in found:
-        advice = f"Choose from {', '.join(found)}." if found else "It names none, so leave --dataset out."
+        return datasets[0] if datasets and not {*_VALIDATION, *_TEST} & set(sheet.columns) else None
+    if asked.lower() not in datasets:
+        advice = f"Choose from {', '.join(datasets)}." if datasets else "It names none, so leave --dataset out."
         raise InputError(f"{sheet.path} has no data set {asked!r}. {advice}")
     return asked.lower()
 
 
 def read_table(path: str | os.PathLike[str], dataset: str | None = None) -> Table:
-    """`dataset` chooses among columns such as cifar10_test and cifar100_test; by default, the first."""
+    """Read a benchmark. `dataset` chooses between, say, cifar10_test and cifar100_test; by default, the first."""
     sheet = Sheet(path)
-    dataset = _dataset(sheet, dataset)
+    dataset = _choose_dataset(sheet, dataset)
 
     def column(*names: str, shared: bool = False) -> dict[str, float] | None:
-        wanted = [f"{dataset}_{name}" if dataset else name for name in names] + [*names] * shared
-        return next((sheet.numbers(name) for name in wanted if name in sheet.columns), None)
+        candidates = [f"{dataset}_{name}" if dataset else name for name in names]
+        if shared:  # one column may serve every data set
+            candidates += names
+        return next((sheet.numbers(name) for name in candidates if name in sheet.columns), None)
 
-    validation, test = column(*_VALIDATION), column(*_TEST)
+    validation = column(*_VALIDATION)
+    test = column(*_TEST)
     if validation is None and test is None:
-        raise sheet.lacks("accuracies", "Name them valid and test, or DATASET_valid and DATASET_test.")
-    notes = ["The codes had lost their leading zeros, which were put back."] * sheet.padded
+        raise sheet.missing_error("accuracies", "Name them valid and test, or DATASET_valid and DATASET_test.")
+    notes = ["The codes had lost their leading zeros, which were put back."] if sheet.were_zeros_restored else []
     if not validation:
         notes.append("The table has no validation accuracy, so searches read its test accuracy.")
     elif not test:
         notes.append("The table has no test accuracy, so validation accuracy stands in for it.")
-    validation, test = validation or test or {}, test or validation or {}
-    if not (codes := [code for code in validation if code in test]):
+    validation = validation or test or {}
+    test = test or validation
+    codes = [code for code in validation if code in test]
+    if not codes:
         raise InputError(f"No row of {sheet.path} has its accuracies. Fill them in, or choose another --dataset.")
-    space, labels, names = _spelling(codes)
+    space, labels, names = _identify_space(codes)
     options = {label: tuple(names[c] for c in sorted(set(seen))) for label, seen in zip(labels, zip(*codes))}
-    if len(codes) < (size := math.prod(map(len, options.values()))):
+    size = math.prod(map(len, options.values()))
+    if len(codes) < size:
         notes.append(f"The table has {len(codes):,} of {size:,} architectures. Searches pass over the others.")
-    spelled = {code: Architecture(dict(zip(labels, map(names.get, code)))) for code in codes}
+    architectures = {code: Architecture(dict(zip(labels, map(names.get, code)))) for code in codes}
     columns = validation, test, column("macs", "flops", shared=True), column("params", shared=True)
-    validations, tests, macs, params = (_by_architecture(numbers or {}, spelled) for numbers in columns)
-    return Table(space, options, validations, tests, macs, params, dataset, spelled, notes)
+    validations, tests, macs, params = (_by_architecture(numbers or {}, architectures) for numbers in columns)
+    return Table(space, options, validations, tests, macs, params, dataset, architectures, notes)
 
 
-def _by_architecture(numbers: Mapping[str, float], spelled: Mapping[str, Architecture]) -> Column:
-    return {architecture: numbers[code] for code, architecture in spelled.items() if code in numbers}
+def _by_architecture(numbers: Mapping[str, float], architectures: Mapping[str, Architecture]) -> Column:
+    return {architecture: numbers[code] for code, architecture in architectures.items() if code in numbers}
 
 
 def read_latency(path: str | os.PathLike[str], device: str | None, table: Table) -> Column:
-    """Milliseconds for the architectures of `table`, from a file with a column for each device."""
+    """Read milliseconds for the architectures of `table`, from a file with a column for each device."""
     sheet = Sheet(path, len(table.options))
     devices = [name for name in sheet.columns if name not in (CODE, "index", "")]
     chosen = devices[0] if device is None and len(devices) == 1 else (device or "").lower()
     if chosen not in devices:
         cause = "does not say which device is meant" if device is None else f"has no device {device!r}"
         raise InputError(f"{sheet.path} {cause}. Give --device as one of its columns: {', '.join(devices)}.")
-    if not (latency := _by_architecture(sheet.numbers(chosen), table.codes)):
+    latency = _by_architecture(sheet.numbers(chosen), table.codes)
+    if not latency:
         raise InputError(f"{sheet.path} has no latency for any code of the table. Give one for the same space.")
     return latency

@@ -1,4 +1,4 @@
-"""Which augmentation suits some data and a run's length."""
+"""Chooses the augmentation that suits the data and the length of a run."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from netcarve.errors import InputError
 
 KINDS = ("mirror", "shift", "erase")
 ERASED_SIDE = 0.4
-_LOSS, _GLYPH_LOSS = 0.4, 0.05  # of the judge's skill, that mirroring may cost
+_TOLERANCE, _GLYPH_TOLERANCE = 0.4, 0.05  # the share of the accuracy above chance that mirroring may cost
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,17 @@ class Augmentation:
     classic: bool = False  # as in the DARTS papers: shifts bring in black, not a reflection
 
     def __str__(self) -> str:
-        parts = ["mirror"] * self.mirror + [f"shift {self.shift} px"] * bool(self.shift)
-        parts += [f"erase {self.erase:.0%}"] * bool(self.erase) + [f"cutout {self.cutout} px"] * bool(self.cutout)
-        return ", ".join(parts) or "none"
+        amounts = {
+            "mirror": self.mirror,
+            f"shift {self.shift} px": self.shift,
+            f"erase {self.erase:.0%}": self.erase,
+            f"cutout {self.cutout} px": self.cutout,
+        }
+        return ", ".join(text for text, amount in amounts.items() if amount) or "none"
 
 
 def parse_kinds(text: str) -> tuple[str, ...] | None:
-    """The kinds that were asked for, or None for "auto"."""
+    """Return the kinds of augmentation that --augment names, or None for "auto"."""
     words = {word.strip() for word in str(text).lower().split(",")}
     if words == {"auto"}:
         return None
@@ -40,41 +44,45 @@ def parse_kinds(text: str) -> tuple[str, ...] | None:
 
 
 def choose(data: Dataset, epochs: float, kinds: tuple[str, ...] | None) -> Augmentation:
-    """The more often a run sees each picture, the more it gains from changing them."""
+    """Choose the strengths, and the kinds if None. The more often a run sees a picture, the more it is changed."""
     side = min(data.shape[1:])
     shift = round(side / 20 * (1.5 if epochs > 100 else 1))
     erase = round(min(max((epochs - 20) / 50, 0), 0.7), 2) if side >= 8 else 0.0
     if kinds is None:
         return Augmentation(survives_mirroring(data), shift, erase)
-    return Augmentation("mirror" in kinds, max(shift, 1) * ("shift" in kinds), max(erase, 0.25) * ("erase" in kinds))
+    shift = max(shift, 1) if "shift" in kinds else 0
+    erase = max(erase, 0.25) if "erase" in kinds else 0.0
+    return Augmentation("mirror" in kinds, shift, erase)
 
 
 def survives_mirroring(data: Dataset) -> bool:
-    """Whether mirrored pictures still look like their class, as clothes do and digits and arrows do not.
+    """Return whether mirrored pictures still look like their class, as clothes do and digits and arrows do not.
 
-    The judge is the nearest other training picture, among thumbnails.
+    The test is a nearest-neighbour classifier on thumbnails of the training pictures.
     """
-    some = data.train.some(min(2000, max(50, 6_000_000 // math.prod(data.shape))))
-    pixels = torch.from_numpy(some.pixels()).permute(0, 3, 1, 2)
-    if (are_glyphs := _look_like_glyphs(pixels)) and all(len(name) == 1 for name in data.classes):
+    sample = data.train.some(min(2000, max(50, 6_000_000 // math.prod(data.shape))))
+    pixels = torch.from_numpy(sample.pixels()).permute(0, 3, 1, 2)
+    are_glyphs = _look_like_glyphs(pixels)
+    if are_glyphs and all(len(name) == 1 for name in data.classes):
         return False
-    small = torch.cat([F.adaptive_avg_pool2d(part.float(), 12) for part in pixels.split(100)])
-    labels, chance = torch.from_numpy(some.labels), float(((np.bincount(some.labels) / len(some)) ** 2).sum())
+    thumbnails = torch.cat([F.adaptive_avg_pool2d(part.float(), 12) for part in pixels.split(100)])
+    labels = torch.from_numpy(sample.labels)
+    chance = float(((np.bincount(sample.labels) / len(sample)) ** 2).sum())
+    upright = _neighbour_accuracy(thumbnails, thumbnails, labels) - chance
+    mirrored = _neighbour_accuracy(thumbnails.flip(3), thumbnails, labels) - chance
+    tolerance = _GLYPH_TOLERANCE if are_glyphs else _TOLERANCE
+    return upright - mirrored <= max(tolerance * upright, 1 / math.sqrt(len(sample)))
 
-    def features(images: torch.Tensor) -> torch.Tensor:
-        return F.normalize((images - images.mean((1, 2, 3), keepdim=True)).flatten(1))
 
-    def skill(images: torch.Tensor) -> float:
-        likeness = (features(images) @ features(small).T).fill_diagonal_(-2)
-        return float((labels[likeness.argmax(1)] == labels).float().mean()) - chance
-
-    upright = skill(small)
-    bearable = _GLYPH_LOSS if are_glyphs else _LOSS
-    return upright - skill(small.flip(3)) <= max(bearable * upright, 1 / math.sqrt(len(some)))
+def _neighbour_accuracy(queries: torch.Tensor, references: torch.Tensor, labels: torch.Tensor) -> float:
+    """Return how often the reference that correlates best with a query, other than its own, has its label."""
+    queries, references = (F.normalize((x - x.mean((1, 2, 3), keepdim=True)).flatten(1)) for x in (queries, references))
+    similarity = (queries @ references.T).fill_diagonal_(-2)
+    return float((labels[similarity.argmax(1)] == labels).float().mean())
 
 
 def _look_like_glyphs(pixels: torch.Tensor) -> bool:
-    """Thin strokes on a plain ground. Many of those are symmetric, so mirroring harms less of them than it seems to."""
+    """Detect thin strokes on a plain ground. Many glyphs are symmetric, which hides the harm of mirroring the rest."""
     gray = F.adaptive_avg_pool2d(pixels[:200].float().mean(1, keepdim=True), min(32, *pixels.shape[2:]))
     contrast = (gray - gray.flatten(1).median(1).values.view(-1, 1, 1, 1)).abs()
     ink = contrast > 0.3 * contrast.amax((2, 3), keepdim=True)
@@ -82,11 +90,11 @@ def _look_like_glyphs(pixels: torch.Tensor) -> bool:
 
 
 def are_photographs(sample: np.ndarray) -> bool:
-    """Of N x 32 x 32 x 3 bytes: whether most have many colours, and change smoothly from one pixel to the next."""
+    """Return whether most of N x 32 x 32 x 3 bytes of pictures have many colours and smooth gradients."""
+    return sum(1 for picture in sample if _is_photograph(picture)) > len(sample) / 2
 
-    def is_one(picture: np.ndarray) -> bool:
-        values = picture.astype(np.float32)
-        is_smooth = np.diff(values, axis=1).var() < values.var((0, 1)).mean()
-        return is_smooth and len(np.unique(picture.reshape(-1, 3), axis=0)) > 256
 
-    return len(sample) > 0 and 2 * sum(map(is_one, sample)) > len(sample)
+def _is_photograph(picture: np.ndarray) -> bool:
+    values = picture.astype(np.float32)
+    is_smooth = np.diff(values, axis=1).var() < values.var((0, 1)).mean()
+    return is_smooth and len(np.unique(picture.reshape(-1, 3), axis=0)) > 256

@@ -1,12 +1,14 @@
-"""Batches, made whole from pictures that are kept as bytes."""
+"""Turns pictures that are kept as bytes into batches, a whole batch at a time."""
 
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from netcarve.data.augmentation import ERASED_SIDE, Augmentation
@@ -40,19 +42,19 @@ class Feed:
         return len(self.split)
 
     def take(self, positions: np.ndarray) -> "Feed":
-        """A feed of some of these pictures, which are not copied."""
-        return self._of(self.split.take(positions))
+        """Return a feed of some of these pictures, which are not copied."""
+        return self._with_split(self.split.take(positions))
 
     def some(self, count: int) -> "Feed":
-        """At most `count` pictures, the same every time."""
-        return self._of(self.split.some(count))
+        """Return a feed of at most `count` pictures, the same every time."""
+        return self._with_split(self.split.some(count))
 
     def balanced(self) -> "Feed":
-        """One in which all classes come equally often."""
-        return self._of(self.split.balanced())
+        """Return a feed in which all classes come equally often."""
+        return self._with_split(self.split.balanced())
 
-    def _rows(self, positions: np.ndarray) -> tuple[Tensor, np.ndarray]:
-        """A tensor that has these pictures, and their rows in it."""
+    def _locate(self, positions: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """Return a tensor that has these pictures, and their rows in it."""
         rows = self.split.rows[positions]
         if self._store is None:
             return torch.from_numpy(self.split.store[rows]), np.arange(len(rows))
@@ -62,10 +64,10 @@ class Feed:
         if isinstance(self.split.store, Mapped):
             self.split.store.prefetch(self.split.rows[positions])
 
-    def _of(self, split: Split) -> "Feed":
-        part = copy.copy(self)
-        part.split = split
-        return part
+    def _with_split(self, split: Split) -> "Feed":
+        feed = copy.copy(self)
+        feed.split = split
+        return feed
 
     def _upload(self, values: Tensor) -> Tensor:
         if self.device.type == "cuda" and values.is_cpu:
@@ -75,23 +77,24 @@ class Feed:
     def _normalise(self, lines: Tensor) -> Tensor:
         return lines.float().mul_(self._scale).add_(self._offset)
 
-    def _pictures(self, lines: Tensor) -> Tensor:
+    def _as_pictures(self, lines: Tensor) -> Tensor:
         return lines.view(-1, *self.split.store.shape[1:]).permute(0, 3, 1, 2)
 
     def plain(self, positions: np.ndarray) -> Batch:
-        store, rows = self._rows(positions)
-        plan = torch.from_numpy(np.stack([rows, self.split.labels[positions]]))
-        sent = self._upload(plan)
-        pixels = self._upload(store.index_select(0, (plan if store.is_cpu else sent)[0]))
-        return self._pictures(self._normalise(pixels.flatten(2))), sent[1]
+        """Return the pictures at `positions` without augmentation, and their labels."""
+        store, rows = self._locate(positions)
+        indices = torch.from_numpy(np.stack([rows, self.split.labels[positions]]))
+        uploaded = self._upload(indices)
+        pixels = self._upload(store.index_select(0, indices[0] if store.is_cpu else uploaded[0]))
+        return self._as_pictures(self._normalise(pixels.flatten(2))), uploaded[1]
 
     def in_order(self, size: int) -> Iterator[Batch]:
-        """Every picture once."""
+        """Yield every picture once, without augmentation."""
         for start in range(0, len(self), size):
             yield self.plain(np.arange(start, min(start + size, len(self))))
 
     def training(self, size: int, augmentation: Augmentation, seed: int, first_step: int = 0) -> Iterator[Batch]:
-        """Endless batches. Each is a function of the seed and the step, so a run can resume anywhere.
+        """Yield endless batches. Each is a function of the seed and the step, so a run can resume anywhere.
 
         Epochs run on into each other, so every batch is full.
         """
@@ -103,60 +106,73 @@ class Feed:
             positions = np.concatenate([order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)])
             self._prefetch(order(epochs[-1])[places[-1] + 1 : places[-1] + 1 + size])
             # Mirroring a picture in every other epoch shows more variety than tossing a coin (Jordan, 2024).
-            mirrored = (starts_mirrored[positions] + epochs) % 2 * augmentation.mirror
-            yield self._augmented(positions, mirrored, augmentation, np.random.default_rng([seed, 4, step]))
+            flips = (starts_mirrored[positions] + epochs) % 2
+            yield self._augment(positions, flips, augmentation, np.random.default_rng([seed, 4, step]))
 
     def batches_per_epoch(self, size: int) -> int:
-        """A last batch of one picture, which batch norm may refuse, joins the one before."""
-        return max(1, -(-(len(self) - 1) // size))
+        """Count an epoch's batches. A last batch of one picture, which batch norm may refuse, joins the one before."""
+        return max(1, math.ceil((len(self) - 1) / size))
 
     def of_epoch(self, size: int, augmentation: Augmentation, seed: Sequence[int], epoch: int, index: int) -> Batch:
-        """A batch of an epoch that ends with a short one. Past its end, the pictures are shuffled again."""
-        lap, index = divmod(index, count := self.batches_per_epoch(size))
-        order = np.random.default_rng([*seed, 6, epoch, lap]).permutation(len(self))
-        positions = order[index * size : (index + 1) * size if index + 1 < count else None]
-        self._prefetch(order[(index + 1) * size : (index + 2) * size])
-        random = np.random.default_rng([*seed, 7, epoch, lap, index])
-        return self._augmented(
-            positions, random.integers(2, size=len(positions)) * augmentation.mirror, augmentation, random
-        )
+        """Return one batch of an epoch whose last batch may be short. Past its end, the pictures are shuffled again."""
+        batches = self.batches_per_epoch(size)
+        repeat, index = divmod(index, batches)
+        order = np.random.default_rng([*seed, 6, epoch, repeat]).permutation(len(self))
+        end = (index + 1) * size if index + 1 < batches else len(self)
+        positions = order[index * size : end]
+        self._prefetch(order[end : end + size])
+        rng = np.random.default_rng([*seed, 7, epoch, repeat, index])
+        return self._augment(positions, rng.integers(2, size=len(positions)), augmentation, rng)
 
-    def _augmented(
-        self, positions: np.ndarray, mirrored: np.ndarray, augmentation: Augmentation, random: np.random.Generator
-    ) -> Batch:
-        store, stored = self._rows(positions)
-        count, (_, height, width, channels) = len(positions), store.shape
-        erased = random.random((count, 1)) < augmentation.erase
-
-        def shifted(side: int) -> np.ndarray:
-            reach = min(augmentation.shift, side - 1)
-            return np.arange(side) + random.integers(-reach, reach + 1, (count, 1))
-
-        def reflected(places: np.ndarray) -> np.ndarray:
-            return np.minimum(np.abs(places), 2 * (places.shape[1] - 1) - np.abs(places))
-
-        def in_patch(side: int) -> np.ndarray:
-            if half := augmentation.cutout // 2:
-                return np.abs(np.arange(side) + 0.5 - random.integers(side, size=(count, 1))) < half
-            return erased & (np.abs(np.arange(side) + 0.5 - random.random((count, 1)) * side) < ERASED_SIDE * side / 2)
-
-        down, across = shifted(height), shifted(width)
-        across = np.where(mirrored[:, None], across[:, ::-1], across)
-        lines = stored[:, None] * height + reflected(down)
-        columns = (reflected(across)[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
+    def _augment(self, positions: np.ndarray, flips: np.ndarray, augmentation: Augmentation, rng: Generator) -> Batch:
+        """Shift, mirror and erase by indexing. The host draws all the indices, and they travel in one upload."""
+        store, rows = self._locate(positions)
+        count = len(positions)
+        _, height, width, channels = store.shape
+        erased = rng.random((count, 1)) < augmentation.erase
+        down = _shifted_coordinates(count, height, augmentation.shift, rng)
+        across = _shifted_coordinates(count, width, augmentation.shift, rng)
+        if augmentation.mirror:
+            across = np.where(flips[:, None], across[:, ::-1], across)
+        # The store is read as lines of width * channels bytes.
+        lines = rows[:, None] * height + _reflect(down)
+        columns = (_reflect(across)[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
         parts = [self.split.labels[positions, None], lines, columns]
+        # Each mask is a rectangle, so it travels as its two sides.
         if augmentation.classic:
-            parts += [down == reflected(down), (across == reflected(across)).repeat(channels, 1)]
+            parts += [down == _reflect(down), (across == _reflect(across)).repeat(channels, 1)]
         if augmentation.erase or augmentation.cutout:
-            parts += [in_patch(height), in_patch(width).repeat(channels, 1)]
-        plan = self._upload(torch.from_numpy(np.concatenate(parts, 1, dtype=np.int64)))
-        labels, sent_lines, sent_columns, *edges = plan.split([part.shape[1] for part in parts], 1)
-        masks = [rows.float()[:, :, None] * along.float()[:, None] for rows, along in zip(edges[::2], edges[1::2])]
+            parts.append(_patch_side(erased, height, augmentation.cutout, rng))
+            parts.append(_patch_side(erased, width, augmentation.cutout, rng).repeat(channels, 1))
+        uploaded = self._upload(torch.from_numpy(np.concatenate(parts, 1, dtype=np.int64)))
+        labels, device_lines, device_columns, *sides = uploaded.split([part.shape[1] for part in parts], 1)
+        masks = [tall.float()[:, :, None] * wide.float()[:, None] for tall, wide in zip(sides[::2], sides[1::2])]
 
-        wanted = torch.from_numpy(lines) if store.is_cpu else sent_lines
-        pixels = self._upload(store.view(-1, width * channels).index_select(0, wanted.flatten()))
-        pixels = pixels.view(count, height, -1).gather(2, sent_columns[:, None].expand(-1, height, -1))
-        x = self._normalise(masks.pop(0).mul_(pixels) if augmentation.classic else pixels)
-        if masks:
-            x.mul_(masks[0].neg_().add_(1))
-        return self._pictures(x), labels.flatten().contiguous()
+        selected = torch.from_numpy(lines) if store.is_cpu else device_lines
+        pixels = self._upload(store.view(-1, width * channels).index_select(0, selected.flatten()))
+        pixels = pixels.view(count, height, -1).gather(2, device_columns[:, None].expand(-1, height, -1))
+        if augmentation.classic:
+            pixels = masks[0].mul_(pixels)  # black, where the shift went past the edge
+        x = self._normalise(pixels)
+        if augmentation.erase or augmentation.cutout:
+            x.mul_(masks[-1].neg_().add_(1))
+        return self._as_pictures(x), labels.flatten().contiguous()
+
+
+def _shifted_coordinates(count: int, side: int, shift: int, rng: Generator) -> np.ndarray:
+    """Return count x side source coordinates along one axis. They may lie past the edges."""
+    reach = min(shift, side - 1)
+    return np.arange(side) + rng.integers(-reach, reach + 1, (count, 1))
+
+
+def _reflect(coordinates: np.ndarray) -> np.ndarray:
+    last = coordinates.shape[1] - 1
+    return np.minimum(np.abs(coordinates), 2 * last - np.abs(coordinates))
+
+
+def _patch_side(erased: np.ndarray, side: int, cutout: int, rng: Generator) -> np.ndarray:
+    """Return, for each picture, which coordinates along one axis its blank patch covers."""
+    centres = np.arange(side) + 0.5
+    if half := cutout // 2:
+        return np.abs(centres - rng.integers(side, size=erased.shape)) < half
+    return erased & (np.abs(centres - rng.random(erased.shape) * side) < ERASED_SIDE * side / 2)

@@ -1,5 +1,6 @@
 """The cache: decoded pictures and unpacked archives, each in a folder of its own."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -18,7 +19,6 @@ from netcarve.units import format_bytes
 log = logging.getLogger(__name__)
 FORMAT = 1  # part of every entry's name, so that one of another format is made again
 _KEPT_SECONDS = 30 * 24 * 3600
-_spare: list[tempfile.TemporaryDirectory] = []
 
 
 def root() -> Path:
@@ -27,21 +27,26 @@ def root() -> Path:
 
 
 def writable(name: str) -> Path:
-    """A folder of the cache or, if that cannot be written, one that lasts as long as this process."""
+    """Return a folder of the cache or, if that cannot be written, one that lasts as long as this process."""
     with suppress(OSError):
-        (folder := root() / name).mkdir(parents=True, exist_ok=True)
+        folder = root() / name
+        folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder
-    if not _spare:
-        log.warning("The cache %s cannot be written, so nothing is kept for next time. Set NETCARVE_CACHE.", root())
-        _spare.append(tempfile.TemporaryDirectory(prefix="netcarve-"))
-    (folder := Path(_spare[0].name, name)).mkdir(exist_ok=True)
+    folder = Path(_temporary_cache().name, name)
+    folder.mkdir(exist_ok=True)
     return folder
+
+
+@functools.cache
+def _temporary_cache() -> tempfile.TemporaryDirectory:
+    log.warning("The cache %s cannot be written, so nothing is kept for next time. Set NETCARVE_CACHE.", root())
+    return tempfile.TemporaryDirectory(prefix="netcarve-")
 
 
 @contextmanager
 def entry(*key: object) -> Iterator[Path]:
-    """The folder of a key. One process at a time has it, so the others wait and then find it filled."""
+    """Lock and yield the folder of a key. One process at a time has it, so the others wait and then find it filled."""
     folder = writable("entries") / hashlib.sha256(ascii((FORMAT, key)).encode()).hexdigest()[:24]
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -60,7 +65,8 @@ def _drop_unused(entries: Path) -> None:
 
 
 def require_space(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise StorageError(
             f"The cache needs {format_bytes(needed)} in {root()}, which has {format_bytes(free)} free. Free some "
             "space, or set NETCARVE_CACHE to another place."
@@ -68,7 +74,7 @@ def require_space(folder: Path, needed: int) -> None:
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """Changes when a file does, also if its time of modification is put back."""
+    """Return a value that changes when a file does, also if its time of modification is put back."""
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Public data sets by name: a copy on this machine, or else one download."""
+"""Finds public data sets by name: a copy on this machine, or else one download."""
 
 import hashlib
 import http.client
@@ -15,12 +15,11 @@ from netcarve.errors import InputError
 from netcarve.files import atomic
 
 DEMO = Path(__file__).with_name("demo.npz")
-_IDX = [f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-_TIMEOUT, _LARGEST = 30, 1_000_000_000
+_TIMEOUT_SECONDS, _MAX_BYTES = 30, 1_000_000_000
 
 
 class Known(NamedTuple):
-    address: str
+    url: str
     checksums: dict[str, str]  # MD5, as the authors publish them
     copies: tuple[str, ...]  # where other programs leave it
     classes: tuple[str, ...] = ()  # if its files do not name them
@@ -29,32 +28,22 @@ class Known(NamedTuple):
 KNOWN = {
     "mnist": Known(
         "https://ossci-datasets.s3.amazonaws.com/mnist",
-        dict(
-            zip(
-                _IDX,
-                (
-                    "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-                    "d53e105ee54ea40749a09fcbcd1e9432",
-                    "9fb629c4189551a2d022fa330f9573f3",
-                    "ec29112dd5afa0611ce80d1b7f02629c",
-                ),
-            )
-        ),
+        {
+            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+        },
         ("data/MNIST/raw",),
     ),
     "fashion-mnist": Known(
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
-        dict(
-            zip(
-                _IDX,
-                (
-                    "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-                    "25c81989df183df01b3e8a0aad5dffbe",
-                    "bef4ecab320f06d8554ea6380940ec79",
-                    "bb300cfdad3c16e7a12a480ee83cd310",
-                ),
-            )
-        ),
+        {
+            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+        },
         ("data/FashionMNIST/raw", "/usr/share/datasets/fashion-mnist"),
         ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
     ),
@@ -68,53 +57,61 @@ KNOWN = {
 
 
 def name_of(text: str) -> str | None:
-    """However it is hyphenated."""
+    """Return the name of the known data set that the text means, however it is hyphenated."""
     plain = text.lower().replace("-", "").replace("_", "")
     return next((name for name in ("demo", *KNOWN) if name.replace("-", "") == plain), None)
 
 
-def _is_whole(path: Path, checksum: str) -> bool:
+def _is_intact(path: Path, checksum: str) -> bool:
     try:
         with path.open("rb") as file:
-            found = hashlib.md5(usedforsecurity=False)
+            digest = hashlib.md5(usedforsecurity=False)
             while block := file.read(1 << 20):
-                found.update(block)
+                digest.update(block)
     except OSError:
         return False
-    return found.hexdigest() == checksum
+    return digest.hexdigest() == checksum
 
 
-def fetched(name: str, wanted: ReadOptions) -> Path:
-    """Its archive, or the folder of its files."""
+def fetch(name: str, options: ReadOptions) -> Path:
+    """Return a known data set's archive, or the folder of its files."""
+    files = list(KNOWN[name].checksums)
+    # Debian compresses anew, so no checksum would hold for its copy.
+    copies = [Path(copy).absolute() for copy in KNOWN[name].copies]
+    copies = [copy for copy in copies if all(os.path.isfile(copy / file) for file in files)]
+    folder = copies[0] if copies else _fill_cache(name, options)
+    return folder / files[0] if len(files) == 1 else folder
+
+
+def _fill_cache(name: str, options: ReadOptions) -> Path:
+    checksums = KNOWN[name].checksums
+    if all(_is_intact(cache.root() / name / file, checksum) for file, checksum in checksums.items()):
+        return cache.root() / name
+    folder = cache.writable(name)
+    with filelock.FileLock(folder / ".lock"):
+        for file, checksum in checksums.items():
+            if not _is_intact(folder / file, checksum):
+                _download(name, folder / file, options)
+    return folder
+
+
+def _download(name: str, path: Path, options: ReadOptions) -> None:
     known = KNOWN[name]
-    for folder in map(Path.absolute, map(Path, known.copies)):  # Debian compresses anew, so no checksum would hold
-        if all(os.path.isfile(folder / file) for file in known.checksums):
-            break
-    else:
-        folder = cache.root() / name
-        if not all(_is_whole(folder / file, checksum) for file, checksum in known.checksums.items()):
-            with filelock.FileLock((folder := cache.writable(name)) / ".lock"):
-                for file, checksum in known.checksums.items():
-                    if not _is_whole(folder / file, checksum):
-                        _download(name, folder / file, wanted)
-    return folder / next(iter(known.checksums)) if len(known.checksums) == 1 else folder
-
-
-def _download(name: str, path: Path, wanted: ReadOptions) -> None:
-    known, mirror = KNOWN[name], os.environ.get("NETCARVE_MIRROR")
-    address = f"{mirror.rstrip('/')}/{name}" if mirror else known.address
-    way_out = (
-        f"Put {', '.join(known.checksums)} from {known.address}/ into {cache.root() / name}, or give their folder."
-    )
+    mirror = os.environ.get("NETCARVE_MIRROR")
+    url = f"{mirror.rstrip('/')}/{name}" if mirror else known.url
+    advice = f"Put {', '.join(known.checksums)} from {known.url}/ into {cache.root() / name}, or give their folder."
+    digest = hashlib.md5(usedforsecurity=False)
     with atomic(path) as file:
         try:
-            with urllib.request.urlopen(f"{address}/{path.name}", timeout=_TIMEOUT) as answer:
-                total, found = int(answer.headers.get("Content-Length") or 0), hashlib.md5(usedforsecurity=False)
-                while file.tell() < _LARGEST and (block := answer.read(1 << 16)):
-                    found.update(block)
+            with urllib.request.urlopen(f"{url}/{path.name}", timeout=_TIMEOUT_SECONDS) as response:
+                total = int(response.headers.get("Content-Length") or 0)
+                while block := response.read(1 << 16):
+                    digest.update(block)
                     file.write(block)
-                    wanted.progress(f"downloading {path.name}", file.tell() / total if total else 0)
+                    options.progress(f"downloading {path.name}", file.tell() / total if total else 0)
+                    if file.tell() >= _MAX_BYTES:
+                        break
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise InputError(f"{name} cannot be downloaded ({getattr(error, 'reason', error)}). {way_out}") from error
-        if found.hexdigest() != known.checksums[path.name]:
-            raise InputError(f"{address}/{path.name} arrived with the wrong checksum. Try again. Or: {way_out}")
+            raise InputError(f"{name} cannot be downloaded ({getattr(error, 'reason', error)}). {advice}") from error
+        if digest.hexdigest() != known.checksums[path.name]:
+            raise InputError(f"{url}/{path.name} arrived with the wrong checksum. Try again. Or: {advice}")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -17,6 +18,11 @@ def split_in(name: str) -> str | None:
     return next((SPLIT_NAMES[stem] for stem in stems if stem in SPLIT_NAMES), None)
 
 
+def split_of_file(path: Path, root: Path) -> str | None:
+    """Return the split that a file's name stands for, or else that of its folder below `root`."""
+    return split_in(path.stem) or (split_in(path.parent.name) if path.parent != root else None)
+
+
 def natural_order(names: Iterable[str]) -> list[str]:
     """Sort names as text, except that whole numbers come first, by value."""
     return sorted(names, key=lambda name: (0, int(name), name) if re.fullmatch(r"-?[0-9]{1,99}", name) else (1, name))
@@ -26,3 +32,12 @@ def listing(names: Sequence[str], most: int = 8) -> str:
     """Quote the first few names for a message, and count the rest."""
     shown = ", ".join(map(repr, names[:most]))
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def as_text(name: object) -> str:
+    return name.decode("utf-8", "replace") if isinstance(name, bytes) else str(name)
+
+
+def plain_name(header: str) -> str:
+    """Reduce the name of a column to its letters and digits, in lower case."""
+    return re.sub(r"[\W_]+", "", header.casefold())

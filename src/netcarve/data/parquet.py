@@ -1,4 +1,4 @@
-"""Parquet files of pictures and labels, as Hugging Face stores them."""
+"""Reads Parquet files of pictures and labels, as Hugging Face stores them."""
 
 import functools
 import io
@@ -13,9 +13,9 @@ from netcarve.data import cache
 from netcarve.data.columns import SPLIT_COLUMNS, label_of
 from netcarve.data.dataset import Source
 from netcarve.data.decoding import Item, decode
-from netcarve.data.names import listing, split_in
+from netcarve.data.names import listing, plain_name, split_in, split_of_file
 from netcarve.data.read_options import ReadOptions
-from netcarve.data.tables import LABEL_COLUMNS, plain_name
+from netcarve.data.tables import LABEL_COLUMNS
 from netcarve.errors import InputError
 
 
@@ -23,11 +23,12 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet" and path.stem != "metadata" and path.is_file()
 
 
-class _Cells:
+class _PictureReader:
     """Reads the column of pictures a row group at a time, and keeps the last two."""
 
     def __init__(self) -> None:
-        self._lock, self._read = threading.Lock(), functools.lru_cache(2)(self._row_group)
+        self._lock = threading.Lock()
+        self._read = functools.lru_cache(2)(self._row_group)
 
     @staticmethod
     def _row_group(path: Path, column: str, index: int) -> Any:
@@ -41,41 +42,36 @@ class _Cells:
     def open(self, path: Path, column: str, row_group: int, row: int) -> BinaryIO:
         with self._lock:
             cell = self._read(path, column, row_group)[row].as_py()
-        if not (content := cell.get("bytes") if isinstance(cell, dict) else cell):
+        content = cell.get("bytes") if isinstance(cell, dict) else cell
+        if not content:
             raise OSError("the file holds no picture there")
         return io.BytesIO(content)
 
 
 @dataclass(frozen=True, slots=True)
-class _Cell(Item):
-    cells: Any = None
+class _ParquetItem(Item):
+    reader: Any = None
     place: tuple = ()
     version: object = None
 
     def open(self) -> BinaryIO:
-        return self.cells.open(*self.place)
+        return self.reader.open(*self.place)
 
     def stamp(self) -> object:
         return self.version
 
 
 def _columns(path: Path, schema: Any) -> tuple[str, str, list[str]]:
-    """Of the pictures and of the labels, and the names of the classes if it has them."""
+    """Return the column of the pictures, that of the labels, and the names of the classes if the file has them."""
     features: dict[str, Any] = {}
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-    named = {key: [*map(str, f["names"])] for key, f in features.items() if isinstance(f, dict) and f.get("names")}
+    named = {key: list(map(str, f["names"])) for key, f in features.items() if isinstance(f, dict) and f.get("names")}
     images = [field.name for field in schema if "binary" in str(field.type) and "list" not in str(field.type)]
     images = [name for name in images if plain_name(name) in ("image", "img")] or images
-    labels = [name for wanted in LABEL_COLUMNS for name in schema.names if plain_name(name) == wanted][:1] or list(
-        named
-    )
-    if (
-        len(images) != 1
-        or len(labels) != 1
-        or not {*labels} <= {*schema.names}
-        or schema.field(labels[0]).type.num_fields
-    ):
+    labels = [name for usual in LABEL_COLUMNS for name in schema.names if plain_name(name) == usual][:1] or list(named)
+    has_single_labels = len(labels) == 1 and labels[0] in schema.names and not schema.field(labels[0]).type.num_fields
+    if len(images) != 1 or not has_single_labels:
         raise InputError(
             f"{path} needs one column of pictures, 'image', and one of single classes, 'label', but has "
             f"{listing(schema.names)}. Rename or drop columns."
@@ -83,53 +79,66 @@ def _columns(path: Path, schema: Any) -> tuple[str, str, list[str]]:
     return images[0], labels[0], named.get(labels[0], [])
 
 
-def _items(path: Path, cells: _Cells, group: str | None) -> tuple[list[tuple[str | None, Item | None]], list[str]]:
-    """Each with its split, if a column gives one. The item is None for a row without a label."""
+def _items(
+    path: Path, reader: _PictureReader, group: str | None
+) -> tuple[list[tuple[str | None, Item | None]], list[str]]:
+    """Return each row's split and item, and the names of the classes. A row without a label has no item."""
     from pyarrow import parquet
 
-    file, version, rows = parquet.ParquetFile(path), cache.stamp(path), list[tuple[str | None, Item | None]]()
-    image, label, names = _columns(path, file.schema_arrow)
+    file = parquet.ParquetFile(path)
+    version = cache.stamp(path)
+    image_column, label_column, names = _columns(path, file.schema_arrow)
     by_number = dict(enumerate(names))
     plain = {plain_name(name): name for name in file.schema_arrow.names}
-    groups, splits = plain.get(plain_name(group or "")), next(filter(None, map(plain.get, SPLIT_COLUMNS)), None)
-    has_path = f"{image}.path" in (file.schema.column(i).path for i in range(len(file.schema)))
-    wanted = list(dict.fromkeys(filter(None, [label, groups, splits, f"{image}.path" * has_path])))
-    for index in range(file.num_row_groups):
-        for row, values in enumerate(file.read_row_group(index, wanted).to_pylist()):
-            code, own = values[label], (values.get(image) or {}).get("path")
-            text = by_number.get(code) if names and type(code) is int else label_of(code)
-            name, place = f"{path}, row {len(rows)}" + f"/{own}" * bool(own), (path, image, index, row)
-            item = None if text is None else _Cell(name, text, label_of(values.get(groups)), cells, place, version)
-            rows.append((split_in(str(values.get(splits))), item))
+    group_column = plain.get(plain_name(group or ""))
+    split_column = next((plain[name] for name in SPLIT_COLUMNS if name in plain), None)
+    columns = list(dict.fromkeys(filter(None, [label_column, group_column, split_column])))
+    if any(file.schema.column(index).path == f"{image_column}.path" for index in range(len(file.schema))):
+        columns.append(f"{image_column}.path")
+    rows: list[tuple[str | None, Item | None]] = []
+    for row_group in range(file.num_row_groups):
+        for row, values in enumerate(file.read_row_group(row_group, columns).to_pylist()):
+            code = values[label_column]
+            label = by_number.get(code) if names and type(code) is int else label_of(code)
+            name = f"{path}, row {len(rows)}"
+            if file_name := (values.get(image_column) or {}).get("path"):
+                name += f"/{file_name}"
+            place = (path, image_column, row_group, row)
+            group_key = label_of(values.get(group_column))
+            item = None if label is None else _ParquetItem(name, label, group_key, reader, place, version)
+            rows.append((split_in(str(values.get(split_column))), item))
     return rows, names
 
 
-def read_parquet(root: Path, files: list[Path], wanted: ReadOptions) -> Source:
+def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
     try:
         from pyarrow import ArrowException
     except ImportError as error:
         raise InputError(f"Reading {files[0]} needs pyarrow. Install it with `pip install pyarrow`.") from error
     if len({path.parent.parent if split_in(path.parent.name) else path.parent for path in files}) > 1:
         raise InputError(f"{root} has Parquet files in several folders. Give the folder of one data set.")
-    found: dict[str, list[Item]] = {}
-    cells, classes, warnings = _Cells(), list[str](), list[str]()
-    splits = {
-        path: split_in(path.stem) or (split_in(path.parent.name) if path.parent != root else None) for path in files
-    }
-    if "train" in splits.values() and (others := [path.name for path in files if not splits[path]]):
+    items: dict[str, list[Item]] = {}
+    classes: list[str] = []
+    warnings = []
+    reader = _PictureReader()
+    splits = {path: split_of_file(path, root) for path in files}
+    others = [path.name for path in files if not splits[path]]
+    if others and "train" in splits.values():
         warnings.append(f"Parquet files of no known split are not used: {listing(others)}.")
         files = [path for path in files if splits[path]]
     for path in files:
         try:
-            rows, names = _items(path, cells, wanted.group)
+            rows, names = _items(path, reader, options.group)
         except (ArrowException, OSError) as error:
             reason = str(error).partition("\n")[0]
             raise InputError(f"{path} is not a readable Parquet file ({reason}). Fetch it again.") from error
         for split, item in rows:
-            found.setdefault(split or splits[path] or "train", []).extend(filter(None, [item]))
+            split_items = items.setdefault(split or splits[path] or "train", [])
+            if item:
+                split_items.append(item)
         classes += names
-        if unlabelled := sum(item is None for _, item in rows):
+        if unlabelled := sum(1 for _, item in rows if item is None):
             warnings.append(f"Rows of {path} without a label are skipped: {unlabelled}.")
-    if not any(found.values()):
+    if not any(items.values()):
         raise InputError(f"{files[0]} has no labelled picture. Give the files of the training split too.")
-    return decode("Parquet files", files[0], found, wanted, warnings, classes)
+    return decode("Parquet files", files[0], items, options, warnings, classes)

@@ -1,6 +1,7 @@
 """Turns a picture into the network's input. Training and prediction both come through here."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,13 +31,17 @@ class File(Protocol):
     def open(self) -> BinaryIO: ...
 
 
+def has_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
 def resize_rule(mode: str) -> dict[str, Any]:
-    """For an exported model's description."""
+    """Describe how pictures are prepared, for an exported model's metadata."""
     return {"mode": mode, "filter": "bilinear", "exif_rotation": True, "background": "white", "padding": "black"}
 
 
 @contextmanager
-def _opened(picture: File | Image.Image) -> Iterator[Image.Image]:
+def _open(picture: File | Image.Image) -> Iterator[Image.Image]:
     if isinstance(picture, Image.Image):
         yield picture.copy()
         return
@@ -56,8 +61,9 @@ def _opened(picture: File | Image.Image) -> Iterator[Image.Image]:
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Enter this outside any threads. Pillow warns of odd metadata, and has a limit below the largest cameras'."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    """Silence Pillow on odd metadata, and lift its size limit past the largest cameras. Enter outside any threads."""
+    before = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")
@@ -67,13 +73,15 @@ def decoding() -> Iterator[None]:
 
 
 def peek(picture: File | Image.Image) -> Shape:
-    """A picture's upright shape, with one channel if it is gray and three if not."""
-    with _opened(picture) as image:
+    """Return a picture's upright shape, with one channel if it is gray and three if not."""
+    with _open(picture) as image:
         width, height = image.size[::-1] if _is_turned(image) else image.size
         if image.mode == "P":
             colours = np.array(image.getpalette() or [0, 0, 0]).reshape(-1, 3)
-            return 1 if (colours == colours[:, :1]).all() else 3, height, width
-        return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
+            is_gray = (colours == colours[:, :1]).all()
+        else:
+            is_gray = Image.getmodebase(image.mode) == "L"
+        return 1 if is_gray else 3, height, width
 
 
 def _is_turned(image: Image.Image) -> bool:
@@ -82,35 +90,40 @@ def _is_turned(image: Image.Image) -> bool:
 
 
 def read(picture: File | Image.Image, shape: Shape, resize: str = "stretch") -> np.ndarray:
-    """H x W x C, uint8."""
+    """Decode a picture, turn it upright, and resize it to H x W x C bytes."""
     if shape[0] not in MODES:
         raise InputError(f"A picture file cannot give {shape[0]} channels; put such data in an .npz file")
-    with _opened(picture) as image:
+    with _open(picture) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes at a fraction of its size
         ImageOps.exif_transpose(image, in_place=True)
-        return _fit(_eight_bits(image), shape, resize)
+        return _fit(_to_eight_bits(image), shape, resize)
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def _to_eight_bits(image: Image.Image) -> Image.Image:
     if image.mode[0] not in "IF":
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))  # Pillow's own conversion would clip at 255
-    full = 65535 if image.mode[0] == "I" else 1 if values.max() <= 1 else 255
-    return Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
+    white = 65535
+    if image.mode == "F":
+        white = 1 if values.max() <= 1 else 255
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def _fit(image: Image.Image, shape: Shape, resize: str) -> np.ndarray:
     channels, height, width = shape
     if channels in (1, 3) and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image, bilinear = image.convert(MODES[channels]), Image.Resampling.BILINEAR
+    image = image.convert(MODES[channels])
+    bilinear = Image.Resampling.BILINEAR
     if resize == "pad":
         scale = min(width / image.width, height / image.height)
         inner = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), bilinear)
         image = Image.new(image.mode, (width, height))
         image.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
+    elif resize == "crop":
+        image = ImageOps.fit(image, (width, height), bilinear)
     else:
-        image = (ImageOps.fit if resize == "crop" else Image.Image.resize)(image, (width, height), bilinear)
+        image = image.resize((width, height), bilinear)
     return np.asarray(image).reshape(height, width, channels)
 
 
@@ -123,7 +136,7 @@ def conform(images: np.ndarray, shape: Shape, resize: str = "stretch") -> np.nda
         raise InputError(f"The pictures have {images.shape[3]} channels, but {channels} are needed.")
     result = np.empty((len(images), height, width, channels), np.uint8)
     for target, pixels in zip(result, images):
-        if pixels.shape[2] == channels not in (1, 3):  # bands of measurements, not colours and opacity
+        if channels not in (1, 3):  # bands of measurements, not colours and opacity
             for band in range(channels):
                 target[..., band : band + 1] = _fit(Image.fromarray(pixels[..., band]), (1, height, width), resize)
         else:

@@ -1,4 +1,4 @@
-"""Many small pictures as one, for a person to look at."""
+"""Tiles many small pictures into one, for a person to look at."""
 
 import math
 from pathlib import Path
@@ -8,13 +8,14 @@ from PIL import Image
 
 from netcarve.files import atomic
 
-_GAP, _LEAST_SIDE, _GRAY = 4, 56, 128
+_GAP, _MIN_SIDE = 4, 56  # pixels
+_GRAY = 128
 
 
 def save_sheet(path: Path, cells: np.ndarray) -> None:
-    """`cells` is rows x columns x H x W x C bytes. Small pictures are enlarged by whole pixels."""
+    """Save rows x columns x H x W x C bytes as one PNG. Small pictures are enlarged by whole pixels."""
     cells = cells[..., :3] if cells.shape[-1] >= 3 else cells[..., :1].repeat(3, -1)
-    zoom = math.ceil(_LEAST_SIDE / max(cells.shape[2:4]))
+    zoom = math.ceil(_MIN_SIDE / max(cells.shape[2:4]))
     margins = [(0, 0), (0, 0), (0, _GAP), (0, _GAP), (0, 0)]
     cells = np.pad(cells.repeat(zoom, 2).repeat(zoom, 3), margins, constant_values=_GRAY)
     rows, columns, height, width, _ = cells.shape

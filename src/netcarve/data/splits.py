@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.random import Generator
 
 from netcarve.data import groups
 from netcarve.data.dataset import MAX_CLASSES, Dataset, Part, Source, Split
@@ -12,34 +13,36 @@ from netcarve.errors import InputError
 
 # The share of each class to hold out, and the most pictures that are worth holding out.
 HELD_OUT = {"test": (0.15, 10_000), "validation": (0.12, 2_000)}
-_LEAST_RANGE = 20  # of 255
+_BLANK_RANGE = 20  # pictures whose bytes span less than this are almost blank
 
 
 def make_splits(source: Source, seed: int, group: str | None = None) -> Dataset:
-    """Only the training part names the classes, so a given test split can change nothing in a run."""
+    """Hold out the splits that the source lacks. Only training names the classes, so a test split changes no run."""
     if "train" not in source.parts:
         raise InputError(f"The data has only a {' and a '.join(source.parts)} split. Add a train split.")
-    given = source.parts["train"]
-    classes = tuple(dict.fromkeys(given.names[label] for label in np.unique(given.labels)))
+    train_part = source.parts["train"]
+    classes = tuple(dict.fromkeys(train_part.names[label] for label in np.unique(train_part.labels)))
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the training data has {len(classes):,}: "
             f"{listing(classes)}. Give each class a folder, or a label, of its own."
         )
-    warnings = [*source.warnings, *groups.leaks(source, group)]
+    warnings = [*source.warnings, *groups.leak_warnings(source, group)]
     splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
-    splits = {name: split for name, split in splits.items() if len(split)}  # one of unknown classes alone is none
-    if given.images.shape[1] > 1 and np.ptp(splits["train"].some(64).pixels()) < _LEAST_RANGE:
+    splits = {name: split for name, split in splits.items() if len(split)}  # it may have had only unknown classes
+    if train_part.images.shape[1] > 1 and np.ptp(splits["train"].some(64).pixels()) < _BLANK_RANGE:
         warnings.append(
             "The pictures are almost blank as netcarve reads them. Let 16-bit values fill their range, and give "
             "light shapes on a transparent ground a dark one."
         )
-    together = groups.together(given, group, warnings)
+    group_ids = groups.group_ids(train_part, group, warnings)
     for stream, name in enumerate(HELD_OUT):  # the test split first
         if name not in splits:
-            train, random = splits["train"], np.random.default_rng([seed, stream])
-            held = _hold_out(train.labels, together[train.rows], *HELD_OUT[name], random)
-            splits["train"], splits[name] = train.take(~held), train.take(held)
+            train = splits["train"]
+            rng = np.random.default_rng([seed, stream])
+            held = _hold_out(train.labels, group_ids[train.rows], *HELD_OUT[name], rng)
+            splits["train"] = train.take(~held)
+            splits[name] = train.take(held)
             if small := sorted(set(range(len(classes))) - set(splits[name].labels.tolist())):
                 names = listing([classes[label] for label in small], 20)
                 warnings.append(f"Classes too small to give the {name} split a picture: {names}.")
@@ -55,37 +58,42 @@ def relabel(part: Part, classes: Sequence[str], name: str, warnings: list[str]) 
     """Number a part's labels by `classes`, leaving out the pictures of any other class."""
     index = {label: position for position, label in enumerate(classes)}
     labels = np.array([index.get(label, -1) for label in part.names])[part.labels]
-    if (unknown := labels < 0).any():
+    unknown = labels < 0
+    if unknown.any():
         names = listing([part.names[label] for label in np.unique(part.labels[unknown])])
         warnings.append(f"Left out {unknown.sum()} {name} pictures of classes that training lacks: {names}.")
     rows = np.flatnonzero(~unknown)
     return Split(part.images, rows, labels[rows])
 
 
-def _hold_out(
-    labels: np.ndarray, together: np.ndarray, share: float, most: int, random: np.random.Generator
-) -> np.ndarray:
-    """Which pictures. Groups are taken in a random order while they bring the classes nearer to their shares."""
-    left = np.bincount(labels).tolist()
-    quota = [max(1, round(min(share, most / len(labels)) * count)) for count in left]
-    order = np.argsort(together, kind="stable")
-    bounds = [0, *(np.flatnonzero(np.diff(together[order])) + 1).tolist(), len(order)]
-    held, taken, ordered = np.zeros(len(labels), bool), [0] * len(left), labels[order].tolist()
-    shuffled = random.permutation(len(bounds) - 1).tolist()
-
-    def helps(counts: Counter[int]) -> bool:
-        return sum((abs(taken[c] + n - quota[c]) - abs(taken[c] - quota[c])) / quota[c] for c, n in counts.items()) < 0
-
-    def fills_a_gap(counts: Counter[int]) -> bool:
-        return not all(taken[c] for c in counts)
-
-    for wanted, turns in ((helps, shuffled), (fills_a_gap, sorted(shuffled, key=lambda i: bounds[i + 1] - bounds[i]))):
-        for index in turns:
-            members = slice(bounds[index], bounds[index + 1])
-            if all(taken[c] >= quota[c] for c in ordered[members]) or held[order[members.start]]:
+def _hold_out(labels: np.ndarray, group_ids: np.ndarray, share: float, most: int, rng: Generator) -> np.ndarray:
+    """Return a mask of the pictures to hold out. Groups are taken whole, and never a class's last pictures."""
+    remaining = np.bincount(labels).tolist()
+    quota = [max(1, round(min(share, most / len(labels)) * count)) for count in remaining]
+    taken = [0] * len(remaining)
+    held = np.zeros(len(labels), bool)
+    order = np.argsort(group_ids, kind="stable")
+    ordered_labels = labels[order].tolist()
+    bounds = [0, *(np.flatnonzero(np.diff(group_ids[order])) + 1).tolist(), len(order)]
+    shuffled = [slice(bounds[index], bounds[index + 1]) for index in rng.permutation(len(bounds) - 1).tolist()]
+    smallest_first = sorted(shuffled, key=lambda members: members.stop - members.start)
+    for is_useful, candidates in ((_nears_quota, shuffled), (_adds_a_class, smallest_first)):
+        for members in candidates:
+            if all(taken[label] >= quota[label] for label in ordered_labels[members]) or held[order[members.start]]:
                 continue
-            if wanted(counts := Counter(ordered[members])) and all(n < left[c] for c, n in counts.items()):
+            counts = Counter(ordered_labels[members])
+            if is_useful(counts, taken, quota) and all(count < remaining[label] for label, count in counts.items()):
                 held[order[members]] = True
                 for label, count in counts.items():
-                    taken[label], left[label] = taken[label] + count, left[label] - count
+                    taken[label] += count
+                    remaining[label] -= count
     return held
+
+
+def _nears_quota(counts: Counter[int], taken: list[int], quota: list[int]) -> bool:
+    """Return whether a group with these counts lowers the classes' total relative distance from their quotas."""
+    return sum((abs(taken[c] + n - quota[c]) - abs(taken[c] - quota[c])) / quota[c] for c, n in counts.items()) < 0
+
+
+def _adds_a_class(counts: Counter[int], taken: list[int], quota: list[int]) -> bool:
+    return any(taken[label] == 0 for label in counts)

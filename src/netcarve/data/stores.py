@@ -1,4 +1,4 @@
-"""Where pictures lie during a run: in an array or, if they are too many, in a file that is mapped into memory."""
+"""Holds pictures during a run: in an array or, if they are too many, in a file that is mapped into memory."""
 
 import hashlib
 import math
@@ -16,10 +16,13 @@ _CHUNK_BYTES, _ROWS_AT_ONCE = 4_000_000, 32
 
 
 class Mapped:
-    """Reads like an array. It gives each page back after use, so the process stays small whatever the file's size."""
+    """A file that is indexed like an array. Each page is released after use, so the process stays small."""
 
     def __init__(self, file: BinaryIO, shape: Sequence[int], dtype: Any = np.uint8, offset: int = 0) -> None:
-        self.shape, self.dtype, self.ndim, self._offset = tuple(shape), np.dtype(dtype), len(shape), offset
+        self.shape = tuple(shape)
+        self.ndim = len(shape)
+        self.dtype = np.dtype(dtype)
+        self._offset = offset
         self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._array = np.frombuffer(self._map, dtype, math.prod(shape), offset).reshape(shape)
 
@@ -32,15 +35,15 @@ class Mapped:
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
-        found = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for place, row in enumerate(rows.tolist(), 1):
-            found[place - 1] = self._array[row]
+            result[place - 1] = self._array[row]
             if place % _ROWS_AT_ONCE == 0 or place == len(rows):
                 self._advise("MADV_DONTNEED")
-        return found
+        return result
 
     def prefetch(self, rows: np.ndarray) -> None:
-        """The system reads these from the disk in the background."""
+        """Ask the system to read these rows from the disk in the background."""
         size = self._array.strides[0]
         for start in (self._offset + rows * size).tolist():
             self._advise("MADV_WILLNEED", start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
@@ -59,18 +62,21 @@ def digest(content: Any) -> int:
 
 
 def digests(store: Store) -> np.ndarray:
-    """Of each picture."""
+    """Return a 64-bit hash of each picture."""
     return np.fromiter((digest(row) for chunk in chunks(store) for row in np.ascontiguousarray(chunk)), np.int64)
 
 
 def collect(parts: Iterable[np.ndarray], shape: Sequence[int], in_memory: bool) -> Store:
-    """Joins arrays of bytes into one of `shape`."""
+    """Join arrays of bytes into one store of `shape`."""
     if in_memory:
-        whole, done = np.empty(shape, np.uint8), 0
+        whole = np.empty(shape, np.uint8)
+        start = 0
         for part in parts:
-            whole[done : (done := done + len(part))] = part
+            whole[start : start + len(part)] = part
+            start += len(part)
         return whole
-    cache.require_space(folder := cache.writable("entries"), math.prod(shape))
+    folder = cache.writable("entries")
+    cache.require_space(folder, math.prod(shape))
     with storing(folder), tempfile.TemporaryFile(dir=folder) as file:
         file.writelines(part.tobytes() for part in parts)
         file.flush()
