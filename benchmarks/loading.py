@@ -61,7 +61,7 @@ def timed(*arguments):
         waits.append((start, time.perf_counter(), sum(reads)))
         yield batch
 
-Feed.training, Feed._rows, Feed._prefetch = timed, reading(Feed._rows), reading(Feed._prefetch)
+Feed.training, Feed._locate, Feed._prefetch = timed, reading(Feed._locate), reading(Feed._prefetch)
 given = {"image_size": 96, "max_macs": "40M", "time": 60, "memory": sys.argv[2], "device": "cpu", "progress": False}
 netcarve.train(sys.argv[1], "default", out=sys.argv[3], **given)
 starts, ends, read = map(sum, zip(*waits))
