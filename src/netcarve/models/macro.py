@@ -11,7 +11,8 @@ from netcarve.models.tabulated import Benchmark, TabulatedSpace
 from netcarve.space import Architecture, LayerChoice
 
 LABELS = tuple(f"layer_{number}" for number in range(1, 9))
-OPERATIONS = ("identity", "k3e3", "k5e6")  # k is the kernel, and e the expansion
+_KERNEL_AND_EXPANSION = {"k3e3": (3, 3), "k5e6": (5, 6)}
+OPERATIONS = ("identity", *_KERNEL_AND_EXPANSION)
 _STAGES = (LABELS[:2], LABELS[2:5], LABELS[5:])  # the first layer of each halves the sides and doubles the channels
 _HEAD = 40  # times the stem's channels
 
@@ -23,22 +24,29 @@ def _unit(inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: i
 def _layer(name: str, inputs: int, stride: int) -> nn.Module:
     if name == "identity":
         return nn.Identity() if stride == 1 else nn.Sequential(*_unit(inputs, 2 * inputs, 1, 2))
-    kernel, hidden = int(name[1]), int(name[3]) * inputs
+    kernel, expansion = _KERNEL_AND_EXPANSION[name]
+    hidden = expansion * inputs
     depthwise = _unit(hidden, hidden, kernel, stride, hidden)
     body = nn.Sequential(*_unit(inputs, hidden), nn.ReLU(), *depthwise, nn.ReLU(), *_unit(hidden, stride * inputs))
     return Residual(body) if stride == 1 else body
 
 
 def macro_supernet(input_shape: Sequence[int] = (3, 32, 32), classes: int = 10, *, channels: int = 32) -> nn.Sequential:
-    """`channels` are the stem's."""
+    """Build the supernet of NAS-Bench-Macro, whose labels are "layer_1" to "layer_8".
+
+    Args:
+        input_shape: A picture's channels, height and width.
+        classes: The number of outputs.
+        channels: The stem's channels, which each of the three stages doubles.
+    """
     layers: list[nn.Module] = [nn.Sequential(*_unit(input_shape[0], channels, 3), nn.ReLU())]
     width = channels
     for stage in _STAGES:
         for label, stride in zip(stage, (2, 1, 1)):
             layers.append(LayerChoice({name: _layer(name, width, stride) for name in OPERATIONS}, label))
             width *= stride
-    pool = (*_unit(width, _HEAD * channels), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return nn.Sequential(*layers, nn.Sequential(*pool, nn.Linear(_HEAD * channels, classes)))
+    head = (*_unit(width, _HEAD * channels), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(*layers, nn.Sequential(*head, nn.Linear(_HEAD * channels, classes)))
 
 
 def _describe(architecture: Values) -> list[tuple[str, str]]:

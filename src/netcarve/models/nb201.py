@@ -20,20 +20,23 @@ def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequent
     return nn.Sequential(nn.ReLU(), conv, nn.BatchNorm2d(outputs))
 
 
+def _candidates(channels: int) -> dict[str, nn.Module]:
+    pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+    return dict(
+        zip(OPERATIONS, [Zero(), nn.Identity(), _unit(channels, channels, 1), _unit(channels, channels, 3), pool])
+    )
+
+
 class Cell(nn.Module):
-    may_pick_none = True
+    may_pick_none = True  # unlike in a DARTS cell, "none" is an operation that a final network may have
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-
-        def candidates() -> list[nn.Module]:
-            pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
-            return [Zero(), nn.Identity(), _unit(channels, channels, 1), _unit(channels, channels, 3), pool]
-
-        self.edges = nn.ModuleList(LayerChoice(dict(zip(OPERATIONS, candidates())), label) for label in LABELS)
+        self.edges = nn.ModuleList(LayerChoice(_candidates(channels), label) for label in LABELS)
 
     def forward(self, x: Tensor) -> Tensor:
-        states, edges = [x], iter(self.edges)
+        states = [x]
+        edges = iter(self.edges)
         for _ in _NODES:
             first, *others = (next(edges)(state) for state in states)
             states.append(sum(others, first))
@@ -53,14 +56,23 @@ class Reduction(nn.Module):
 def nb201_supernet(
     input_shape: Sequence[int] = (3, 32, 32), classes: int = 10, *, channels: int = 16, cells: int = 5
 ) -> nn.Sequential:
-    """Three stages of `cells` cells. The label "1-3" is the edge from node 1 to node 3 in all of them."""
+    """Build the supernet of NAS-Bench-201. The label "1-3" is the edge from node 1 to node 3 in every cell.
+
+    Args:
+        input_shape: A picture's channels, height and width.
+        classes: The number of outputs.
+        channels: The channels of the first of the three stages. Each later one has twice as many.
+        cells: The cells in each stage.
+    """
     stem = nn.Sequential(nn.Conv2d(input_shape[0], channels, 3, 1, 1, bias=False), nn.BatchNorm2d(channels))
     layers: list[nn.Module] = [stem]
     for stage in range(3):
-        layers += [Reduction(channels << stage - 1)] if stage else []
-        layers += [Cell(channels << stage) for _ in range(cells)]
-    pool = (nn.BatchNorm2d(4 * channels), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return nn.Sequential(*layers, nn.Sequential(*pool, nn.Linear(4 * channels, classes)))
+        width = channels * 2**stage
+        if stage > 0:
+            layers.append(Reduction(width // 2))
+        layers += [Cell(width) for _ in range(cells)]
+    head = (nn.BatchNorm2d(width), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(*layers, nn.Sequential(*head, nn.Linear(width, classes)))
 
 
 class _CellBenchmark(Benchmark):

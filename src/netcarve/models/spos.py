@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 import statistics
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,11 +24,13 @@ from netcarve.space.readers import one_of
 BLOCKS = ("k3", "k5", "k7", "xcep")
 LABELS = tuple(f"layer_{number}" for number in range(1, 21))
 PUBLISHED = dict(zip(LABELS, (BLOCKS[int(digit)] for digit in "21012020202300003233")))
-_DEPTHS, _CHANNELS = (4, 4, 8, 4), (16, 64, 160, 320, 640, 1024)  # of the stem, the stages and the head
+_DEPTHS = (4, 4, 8, 4)
+_CHANNELS = (16, 64, 160, 320, 640, 1024)  # of the stem, the stages and the head
 _PUBLISHED_SIZE: dict[str, Any] = {"width": 1.0, "strides": (2, 2, 2, 2, 2)}
 _WIDTHS = [sixteenths / 16 for sixteenths in range(1, 33)]
 # The order in which the stem (0) and the stages give up their strides, to keep detail or to save arithmetic.
-_DETAILED, _FRUGAL = (0, 1, 4, 2, 3), (1, 4, 0, 2, 3)
+_DETAILED = (0, 1, 4, 2, 3)
+_FRUGAL = (1, 4, 0, 2, 3)
 # To try in turn: an order, how many more halvings than the input calls for, and the least width that will do.
 _STRIDE_PLANS = ((_DETAILED, 0, 0.75), (_FRUGAL, 0, 0.25), (_FRUGAL, 1, 0.25), (_FRUGAL, 5, 0))
 
@@ -54,14 +57,18 @@ class Slot(NamedTuple):
     first: bool
 
     def branches(self, block: str) -> tuple[list[Conv], list[Conv]]:
-        given, middle = self.inputs if self.first else self.inputs // 2, self.outputs // 2
-        kernel, made = 3 if block == "xcep" else int(block[1]), self.outputs - given
+        """Return the projection, which may be empty, and the main branch."""
+        inputs = self.inputs if self.first else self.inputs // 2
+        middle = self.outputs // 2
+        outputs = self.outputs - inputs
+        kernel = 3 if block == "xcep" else int(block[1])
         if block == "xcep":
-            main = [Conv(given, given, 3, self.stride), Conv(given, middle), Conv(middle, middle, 3)]
-            main += [Conv(middle, middle), Conv(middle, middle, 3), Conv(middle, made)]
+            main = [Conv(inputs, inputs, 3, self.stride), Conv(inputs, middle), Conv(middle, middle, 3)]
+            main += [Conv(middle, middle), Conv(middle, middle, 3), Conv(middle, outputs)]
         else:
-            main = [Conv(given, middle), Conv(middle, middle, kernel, self.stride), Conv(middle, made)]
-        return [Conv(given, given, kernel, self.stride), Conv(given, given)] * self.first, main
+            main = [Conv(inputs, middle), Conv(middle, middle, kernel, self.stride), Conv(middle, outputs)]
+        projection = [Conv(inputs, inputs, kernel, self.stride), Conv(inputs, inputs)] if self.first else []
+        return projection, main
 
 
 def _channels(width: float) -> list[int]:
@@ -79,32 +86,35 @@ def _slots(width: float, strides: Sequence[int]) -> Iterator[Slot]:
         yield from [Slot(outputs, outputs, 1, False)] * (depth - 1)
 
 
-def strides_for(input_shape: Sequence[int], order: Sequence[int] = _DETAILED, more: int = 0) -> tuple[int, ...]:
-    """Of the stem and each stage: as many twos as leave a side of about four, or more."""
-    halvings = min(5, more + max(0, math.floor(math.log2(math.sqrt(input_shape[1] * input_shape[2]) / 3.5))))
+def strides_for(input_shape: Sequence[int], order: Sequence[int] = _DETAILED, extra: int = 0) -> tuple[int, ...]:
+    """Return the strides of the stem and each stage: as many twos as leave a side of about four, and `extra` more."""
+    side = math.sqrt(input_shape[1] * input_shape[2])
+    halvings = min(5, extra + max(0, math.floor(math.log2(side / 3.5))))
     return tuple(1 if place in order[: 5 - halvings] else 2 for place in range(5))
 
 
-def _layers(conv: nn.Conv2d, affine: bool, deviation: float | None = None) -> list[nn.Module]:
-    nn.init.normal_(conv.weight, std=deviation or 1 / conv.weight.shape[1])
+def _unit(conv: nn.Conv2d, affine: bool, std: float | None = None) -> list[nn.Module]:
+    nn.init.normal_(conv.weight, std=std or 1 / conv.weight.shape[1])
     norm = nn.BatchNorm2d(conv.out_channels, affine=affine)
     if affine:
         nn.init.constant_(norm.bias, 1e-4)
-    return [conv, norm, *[nn.ReLU()] * (conv.groups == 1)]
+    return [conv, norm, nn.ReLU()] if conv.groups == 1 else [conv, norm]
 
 
 def _branch(convs: Sequence[Conv], affine: bool) -> nn.Sequential:
-    def made(conv: Conv) -> nn.Conv2d:
-        return nn.Conv2d(*conv, conv.kernel // 2, groups=conv.inputs if conv.kernel > 1 else 1, bias=False)
-
-    return nn.Sequential(*(layer for conv in convs for layer in _layers(made(conv), affine)))
+    layers = []
+    for inputs, outputs, kernel, stride in convs:
+        groups = inputs if kernel > 1 else 1
+        layers += _unit(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False), affine)
+    return nn.Sequential(*layers)
 
 
 class Block(nn.Module):
     def __init__(self, slot: Slot, block: str, affine: bool) -> None:
         super().__init__()
         projection, main = slot.branches(block)
-        self.projection, self.main = _branch(projection, affine) if projection else None, _branch(main, affine)
+        self.projection = _branch(projection, affine) if projection else None
+        self.main = _branch(main, affine)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.projection is not None:
@@ -129,44 +139,58 @@ def shufflenet(
     width: float = 1.0,
     strides: Sequence[int] | None = None,
 ) -> nn.Sequential:
-    """The supernet or, with twenty `blocks`, one network. Only that has batch norms that learn a scale."""
-    _check_size(width, strides := strides or strides_for(input_shape))
-    channels, affine, slots = _channels(width), blocks is not None, _slots(width, strides)
-    stem = _layers(nn.Conv2d(input_shape[0], channels[0], 3, strides[0], 1, bias=False), affine, 0.01)
-    if blocks is None:
-        layers = [LayerChoice({b: Block(slot, b, False) for b in BLOCKS}, label) for label, slot in zip(LABELS, slots)]
-    else:
-        named = _validate({f"layer_{number}": block for number, block in enumerate(blocks, 1)})
-        layers = [Block(slot, named[label], True) for label, slot in zip(LABELS, slots)]  # type: ignore[misc]
-    nn.init.normal_((linear := nn.Linear(channels[-1], classes, bias=False)).weight, std=0.01)
-    head = [_branch([Conv(*channels[-2:])], affine), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), linear]
-    parts = {"stem": nn.Sequential(*stem), **dict(zip(LABELS, layers)), "head": nn.Sequential(*head)}
-    network = nn.Sequential()
-    for name, part in parts.items():
-        network.add_module(name, part)
-    return network
+    """Build the supernet of Single Path One-Shot, or one of its networks.
+
+    Args:
+        input_shape: A picture's channels, height and width.
+        classes: The number of outputs.
+        blocks: Twenty of "k3", "k5", "k7" and "xcep", or their indices, to build that one network. Only such a
+            network has batch norms that learn a scale.
+        width: The factor on the published channels, up to 4.
+        strides: A 1 or a 2 for the stem and for each of the four stages. By default they suit the input.
+    """
+    strides = strides or strides_for(input_shape)
+    _check_size(width, strides)
+    channels = _channels(width)
+    affine = blocks is not None
+    stem = nn.Conv2d(input_shape[0], channels[0], 3, strides[0], 1, bias=False)
+    parts = OrderedDict[str, nn.Module](stem=nn.Sequential(*_unit(stem, affine, std=0.01)))
+    chosen = None if blocks is None else _validate({f"layer_{n}": block for n, block in enumerate(blocks, 1)})
+    for label, slot in zip(LABELS, _slots(width, strides)):
+        if chosen:
+            parts[label] = Block(slot, chosen[label], affine)
+        else:
+            parts[label] = LayerChoice({block: Block(slot, block, affine) for block in BLOCKS}, label)
+    linear = nn.Linear(channels[-1], classes, bias=False)
+    nn.init.normal_(linear.weight, std=0.01)
+    widen = _branch([Conv(*channels[-2:])], affine)
+    parts["head"] = nn.Sequential(widen, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), linear)
+    return nn.Sequential(parts)
+
+
+def _branch_cost(convs: Sequence[Conv], size: Sequence[int]) -> Cost:
+    macs = 0
+    for conv in convs:
+        size = shrunk(size, conv.stride)
+        macs += conv.weights * math.prod(size)
+    return Cost(sum(conv.weights + 2 * conv.outputs for conv in convs), macs)
 
 
 @functools.lru_cache(128)
 def _cost_table(
     input_shape: tuple[int, ...], classes: int, width: float, strides: tuple
 ) -> tuple[Cost, list[dict[str, Cost]]]:
-    """Of the stem and the head together, and of each block in each layer."""
-
-    def of(branches: Sequence[Sequence[Conv]], sides: Sequence[int]) -> Cost:
-        macs = 0
-        for branch in branches:
-            size = sides
-            macs += sum(conv.weights * math.prod(size := shrunk(size, conv.stride)) for conv in branch)
-        return Cost(sum(conv.weights + 2 * conv.outputs for branch in branches for conv in branch), macs)
-
-    channels, sides, table = _channels(width), shrunk(input_shape[1:], strides[0]), []
-    stem = of([[Conv(9 * input_shape[0], channels[0])]], sides)
+    """Return the cost of the stem and the head together, and that of each block in each layer."""
+    channels = _channels(width)
+    size = shrunk(input_shape[1:], strides[0])
+    stem = _branch_cost([Conv(9 * input_shape[0], channels[0])], size)  # a 3x3 convolution, counted as a 1x1
+    rows = []
     for slot in _slots(width, strides):
-        table.append({block: of(slot.branches(block), sides) for block in BLOCKS})
-        sides = shrunk(sides, slot.stride)
-    head, linear = of([[Conv(*channels[-2:])]], sides), channels[-1] * classes
-    return Cost(stem.params + head.params + linear, stem.macs + head.macs + linear), table
+        rows.append({b: total_cost(_branch_cost(convs, size) for convs in slot.branches(b)) for b in BLOCKS})
+        size = shrunk(size, slot.stride)
+    widen = _branch_cost([Conv(*channels[-2:])], size)
+    linear = channels[-1] * classes
+    return total_cost([stem, widen, Cost(linear, linear)]), rows
 
 
 def _validate(architecture: Values) -> Architecture:

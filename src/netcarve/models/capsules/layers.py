@@ -25,18 +25,18 @@ def lengths(capsules: Tensor) -> Tensor:
 
 
 def squash(vectors: Tensor, dim: int = -1) -> Tensor:
-    """Equation 1: the direction stays, and the length goes to below one."""
+    """Keep each vector's direction, and bring its length below one (equation 1)."""
     squares = _squares(vectors, dim)
     return vectors * (squares / ((squares + 1) * (squares + _EPSILON).sqrt())).type_as(vectors)
 
 
 def primary_capsules(maps: Tensor, size: int) -> Tensor:
-    """N x kinds x size x places: a capsule is `size` neighbouring channels at one place."""
+    """Return N x kinds x size x places, where a capsule is `size` neighbouring channels at one place."""
     return squash(maps.flatten(2).contiguous().unflatten(1, (-1, size)), 2)
 
 
 class PrimaryConv(nn.Conv2d):
-    """Of stride 2, and without padding."""
+    """A convolution of stride 2 without padding, on a kernel that is quick for wide filters."""
 
     def forward(self, x: Tensor) -> Tensor:
         return wide_conv2d(x, self.weight, self.bias)  # type: ignore[arg-type]
@@ -52,17 +52,17 @@ class RoutedCapsules(nn.Module):
     def __init__(self, channels: int, size: int, rows: int, columns: int, classes: int, outputs: int, rounds: int):
         super().__init__()
         self.size, self.rounds = size, rounds
-        deviation = 0.05 * classes / 10 * math.sqrt(9216 / (channels * rows * columns))  # no length starts near 1
-        self.weight = nn.Parameter(torch.randn(classes, outputs, channels, rows, columns) * deviation)
+        std = 0.05 * classes / 10 * math.sqrt(9216 / (channels * rows * columns))  # no length starts near 1
+        self.weight = nn.Parameter(torch.randn(classes, outputs, channels, rows, columns) * std)
 
     def forward(self, maps: Tensor) -> Tensor:
         return route(primary_capsules(maps, self.size), self.weight.flatten(2), self.rounds)
 
 
 def route(u: Tensor, weight: Tensor, rounds: int) -> Tensor:
-    """From the primary capsules, and a weight of classes x outputs x their values, to N x classes x outputs."""
-    alike = F.linear(u.flatten(1), weight.flatten(0, 1)) / weight.size(0)  # all couplings start equal
-    v = squash(alike.unflatten(1, (weight.size(0), -1)).transpose(0, 1))
+    """Route the primary capsules `u` to N x classes x outputs. The weight is classes x outputs x the values of `u`."""
+    first_sum = F.linear(u.flatten(1), weight.flatten(0, 1)) / weight.size(0)  # all couplings start equal
+    v = squash(first_sum.unflatten(1, (weight.size(0), -1)).transpose(0, 1))
     total = v  # agreement is linear in v, so the logits follow from the sum of the outputs so far
     for _ in range(rounds - 1):
         logits = (total.bmm(weight).unflatten(2, (u.size(1), u.size(2), -1)) * u).sum(3, keepdim=True)
@@ -85,15 +85,17 @@ class ElasticRouted(Elastic):
         self, channels: Size, size: Size, rows: Size, columns: Size, classes: int, outputs: Size, rounds: Size
     ):
         super().__init__()
-        self.channels, self.size, self.rows, self.columns = channels, size, rows, columns
+        self.channels, self.size = channels, size
+        self.rows, self.columns = rows, columns
         self.outputs, self.rounds = outputs, rounds
         self.full = RoutedCapsules(*map(largest, (channels, size, rows, columns, classes, outputs, rounds)))
 
     def form(self) -> tuple[dict[str, Any], dict[str, Region]]:
-        def middle(side: Size) -> slice:
-            margin = (largest(side) - current(side)) // 2
-            return slice(margin, margin + current(side))
-
-        firsts = (slice(None), slice(current(self.outputs)), slice(current(self.channels)))
-        region = (*firsts, middle(self.rows), middle(self.columns))
+        leading = (slice(None), slice(current(self.outputs)), slice(current(self.channels)))
+        region = (*leading, _centred(self.rows), _centred(self.columns))
         return {"size": current(self.size), "rounds": current(self.rounds)}, {"weight": region}
+
+
+def _centred(side: Size) -> slice:
+    margin = (largest(side) - current(side)) // 2
+    return slice(margin, margin + current(side))

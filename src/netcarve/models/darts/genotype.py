@@ -17,7 +17,14 @@ Gene = tuple[tuple[str, int], ...]
 
 
 class Genotype(NamedTuple):
-    """Entries 2i and 2i + 1 of a gene, each an operation and its source, add up to state i + 2."""
+    """A normal cell and a reduction cell, as the DARTS papers' code writes them.
+
+    Args:
+        normal: Pairs of an operation and the state that it reads. Entries 2i and 2i + 1 add up to state i + 2.
+        normal_concat: The states that are joined to make the cell's output.
+        reduce: As `normal`, for the reduction cell.
+        reduce_concat: As `normal_concat`, for the reduction cell.
+    """
 
     normal: Gene
     normal_concat: tuple[int, ...]
@@ -28,18 +35,20 @@ class Genotype(NamedTuple):
         return f"Genotype({', '.join(f'{name}={list(part)}' for name, part in zip(self._fields, self))})"
 
     def cell(self, reduces: bool) -> tuple[Gene, tuple[int, ...]]:
+        """Return the pairs and the joined states of the reduction cell, or else of the normal one."""
         return (self.reduce, self.reduce_concat) if reduces else (self.normal, self.normal_concat)
 
     @property
     def skips(self) -> int:
+        """The number of skip connections in the normal cell."""
         return sum(name == SKIP for name, _ in self.normal)
 
     @staticmethod
     def of(values: Mapping[str, Any]) -> "Genotype":
-        """From its four fields, checked."""
+        """Check a mapping of the four fields, and return it as a genotype."""
         if missing := [name for name in Genotype._fields if name not in values]:
             raise InputError(f"The genotype lacks {missing[0]}. It needs {', '.join(Genotype._fields)}.")
-        normal, reduce = (_checked(cell, values[cell], values[f"{cell}_concat"]) for cell in CELLS)
+        normal, reduce = (_validate_cell(cell, values[cell], values[f"{cell}_concat"]) for cell in CELLS)
         return Genotype(*normal, *reduce)
 
     @staticmethod
@@ -51,17 +60,19 @@ class Genotype(NamedTuple):
             raise InputError("There is no genotype in that text. One begins with Genotype(normal=[...")
         if (name and name not in named) or (not name and len(named) > 1):
             raise InputError(f"The genotypes there are {', '.join(named) or 'unnamed'}. Choose one, as FILE:NAME.")
-        if not named and (restricted := text.rfind("Restricting skipconnect")) > calls[0].start():
-            # The authors' log lists a cell for every cap and picks none. Their paper takes two skips.
-            first = sum(call.start() < restricted for call in calls) - 1
-            series = [_read(text, call.start(2)) for call in calls[first:]]
-            return next((genotype for genotype in series if genotype.skips <= 2), series[-1])
-        return _read(text, (named[name or next(iter(named))] if named else calls[-1]).start(2))
+        if named:
+            return _read(text, named[name or next(iter(named))].start(2))
+        restricted = text.rfind("Restricting skipconnect")
+        if restricted <= calls[0].start():
+            return _read(text, calls[-1].start(2))
+        # The authors' log lists a cell for every cap and picks none. Their paper takes two skips.
+        earlier = [call for call in calls if call.start() < restricted]
+        series = [_read(text, call.start(2)) for call in calls[len(earlier) - 1 :]]
+        return next((genotype for genotype in series if genotype.skips <= 2), series[-1])
 
 
-def _checked(cell: str, gene: Any, concat: Any) -> tuple[Gene, tuple[int, ...]]:
-    rows = list | tuple
-    if not (isinstance(gene, rows) and all(isinstance(entry, rows) and len(entry) == 2 for entry in gene)):
+def _validate_cell(cell: str, gene: Any, concat: Any) -> tuple[Gene, tuple[int, ...]]:
+    if not (isinstance(gene, list | tuple) and all(isinstance(x, list | tuple) and len(x) == 2 for x in gene)):
         raise InputError(f"In the genotype, {cell} must be a list of pairs such as ('sep_conv_3x3', 0).")
     if len(gene) % 2 or not 1 <= len(gene) // 2 <= MAX_NODES:
         raise InputError(f"The {cell} cell has {len(gene)} entries. It needs two for each of 1 to {MAX_NODES} nodes.")
@@ -72,13 +83,16 @@ def _checked(cell: str, gene: Any, concat: Any) -> tuple[Gene, tuple[int, ...]]:
         if type(source) is not int or not 0 <= source < node:
             raise InputError(f"Node {node} of the {cell} cell reads state {source!r}. Allowed: 0 to {node - 1}.")
     nodes = range(2, len(gene) // 2 + 2)
-    if not (isinstance(concat, rows | range) and concat and all(type(n) is int and n in nodes for n in concat)):
+    is_sequence = isinstance(concat, list | tuple | range)
+    if not (is_sequence and concat and all(type(n) is int and n in nodes for n in concat)):
         raise InputError(f"In the genotype, {cell}_concat is {concat!r}. It must list some of {list(nodes)}.")
     return tuple(map(tuple, gene)), tuple(concat)
 
 
 def _read(text: str, start: int) -> Genotype:
-    depth, rest = 0, text[start : start + _LONGEST]
+    """Read the call that begins at `start`, up to its closing bracket."""
+    rest = text[start : start + _LONGEST]
+    depth = 0
     for bracket in re.finditer(r"#.*|[()]", rest):
         depth += {"(": 1, ")": -1}.get(bracket[0], 0)
         if depth == 0:
@@ -88,8 +102,8 @@ def _read(text: str, start: int) -> Genotype:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             call: Any = ast.parse(rest, mode="eval").body
-        given = [*zip(Genotype._fields, call.args), *((keyword.arg, keyword.value) for keyword in call.keywords)]
-        values = {name: _value(node) for name, node in given}
+        fields = [*zip(Genotype._fields, call.args), *((keyword.arg, keyword.value) for keyword in call.keywords)]
+        values = {name: _literal(node) for name, node in fields}
         if len(values) != len(call.args) + len(call.keywords) or set(values) - set(Genotype._fields):
             raise ValueError(f"its fields must be {', '.join(Genotype._fields)}, each once")
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
@@ -98,14 +112,14 @@ def _read(text: str, start: int) -> Genotype:
     return Genotype.of(values)
 
 
-def _value(node: ast.expr) -> Any:
+def _literal(node: ast.expr) -> Any:
     match node:
         case ast.Constant(value=str() | int() as value):
             return value
         case ast.List(elts=items) | ast.Tuple(elts=items):
-            return tuple(map(_value, items))
+            return tuple(map(_literal, items))
         case ast.Call(func=ast.Name(id="range"), args=arguments, keywords=[]):
-            return tuple(range(*map(_value, arguments))[: MAX_NODES + 1])
+            return tuple(range(*map(_literal, arguments))[: MAX_NODES + 1])
         case ast.Call(func=ast.Name(id="list"), args=[inner], keywords=[]):
-            return tuple(_value(inner))
+            return tuple(_literal(inner))
     raise ValueError("it may hold only names, numbers, lists and range()")

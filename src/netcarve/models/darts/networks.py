@@ -1,5 +1,6 @@
 """The networks of cells: the supernet that a search trains, and the network of one genotype."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,19 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
-from netcarve.models.darts import operations
 from netcarve.models.darts.genotype import CELLS, Genotype
-from netcarve.models.darts.operations import STANDARD, operation, pointwise
+from netcarve.models.darts.operations import STANDARD, operation, pointwise, validate_operations
+from netcarve.models.elastic import shrunk
 from netcarve.space import InputChoice, LayerChoice
 from netcarve.space.choice import FixedInputs
 
 STEMS = {"cifar": 1, "strided": 2, "imagenet": 8}  # how many times smaller each makes a side
-FEWEST_LAYERS, MOST_LAYERS, MOST_CHANNELS = 3, 100, 1024
+FEWEST_LAYERS, MOST_LAYERS = 3, 100
+MOST_CHANNELS = 1024
 
 
 def stem_for(input_shape: Sequence[int]) -> str:
     side = math.sqrt(input_shape[1] * input_shape[2])
-    return "cifar" if side <= 48 else "strided" if side <= 112 else "imagenet"
+    if side <= 48:
+        return "cifar"
+    return "strided" if side <= 112 else "imagenet"
 
 
 def check_size(channels: Any, layers: Any, stem: Any) -> None:
@@ -46,14 +50,16 @@ class Place(NamedTuple):
 
 
 def places(stem: str, channels: int, layers: int, joined: Sequence[int]) -> Iterator[Place]:
-    """`joined` is how many states the output of a normal cell joins, and of a reduction cell."""
+    """Yield each cell's place. `joined` is how many states a normal cell's output joins, and a reduction cell's."""
     older = newer = channels if stem == "imagenet" else 3 * channels
-    reduced = stem == "imagenet"
+    follows_reduction = stem == "imagenet"
     for index in range(layers):
         reduces = index in (layers // 3, 2 * layers // 3)
-        channels *= 2 if reduces else 1
-        yield Place(older, newer, channels, reduces, reduced)
-        older, newer, reduced = newer, joined[reduces] * channels, reduces
+        if reduces:
+            channels *= 2
+        yield Place(older, newer, channels, reduces, follows_reduction)
+        older, newer = newer, joined[reduces] * channels
+        follows_reduction = reduces
 
 
 class Cell(nn.Module):
@@ -61,7 +67,8 @@ class Cell(nn.Module):
         super().__init__()
         self.older = pointwise(place.older, place.channels, affine, halves=place.follows_reduction)
         self.newer = pointwise(place.newer, place.channels, affine)
-        self.nodes, self.concat = nn.ModuleList(nodes), concat
+        self.nodes = nn.ModuleList(nodes)
+        self.concat = concat
 
     def forward(self, older: Tensor, newer: Tensor) -> Tensor:
         states = [self.older(older), self.newer(newer)]
@@ -75,12 +82,15 @@ class PartialNode(nn.Module):
 
     def __init__(self, through: InputChoice, around: InputChoice, parts: int) -> None:
         super().__init__()
-        self.through, self.around, self.parts = through, around, parts
+        self.through = through
+        self.around = around
+        self.parts = parts
 
     def forward(self, states: Sequence[Tensor]) -> Tensor:
         width = states[0].shape[1] // self.parts
         first, others = zip(*(state.split([width, width * (self.parts - 1)], 1) for state in states))
         joined = torch.cat([self.through(first), self.around(others)], 1)
+        # A channel shuffle, in a form that keeps the channels-last layout.
         return joined.movedim(1, -1).unflatten(-1, (self.parts, -1)).transpose(-1, -2).flatten(-2).movedim(-1, 1)
 
 
@@ -96,7 +106,7 @@ class DropPath(nn.Module):
 
 
 class CellNetwork(nn.Module):
-    """It returns class scores; in training, if it has an auxiliary head, a pair of them."""
+    """A stem, cells and a head. It returns class scores, or in training with an auxiliary head a pair of them."""
 
     def __init__(
         self,
@@ -111,24 +121,27 @@ class CellNetwork(nn.Module):
         stem, channels, layers = size
         check_size(channels, layers, stem)
         self.stem, self.second_stem = _stems(stem, input_shape[0], channels)
-        row = list(places(*size, joined))
-        self.cells = nn.ModuleList(map(make_cell, row))
-        widths = [joined[place.reduces] * place.channels for place in row]
-        sides = {-(-side // (4 * STEMS[stem])) for side in input_shape[1:]}
-        self.watched = 2 * layers // 3
-        self.auxiliary = _auxiliary_head(widths[self.watched], sides, classes) if auxiliary else None
+        cell_places = list(places(*size, joined))
+        self.cells = nn.ModuleList(map(make_cell, cell_places))
+        widths = [joined[place.reduces] * place.channels for place in cell_places]
+        sides = set(shrunk(input_shape[1:], 4 * STEMS[stem]))
+        self.auxiliary_index = 2 * layers // 3
+        self.auxiliary = _auxiliary_head(widths[self.auxiliary_index], sides, classes) if auxiliary else None
         self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes))
 
     def forward(self, x: Tensor) -> Any:
-        older, early = self.stem(x), None
+        older = self.stem(x)
         newer = self.second_stem(older)
+        early = None
         for index, cell in enumerate(self.cells):
-            older, newer = newer, cell(older, newer)
-            if index == self.watched and self.training and self.auxiliary is not None:
+            output = cell(older, newer)
+            older, newer = newer, output
+            if index == self.auxiliary_index and self.training and self.auxiliary is not None:
                 early = self.auxiliary(newer)
         return self.head(newer) if early is None else (self.head(newer), early)
 
     def set_drop_path(self, rate: float) -> None:
+        """Set the chance that training drops an operation's output for a picture."""
         for module in self.modules():
             if isinstance(module, DropPath):
                 module.rate = rate
@@ -162,44 +175,54 @@ def darts_supernet(
     partial: int = 1,
     stem: str | None = None,
 ) -> CellNetwork:
-    """The DARTS search space. One in `partial` of each state's channels goes through its edges.
+    """Build the supernet of the DARTS search space.
 
     "normal.3.1" is the operation from state 1 to node 3 of the normal cell, and "normal.3" is that node's two inputs.
+
+    Args:
+        input_shape: A picture's channels, height and width.
+        classes: The number of outputs.
+        channels: The channels of the first cells, which each of the two reduction cells doubles.
+        layers: The number of cells.
+        operations: The names of the candidates on each edge.
+        nodes: The nodes of a cell, beside its two inputs.
+        partial: One in this many of a state's channels goes through its edges, as in PC-DARTS.
+        stem: "cifar", "strided" or "imagenet". By default it suits the input.
     """
-    names = _checked(operations, nodes, channels, partial)
-
-    def node(place: Place, index: int) -> nn.Module:
-        label, strides = f"{CELLS[place.reduces]}.{index}", [place.stride(source) for source in range(index)]
-        edges = [
-            LayerChoice({n: operation(n, place.channels // partial, stride, True) for n in names}, f"{label}.{source}")
-            for source, stride in enumerate(strides)
-        ]
-        through = InputChoice(index, 2, label=label, layers=edges)
-        if partial == 1:
-            return through
-        around = [nn.MaxPool2d(2, ceil_mode=True) if stride > 1 else nn.Identity() for stride in strides]
-        return PartialNode(through, InputChoice(index, 2, label=label, layers=around), partial)
-
-    def cell(place: Place) -> Cell:
-        return Cell(place, [node(place, index) for index in range(2, nodes + 2)], range(2, nodes + 2), affine=False)
-
-    return CellNetwork(input_shape, classes, (stem or stem_for(input_shape), channels, layers), (nodes, nodes), cell)
-
-
-def _checked(names: Sequence[str], nodes: int, channels: int, partial: int) -> tuple[str, ...]:
     if type(nodes) is not int or not 1 <= nodes <= 8:
         raise InputError(f"A cell has 1 to 8 nodes, not {nodes!r}.")
     if type(channels) is int and (partial < 1 or channels % partial):
         raise InputError(f"{channels} channels cannot be cut into {partial} parts. Use a multiple of {partial}.")
-    return operations.checked([names] if isinstance(names, str) else names)
+    names = validate_operations([operations] if isinstance(operations, str) else operations)
+    indices = range(2, nodes + 2)
+
+    def cell(place: Place) -> Cell:
+        return Cell(place, [_search_node(place, index, names, partial) for index in indices], indices, affine=False)
+
+    return CellNetwork(input_shape, classes, (stem or stem_for(input_shape), channels, layers), (nodes, nodes), cell)
 
 
-def genotype_of(picked: Mapping[str, Any]) -> Genotype:
-    """From the values of the supernet's choices. A node's inputs keep the order in which they are given."""
+def _search_node(place: Place, index: int, names: Sequence[str], partial: int) -> nn.Module:
+    label = f"{CELLS[place.reduces]}.{index}"
+    strides = [place.stride(source) for source in range(index)]
+    edges = []
+    for source, stride in enumerate(strides):
+        candidates = {name: operation(name, place.channels // partial, stride, searching=True) for name in names}
+        edges.append(LayerChoice(candidates, f"{label}.{source}"))
+    through = InputChoice(index, 2, label=label, layers=edges)
+    if partial == 1:
+        return through
+    around = [nn.MaxPool2d(2, ceil_mode=True) if stride > 1 else nn.Identity() for stride in strides]
+    return PartialNode(through, InputChoice(index, 2, label=label, layers=around), partial)
+
+
+def genotype_of(choices: Mapping[str, Any]) -> Genotype:
+    """Return the genotype of the supernet's choices. A node's inputs keep the order in which they are given."""
     values: dict[str, Any] = {}
     for cell in CELLS:
-        nodes = values[f"{cell}_concat"] = [node for node in range(2, len(picked)) if f"{cell}.{node}" in picked]
-        values[cell] = [(picked[f"{cell}.{n}.{source}"], source) for n in nodes for source in picked[f"{cell}.{n}"]]
+        nodes = [node for node in range(2, len(choices)) if f"{cell}.{node}" in choices]
+        values[cell] = [(choices[f"{cell}.{n}.{source}"], source) for n in nodes for source in choices[f"{cell}.{n}"]]
+        values[f"{cell}_concat"] = nodes
     return Genotype.of(values)
 
 
@@ -213,20 +236,28 @@ def darts_network(
     auxiliary: bool = False,
     stem: str | None = None,
 ) -> CellNetwork:
-    """The evaluation network of a genotype. Drop-path is off until `set_drop_path`."""
+    """Build the evaluation network of a genotype. Drop-path is off until its `set_drop_path` is called.
 
-    def edge(name: str, place: Place, source: int) -> nn.Module:
-        layer = operation(name, place.channels, place.stride(source), searching=False)
-        return layer if isinstance(layer, nn.Identity) else nn.Sequential(layer, DropPath())
-
-    def cell(place: Place) -> Cell:
-        gene, concat = genotype.cell(place.reduces)
-        nodes = [
-            FixedInputs((first[1], second[1]), "sum", [edge(name, place, source) for name, source in (first, second)])
-            for first, second in zip(gene[::2], gene[1::2])
-        ]
-        return Cell(place, nodes, concat, affine=True)
-
+    Args:
+        genotype: The two cells.
+        input_shape: A picture's channels, height and width.
+        classes: The number of outputs.
+        channels: The channels of the first cells, which each of the two reduction cells doubles.
+        layers: The number of cells.
+        auxiliary: Whether to add a second head, whose scores it also returns in training.
+        stem: "cifar", "strided" or "imagenet". By default it suits the input.
+    """
     size = (stem or stem_for(input_shape), channels, layers)
     joined = len(genotype.normal_concat), len(genotype.reduce_concat)
-    return CellNetwork(input_shape, classes, size, joined, cell, auxiliary)
+    return CellNetwork(input_shape, classes, size, joined, functools.partial(_fixed_cell, genotype), auxiliary)
+
+
+def _fixed_cell(genotype: Genotype, place: Place) -> Cell:
+    gene, concat = genotype.cell(place.reduces)
+    edges = []
+    for name, source in gene:
+        layer = operation(name, place.channels, place.stride(source), searching=False)
+        edges.append(layer if isinstance(layer, nn.Identity) else nn.Sequential(layer, DropPath()))
+    sources = tuple(source for _, source in gene)
+    nodes = [FixedInputs(sources[i : i + 2], "sum", edges[i : i + 2]) for i in range(0, len(gene), 2)]
+    return Cell(place, nodes, concat, affine=True)

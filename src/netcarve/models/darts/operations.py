@@ -17,9 +17,9 @@ _FLAT = re.compile(r"conv_([3579])x1_1x\1")
 def kind_and_kernel(name: str) -> tuple[str, int]:
     if name in (NONE, SKIP):
         return name, 1
-    if isinstance(name, str) and (match := _SQUARE.fullmatch(name)):
+    if match := _SQUARE.fullmatch(str(name)):
         return match[1], int(match[2])
-    if isinstance(name, str) and (match := _FLAT.fullmatch(name)):
+    if match := _FLAT.fullmatch(str(name)):
         return "flat_conv", int(match[1])
     raise InputError(
         f"There is no operation {name!r}. Use {NONE}, {SKIP}, conv_7x1_1x7, or max_pool, avg_pool, sep_conv, "
@@ -27,7 +27,7 @@ def kind_and_kernel(name: str) -> tuple[str, int]:
     )
 
 
-def checked(names: Iterable[str]) -> tuple[str, ...]:
+def validate_operations(names: Iterable[str]) -> tuple[str, ...]:
     names = tuple(names)
     if len(set(names)) < len(names) or not {kind_and_kernel(name)[0] for name in names} - {NONE}:
         raise InputError(f"The operations {list(names)} must all differ, and one must be more than {NONE!r}.")
@@ -35,40 +35,47 @@ def checked(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def pointwise(inputs: int, outputs: int, affine: bool, halves: bool = False) -> nn.Sequential:
-    """With `halves`, this is the factorized reduce."""
+    """Build a ReLU, a 1x1 convolution and a batch norm. With `halves`, this is the factorized reduce."""
     conv = Halve(inputs, outputs) if halves else nn.Conv2d(inputs, outputs, 1, bias=False)
     return nn.Sequential(nn.ReLU(), conv, nn.BatchNorm2d(outputs, affine=affine))
 
 
+def _conv(
+    channels: int, kernel: tuple[int, int], stride: tuple[int, int], dilation: int = 1, groups: int = 1
+) -> nn.Module:
+    padding = (kernel[0] // 2 * dilation, kernel[1] // 2 * dilation)
+    return nn.Conv2d(channels, channels, kernel, stride, padding, dilation, groups, bias=False)
+
+
+def _separable(channels: int, kernel: int, stride: int, affine: bool, dilation: int = 1) -> list[nn.Module]:
+    depthwise = _conv(channels, (kernel, kernel), (stride, stride), dilation, groups=channels)
+    return [nn.ReLU(), depthwise, _conv(channels, (1, 1), (1, 1)), nn.BatchNorm2d(channels, affine=affine)]
+
+
 def operation(name: str, channels: int, stride: int, searching: bool) -> nn.Module:
-    """In a search, batch norms learn no scale, which could undo a mixture weight, and follow the pools too."""
+    """Build an operation. In a search, batch norms follow the pools too, and have no scale to undo a mixture weight."""
     kind, kernel = kind_and_kernel(name)
-
-    def norm() -> nn.Module:
-        return nn.BatchNorm2d(channels, affine=not searching)
-
-    def conv(size: tuple[int, int], steps: tuple[int, int], dilation: int = 1, groups: int = 1) -> nn.Module:
-        padding = (size[0] // 2 * dilation, size[1] // 2 * dilation)
-        return nn.Conv2d(channels, channels, size, steps, padding, dilation, groups, bias=False)
-
-    def separable(step: int, dilation: int = 1) -> list[nn.Module]:
-        return [nn.ReLU(), conv((kernel, kernel), (step, step), dilation, channels), conv((1, 1), (1, 1)), norm()]
-
+    affine = not searching
+    layers: list[nn.Module]
     match kind:
         case "none":
             return Zero(stride)
         case "skip_connect":
-            return nn.Identity() if stride == 1 else pointwise(channels, channels, not searching, halves=True)
-        case "max_pool":
-            layers: list[nn.Module] = [nn.MaxPool2d(kernel, stride, kernel // 2), *[norm()] * searching]
-        case "avg_pool":
-            layers = [nn.AvgPool2d(kernel, stride, kernel // 2, count_include_pad=False), *[norm()] * searching]
+            return nn.Identity() if stride == 1 else pointwise(channels, channels, affine, halves=True)
         case "sep_conv":
-            layers = separable(stride) + separable(1)
+            return nn.Sequential(
+                *_separable(channels, kernel, stride, affine), *_separable(channels, kernel, 1, affine)
+            )
         case "dil_conv":
-            layers = separable(stride, dilation=2)
+            return nn.Sequential(*_separable(channels, kernel, stride, affine, dilation=2))
+        case "max_pool":
+            layers = [nn.MaxPool2d(kernel, stride, kernel // 2)]
+        case "avg_pool":
+            layers = [nn.AvgPool2d(kernel, stride, kernel // 2, count_include_pad=False)]
         case "conv":
-            layers = [nn.ReLU(), conv((kernel, kernel), (stride, stride)), norm()]
+            layers = [nn.ReLU(), _conv(channels, (kernel, kernel), (stride, stride))]
         case _:
-            layers = [nn.ReLU(), conv((1, kernel), (1, stride)), conv((kernel, 1), (stride, 1)), norm()]
+            layers = [nn.ReLU(), _conv(channels, (1, kernel), (1, stride)), _conv(channels, (kernel, 1), (stride, 1))]
+    if searching or not kind.endswith("pool"):
+        layers.append(nn.BatchNorm2d(channels, affine=affine))
     return nn.Sequential(*layers)

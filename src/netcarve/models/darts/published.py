@@ -2,17 +2,20 @@
 al., 2019), P-DARTS (Chen et al., 2019) and PC-DARTS (Xu et al., 2020), under the names that their code uses.
 """
 
-from netcarve.models.darts.genotype import Genotype
+from netcarve.models.darts.genotype import Gene, Genotype
 from netcarve.models.darts.operations import SKIP
 
 _SHORT = {"skip": SKIP, "max": "max_pool_3x3", "avg": "avg_pool_3x3", "flat7": "conv_7x1_1x7"}
 _SHORT |= {f"{kind}{size}": f"{kind}_conv_{size}x{size}" for kind in ("sep", "dil") for size in (3, 5, 7)}
 
 
+def _gene(text: str) -> Gene:
+    pairs = (word.split(":") for word in text.split())
+    return tuple((_SHORT[operation], int(source)) for operation, source in pairs)
+
+
 def _cells(normal: str, reduce: str, normal_concat: str = "2345", reduce_concat: str = "2345") -> Genotype:
-    genes = [[(_SHORT[word[:-2]], int(word[-1])) for word in gene.split()] for gene in (normal, reduce)]
-    parts = genes[0], [*map(int, normal_concat)], genes[1], [*map(int, reduce_concat)]
-    return Genotype.of(dict(zip(Genotype._fields, parts)))
+    return Genotype(_gene(normal), tuple(map(int, normal_concat)), _gene(reduce), tuple(map(int, reduce_concat)))
 
 
 PUBLISHED = {

@@ -1,6 +1,7 @@
 """The cell space within a run: it sizes the network of a genotype to the data and the limits."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from netcarve.errors import InputError
-from netcarve.models.darts import networks, nni_files, operations
+from netcarve.models.darts import networks, nni_files
 from netcarve.models.darts.genotype import CELLS, Genotype
-from netcarve.models.darts.operations import NONE, SKIP, STANDARD, kind_and_kernel
+from netcarve.models.darts.operations import NONE, SKIP, STANDARD, kind_and_kernel, validate_operations
 from netcarve.models.darts.published import PUBLISHED
 from netcarve.models.elastic import shrunk
 from netcarve.models.space import Space, SpaceInfo, Values, total_cost
@@ -20,45 +21,50 @@ _PUBLISHED_SIZE = {"cifar": (36, 20), "strided": (36, 20), "imagenet": (48, 14)}
 _CHANNELS = (*range(2, 12), *range(12, 257, 4))
 _DEPTHS = (20, 14, 8, 5, 3)
 _CHANNELS_PER_LAYER = 1.8  # as in the published CIFAR network
-_WIDENING = 2.5  # how much wider than the dearest cell's network a cheap cell's may be
-_MOST_MACS_A_MS = 2e8  # no processor runs these thin layers faster
+_WIDENING = 2.5  # how much wider than the costliest cell's network a cheap cell's may be
+_MOST_MACS_PER_MS = 2e8  # no processor runs these thin layers faster
 _SIZE = ("stem", "channels", "layers")
 
 
-def _edge_cost(name: str, channels: int, stride: int, before: Sequence[int], after: Sequence[int]) -> Cost:
+def _edge_cost(name: str, channels: int, stride: int, in_size: Sequence[int], out_size: Sequence[int]) -> Cost:
     kind, kernel = kind_and_kernel(name)
-    mixer, taps = channels * channels, kernel * kernel
+    pointwise = channels * channels
+    separable = kernel * kernel * channels + pointwise
     weights, norms = {
-        SKIP: (mixer, 1) if stride > 1 else (0, 0),
-        "sep_conv": (2 * (taps * channels + mixer), 2),
-        "dil_conv": (taps * channels + mixer, 1),
-        "conv": (taps * mixer, 1),
-        "flat_conv": (2 * kernel * mixer, 1),
+        SKIP: (pointwise, 1) if stride > 1 else (0, 0),
+        "sep_conv": (2 * separable, 2),
+        "dil_conv": (separable, 1),
+        "conv": (kernel * kernel * pointwise, 1),
+        "flat_conv": (2 * kernel * pointwise, 1),
     }.get(kind, (0, 0))
-    rows = (before[0] + after[0]) / 2 if kind == "flat_conv" else after[0]  # its first half keeps every row
-    return Cost(weights + 2 * norms * channels, round(weights * rows * after[1]))
+    rows = (in_size[0] + out_size[0]) / 2 if kind == "flat_conv" else out_size[0]  # its first half keeps every row
+    return Cost(weights + 2 * norms * channels, round(weights * rows * out_size[1]))
 
 
-def network_cost(genotype: Genotype, input_shape: Sequence[int], classes: int, size: tuple[str, int, int]) -> Cost:
-    """By arithmetic alone, without the auxiliary head."""
-    (stem, channels, _), sides, parts = size, input_shape[1:], []
+def _conv_cost(fan_in: int, outputs: int, size: Sequence[int], norms: int = 1) -> Cost:
+    return Cost(fan_in * outputs + 2 * norms * outputs, fan_in * outputs * math.prod(size))
 
-    def conv(inputs: int, outputs: int, sides: Sequence[int]) -> None:
-        parts.append(Cost(inputs * outputs + 2 * outputs, inputs * outputs * math.prod(sides)))
 
+def _network_cost(architecture: Values, input_shape: Sequence[int], classes: int) -> Cost:
+    """Count by arithmetic alone, without the auxiliary head."""
+    genotype = Genotype.of(architecture)
+    stem, channels, layers = (architecture[key] for key in _SIZE)
+    size = input_shape[1:]
+    parts = []
     widths = [channels // 2, channels, channels] if stem == "imagenet" else [3 * channels]
-    for inputs, outputs in zip([input_shape[0], *widths], widths):
-        conv(9 * inputs, outputs, sides := shrunk(sides, 1 if stem == "cifar" else 2))
-    for place in networks.places(*size, (len(genotype.normal_concat), len(genotype.reduce_concat))):
-        conv(place.older + place.newer, place.channels, sides)
-        parts.append(Cost(2 * place.channels, 0))  # each of the two inputs has a batch norm
-        before, sides = sides, shrunk(sides, place.stride(0))
-        for name, source in genotype.cell(place.reduces)[0]:
+    for inputs, outputs in itertools.pairwise([input_shape[0], *widths]):
+        size = shrunk(size, 1 if stem == "cifar" else 2)
+        parts.append(_conv_cost(9 * inputs, outputs, size))
+    for place in networks.places(stem, channels, layers, (len(genotype.normal_concat), len(genotype.reduce_concat))):
+        parts.append(_conv_cost(place.older + place.newer, place.channels, size, norms=2))  # the cell's two inputs
+        gene, concat = genotype.cell(place.reduces)
+        out_size = shrunk(size, place.stride(0))
+        for name, source in gene:
             stride = place.stride(source)
-            parts.append(_edge_cost(name, place.channels, stride, before if stride > 1 else sides, sides))
-    features = len(genotype.cell(place.reduces)[1]) * place.channels
-    parts.append(Cost((features + 1) * classes, features * classes))
-    return total_cost(parts)
+            parts.append(_edge_cost(name, place.channels, stride, size if stride > 1 else out_size, out_size))
+        size = out_size
+    features = len(concat) * place.channels
+    return total_cost([*parts, Cost((features + 1) * classes, features * classes)])
 
 
 def _recognises(architecture: Values) -> bool:
@@ -117,8 +123,7 @@ class DartsSpace(Space):
         return networks.darts_network(Genotype.of(architecture), *self.shapes, auxiliary=auxiliary, **size)
 
     def cost(self, architecture: Values) -> Cost:
-        size = (architecture["stem"], architecture["channels"], architecture["layers"])
-        return network_cost(Genotype.of(architecture), *self.shapes, size)
+        return _network_cost(architecture, *self.shapes)
 
     def canonical(self, choices: Values) -> Architecture:
         """Give the first operation to each edge that its node does not choose."""
@@ -182,7 +187,7 @@ class DartsSpace(Space):
     def _is_over(self, architecture: Architecture) -> bool:
         # A network whose arithmetic alone is far too slow is not built to have its blocks listed.
         cost = self.cost(architecture)
-        at_best = {**cost._asdict(), "latency_ms": cost.macs / _MOST_MACS_A_MS}
+        at_best = {**cost._asdict(), "latency_ms": cost.macs / _MOST_MACS_PER_MS}
         return self.limits.fraction_used(at_best) > 1 or self.meter.fraction_used(architecture) > 1
 
     def _widest(self, genotype: Genotype, layers: int, most_channels: float = math.inf) -> Architecture | None:
@@ -206,7 +211,7 @@ class DartsSpace(Space):
         )
 
     def _costliest_genotype(self) -> Genotype:
-        names = [name for name in operations.checked(self._option("operations")) if name != NONE]
+        names = [name for name in validate_operations(self._option("operations")) if name != NONE]
         name = max(names, key=lambda name: _edge_cost(name, 16, 2, (2, 2), (1, 1)))
         nodes = self._option("nodes")
         gene = ((name, 0), (name, 1)) * nodes

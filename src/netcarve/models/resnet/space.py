@@ -25,7 +25,9 @@ RESNET18 = Architecture(
 )
 _MOST_ENLARGEMENT = 4  # beyond this a small picture gains nothing
 # What each cut added to a linear probe's squared error, for ResNet-18 on a thousand pictures of CIFAR-10.
-_PER_HALVING, _PER_DEPTH, _PER_WIDTH = 0.19, (0.13, 0.06, 0.045, 0.01), 0.06
+_PER_HALVING = 0.19
+_PER_DEPTH = (0.13, 0.06, 0.045, 0.01)
+_PER_WIDTH = 0.06
 _BY_STAGES = {4: 0.0, 3: 0.1, 2: 0.3}  # more than a probe shows, which favours few features
 
 
