@@ -35,7 +35,7 @@ def widest(family: str, shape: tuple[int, ...], limit: float) -> int:
     widths, runs = [], []
     for width in range(2, 129, 2 if family == "mobilenet" else 1):
         widths.append(width)
-        runs.append(Deployment().loaded(FAMILIES[family](shape[0], width, 10), shape))
+        runs.append(Deployment().timed_call(FAMILIES[family](shape[0], width, 10), shape))
         if timing.median_ms(runs[-1], 0.01) > 2.5 * limit:
             break
     return max((width for width, ms in zip(widths, in_turns(runs)) if ms <= limit), default=widths[0])
@@ -66,7 +66,7 @@ def main() -> None:
         if entrant in FAMILIES:
             flags = ["--width", widths[entrant], "--seconds", args.seconds, "--seed", seed]
             result = json.loads(measure(Path(__file__).with_name("fixed_nets.py"), entrant, args.data, *flags).output)
-            runs.append(Deployment().loaded(FAMILIES[entrant](shape[0], widths[entrant], 10), shape))
+            runs.append(Deployment().timed_call(FAMILIES[entrant](shape[0], widths[entrant], 10), shape))
         else:
             with tempfile.TemporaryDirectory() as out:
                 flags = [*limits[entrant], "--time", args.seconds, "--seed", seed, "--device", "cpu", "--out", out]

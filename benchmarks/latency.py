@@ -19,7 +19,7 @@ import tempfile
 import numpy as np
 
 from netcarve.latency import fitting, tables, timing
-from netcarve.latency.measure import RUNTIMES, Deployment
+from netcarve.latency.measure import RUNTIMES, Deployment, inference
 from netcarve.limits import Limits
 from netcarve.models import elastic
 from netcarve.models.elastic import scaling
@@ -50,8 +50,8 @@ def main() -> None:
         options = scaling.options_around(centre := scaling.reference(task, Limits(int(macs))))
         paths = [{label: dice.choice(values) for label, values in options.items()} for _ in range(args.networks)]
         paths.append(centre)
-        runs = [deployment.loaded(elastic.network(path, shape, 10), shape) for path in paths]
-        with deployment.applied():
+        runs = [deployment.timed_call(elastic.network(path, shape, 10), shape) for path in paths]
+        with inference(deployment.threads):
             measured = np.min([[timing.median_ms(run, 0.02) for run in runs] for _ in range(6)], 0)
         predicted = np.array([predictor(elastic.blocks(path, shape, 10)) for path in paths])
         scale, predicted, measured = measured[-1] / predicted[-1], predicted[:-1], measured[:-1]

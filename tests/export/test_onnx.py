@@ -16,7 +16,10 @@ import netcarve
 from netcarve import InputError, NetcarveError
 from netcarve.data import pictures
 from netcarve.data.decoding import Item
-from netcarve.export import bundle, int8, onnx_file, predict
+from netcarve.export import bundle, predict
+from netcarve.export.targets.checking import write_checked
+from netcarve.export.targets.int8 import quantise
+from netcarve.export.targets.onnx import Onnx
 from netcarve.job.supervisor import kept_supernet
 from netcarve.limits import Limits
 from netcarve.methods.carve import FinishAnother
@@ -49,10 +52,10 @@ def test_every_space_exports_for_any_batch_and_quantises(name):
             network.train()(x)
     bundle.export(Path("model"), network, [0.0] * 3, [1.0] * 3, list("abcd"), x[:2])
     model = bundle.load_model(Path("model"))
-    onnx_file.export_onnx(Path("model"), model, x[:2], {})
+    write_checked(Path("model"), Onnx(), model, x[:2])
     wanted = model(x).detach()
     torch.testing.assert_close(scores("model/model.onnx", x), wanted, rtol=1e-3, atol=1e-4)
-    small = scores(int8.quantised(Path("model/model.onnx").read_bytes(), [x.numpy()]), x[:5])
+    small = scores(quantise(Path("model/model.onnx").read_bytes(), [x]), x[:5])
     assert small.shape == (5, 4) and (small - wanted[:5]).abs().mean() < 0.5 * wanted.abs().mean()
 
 
@@ -62,7 +65,7 @@ def test_an_export_that_is_right_for_one_batch_size_alone_is_not_written():
             return x.flatten(1) * len(x)
 
     with pytest.raises(NetcarveError, match="differ from PyTorch's"):
-        onnx_file.export_onnx(Path(), BySize(), torch.rand(2, 1, 2, 2), {})
+        write_checked(Path(), Onnx(), BySize(), torch.rand(2, 1, 2, 2))
     assert not Path("model.onnx").exists()
 
 

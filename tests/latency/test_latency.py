@@ -93,9 +93,9 @@ def test_a_measurement_outlasts_a_busy_spell(monkeypatch):
         clock[0] += 0.003 if clock[0] < 0.3 else 0.001
 
     monkeypatch.setattr(measure.time, "perf_counter", lambda: clock[0])
-    assert Deployment().latency_ms(run, 0.1) == pytest.approx(3)
+    assert measure.latency_ms(run, 1, 0.1) == pytest.approx(3)
     clock[0] = 0
-    assert Deployment().latency_ms(run, 0.1, limit=2) == pytest.approx(1)
+    assert measure.latency_ms(run, 1, 0.1, limit=2) == pytest.approx(1)
 
 
 def test_another_devices_table_limits_a_search_that_resumes_without_it(shapes_npz, quick, table, broken_up):
@@ -136,13 +136,14 @@ def here(stored, monkeypatch, tmp_path):
         facts["profiles"] += 1
         return stored
 
-    def latency_ms(self, run, *_):
-        return facts["surprise"](run) * slow_device(run) if isinstance(run, list) else 0.01
+    def measured(self, network, input_shape, *_):
+        blocks = traced(network, input_shape)
+        return facts["surprise"](blocks) * slow_device(blocks)
 
     monkeypatch.setenv("NETCARVE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tables, "_measured", profiled)
-    monkeypatch.setattr(Deployment, "loaded", lambda self, network, shape: traced(network, shape))
-    monkeypatch.setattr(Deployment, "latency_ms", latency_ms)
+    monkeypatch.setattr(tables, "_profile", profiled)
+    monkeypatch.setattr(Deployment, "measure", measured)
+    monkeypatch.setattr(measure, "latency_ms", lambda *_: 0.01)  # of the exported file
     return facts
 
 

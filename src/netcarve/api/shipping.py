@@ -9,8 +9,11 @@ from netcarve.display import checks
 from netcarve.display.progress import showing_progress
 from netcarve.display.screens import printer
 from netcarve.engine.processes import team
+from netcarve.export import Target
 from netcarve.flags import AnyPath
-from netcarve.job import exporting, verifying
+from netcarve.job import verifying
+from netcarve.job.commands.export import export_files, targets_to_write
+from netcarve.job.commands.pick import finish_point
 from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
 from netcarve.job.runner import Job
@@ -28,7 +31,7 @@ def export_run(
     device: Any = None,
     overwrite: bool = False,
     progress: bool = True,
-    format: str | None = None,
+    format: str | type[Target] | None = None,
 ) -> Run:
     """Export a run's model in a further form, or finish and export another point of its front.
 
@@ -43,17 +46,18 @@ def export_run(
         device: With `pick`: where to train. By default, the run's device.
         overwrite: With `pick`: finish that point anew.
         progress: Show the progress and what was written.
-        format: The name of an export format. By default "onnx".
+        format: The name of an export format, FILE.py:CLASS, or a subclass of `Target`. By default "onnx".
 
     Returns:
         The run whose model was exported: with `pick`, that point's own.
     """
+    targets = targets_to_write(format, int8)
     parent = Run(path_of(run))
     shipped = parent
     if pick is not None:
         with showing_progress(progress) as listener:
             job = Job(listener, started=clock_start.get())
-            point = exporting.finish_point(
+            point = finish_point(
                 job,
                 parent,
                 pick,
@@ -66,8 +70,8 @@ def export_run(
             )
         shipped = Run(point.path, point.result)
     if format or int8 or shipped.path == parent.path:  # a point that has just finished is exported already
-        about = team().first(lambda: exporting.export_forms(shipped, int8, data))
-        printer(progress and team().leads)(checks.exported(about, shipped.path / "model", int8))
+        about = team().first(lambda: export_files(shipped, int8, data, format))
+        printer(progress and team().leads)(checks.exported(about, shipped.path / "model", targets))
     return shipped
 
 

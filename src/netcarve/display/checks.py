@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from netcarve.display.text import Facts, Row, counted, labelled, table
+from netcarve.export import Target
+from netcarve.export.targets.onnx import Onnx
 from netcarve.flags import AnyPath
-from netcarve.latency.measure import Deployment
+from netcarve.latency.measure import cpu_threads
 from netcarve.units import format_bytes, format_count, format_seconds
 
 _NOTABLE_LOSS = 0.02  # of accuracy, by quantising
@@ -14,29 +16,38 @@ def _file_row(label: str, folder: Path, facts: Facts, latency_ms: float) -> Row:
     return label, f"{folder / facts['file']}, {format_bytes(facts['bytes'])}, {latency_ms:.3g} ms a picture"
 
 
-def exported(about: Facts, folder: Path, int8: bool) -> list[str]:
+def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[str]:
     """Return what was exported into `folder`. `about` is its model.json."""
-    onnx = about["onnx"]
-    latency = about["int8"]["float_latency_ms"] if int8 else onnx["latency_ms"]
-    rows = [
-        _file_row("onnx", folder, onnx, latency),
-        ("", f"its scores are within {max(onnx['difference'], 1e-7):.1g} of PyTorch's, at batch sizes 1 and 3"),
-    ]
+    # A quantised file was timed in turns with the ONNX file, which makes that the figure to compare.
+    in_turns = {"onnx": about[target.name]["float_latency_ms"] for target in targets if target.quantised}
+    rows = []
     advice = []
-    if int8:
-        small = about["int8"]
-        accuracy = f"{small['accuracy']:.1%} {small['split']} accuracy, against {small['float_accuracy']:.1%}"
-        rows.append(_file_row("int8", folder, small, small["latency_ms"]))
-        rows.append(("", f"{accuracy} ({small['samples']:,} pictures)"))
-        if small["accuracy"] < small["float_accuracy"] - _NOTABLE_LOSS:
-            lost = 100 * (small["float_accuracy"] - small["accuracy"])
-            advice.append(f"Warning: int8 loses {lost:.1f} points of accuracy here.")
-        if small["latency_ms"] > latency:
-            advice.append(
-                "int8 is the slower one on this machine. Time both on your device, with predict.py --time --int8."
-            )
-    rows.append(("script", f"{folder / 'predict.py'} (needs only ONNX Runtime, NumPy and Pillow)"))
-    return [f"Exported, and timed in {Deployment(threads=onnx['threads'])}:", *labelled(rows), *advice]
+    for target in targets:
+        entry = about[target.name]
+        rows.append(_file_row(target.name, folder, entry, in_turns.get(target.name, entry["latency_ms"])))
+        if target.quantised:
+            accuracy = f"{entry['accuracy']:.1%} {entry['split']} accuracy, against {entry['float_accuracy']:.1%}"
+            rows.append(("", f"{accuracy} ({entry['samples']:,} pictures)"))
+            advice += _quantisation_advice(target.name, entry)
+        else:
+            difference = max(entry["difference"], 1e-7)
+            rows.append(("", f"its scores are within {difference:.1g} of PyTorch's, at batch sizes 1 and 3"))
+    if Onnx in targets:
+        rows.append(("script", f"{folder / 'predict.py'} (needs only ONNX Runtime, NumPy and Pillow)"))
+    runtimes = " and ".join(dict.fromkeys(target.runtime for target in targets))
+    threads = cpu_threads(about[targets[0].name]["threads"])
+    return [f"Exported, and timed in {runtimes} on {threads}:", *labelled(rows), *advice]
+
+
+def _quantisation_advice(name: str, entry: Facts) -> list[str]:
+    advice = []
+    if entry["accuracy"] < entry["float_accuracy"] - _NOTABLE_LOSS:
+        lost = 100 * (entry["float_accuracy"] - entry["accuracy"])
+        advice.append(f"Warning: {name} loses {lost:.1f} points of accuracy here.")
+    if entry["latency_ms"] > entry["float_latency_ms"]:
+        how = ", with predict.py --time --int8" if name == "int8" else ""
+        advice.append(f"{name} is the slower one on this machine. Time both on your device{how}.")
+    return advice
 
 
 def latency_kit(folder: AnyPath) -> list[str]:

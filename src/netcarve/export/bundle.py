@@ -1,4 +1,4 @@
-"""The model folder."""
+"""Writes and reads the model folder: the weights, the graph, standalone source and model.json."""
 
 import logging
 import runpy
@@ -14,14 +14,17 @@ from torch import Tensor, nn
 
 from netcarve import storage
 from netcarve.errors import InputError, NetcarveError
-from netcarve.export import graph as graphs
 from netcarve.export import program
+from netcarve.export.graph import Graph, GraphNetwork
+from netcarve.export.messages import first_line
 from netcarve.export.source import write_source
+from netcarve.export.tracing import Inexpressible, trace_graph
 from netcarve.files import reading, write_bytes
 from netcarve.outputs import class_scores
 from netcarve.storage.schemas import GRAPH, MODEL
 
 log = logging.getLogger(__name__)
+_PLAIN_MODEL = {"resize": {"mode": "stretch"}, "scores": "logits", "pretrained": None}
 
 
 class _Normalised(nn.Module):
@@ -38,7 +41,7 @@ class _Normalised(nn.Module):
         return class_scores(self.network((x - self.mean) / self.std))
 
 
-def _prepared(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
+def _with_normalisation(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
     model = _Normalised(network.cpu(), mean, std).eval()
     for parameter in model.parameters():  # the layout that the copies will have, so that they round alike
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
@@ -46,44 +49,42 @@ def _prepared(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -
 
 
 def as_shipped(network: nn.Module, channels: int) -> nn.Module:
-    """With a normalisation, for measuring."""
-    return _prepared(network, [0.5] * channels, [0.25] * channels)
+    """Put a stand-in normalisation before the network, so that it takes as long as its export will."""
+    return _with_normalisation(network, [0.5] * channels, [0.25] * channels)
 
 
+@torch.no_grad()
 def _difference(copy: nn.Module, model: nn.Module, examples: Tensor) -> float:
-    """Zero if it is within rounding."""
-    with torch.no_grad():
-        for batch in (examples, examples[:1]):
-            if not torch.allclose(
-                found := copy(batch),
-                expected := model(batch.clone(memory_format=torch.contiguous_format)),
-                rtol=1e-3,
-                atol=1e-4,
-            ):
-                return float((found - expected).abs().max())
+    """Return the largest difference between the outputs, or zero if that is within rounding."""
+    for batch in (examples, examples[:1]):
+        actual = copy(batch)
+        expected = model(batch.clone(memory_format=torch.contiguous_format))
+        if not torch.allclose(actual, expected, rtol=1e-3, atol=1e-4):
+            return float((actual - expected).abs().max())
     return 0.0
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200].rstrip(".")
-
-
-def _as_graph(model: nn.Module, examples: Tensor) -> tuple[graphs.Graph, dict[str, Tensor]]:
+def _as_graph(model: nn.Module, examples: Tensor) -> tuple[Graph, dict[str, Tensor]]:
     try:
-        graph, tensors = graphs.describe(model)
-        if _difference(_built(graph, tensors), model, examples):
-            raise graphs.Inexpressible("a trace of its code gives other outputs")
-    except graphs.Inexpressible:
+        graph, tensors = trace_graph(model)
+        copy = _build(graph)
+        copy.load_state_dict(tensors)
+        if _difference(copy, model, examples):
+            raise Inexpressible("a trace of its code gives other outputs")
+    except Inexpressible:
         raise
     except Exception as error:  # tracing runs the user's code on stand-ins, which fails in many ways
-        inner = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)
-            if f.name == "forward" and "torch" not in Path(f.filename).parts
-        ]
-        where = f"{Path(inner[-1].filename).name}, line {inner[-1].lineno}" if inner else "it"
-        raise graphs.Inexpressible(f"{where} cannot be traced: {_first_line(error)}") from error
+        raise Inexpressible(f"{_failing_line(error)} cannot be traced: {first_line(error)}") from error
     return graph, tensors
+
+
+def _failing_line(error: Exception) -> str:
+    """Name the innermost line of a `forward` that is not PyTorch's own."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if frame.name == "forward" and "torch" not in path.parts:
+            return f"{path.name}, line {frame.lineno}"
+    return "it"
 
 
 def _as_program(model: nn.Module, examples: Tensor, reason: Exception) -> bytes:
@@ -91,16 +92,17 @@ def _as_program(model: nn.Module, examples: Tensor, reason: Exception) -> bytes:
         return program.record(model, examples)
     except Exception as error:
         raise InputError(
-            f"The network can be exported neither as code ({reason}) nor by torch.export ({_first_line(error)}). "
+            f"The network can be exported neither as code ({reason}) nor by torch.export ({first_line(error)}). "
             "Keep its forward from branching on the values of tensors."
         ) from error
 
 
 def require_exportable(network: nn.Module, examples: Tensor) -> None:
-    model = _prepared(network, [0.0], [1.0])
+    """Raise InputError if `export` would fail on this network."""
+    model = _with_normalisation(network, [0.0], [1.0])
     try:
         _as_graph(model, examples)
-    except graphs.Inexpressible as reason:
+    except Inexpressible as reason:
         _as_program(model, examples, reason)
 
 
@@ -117,33 +119,28 @@ def export(
 
     `more` goes into model.json.
     """
-    model, shape = _prepared(network, mean, std), list(examples.shape[1:])
-    about = {
-        "classes": classes,
-        "input_shape": shape,
-        "resize": {"mode": "stretch"},
-        "scores": "logits",
-        "pretrained": None,
-        **(more or {}),
-        "form": "code",
-    }
+    model = _with_normalisation(network, mean, std)
+    shape = list(examples.shape[1:])
     try:
         graph, tensors = _as_graph(model, examples)
-        write_bytes(
-            folder / "model.safetensors", safetensors.torch.save(tensors, {"netcarve_format": str(MODEL.format)})
-        )
+        weights = safetensors.torch.save(tensors, {"netcarve_format": str(MODEL.format)})
+        write_bytes(folder / "model.safetensors", weights)
         storage.write(folder / "graph.json", GRAPH, graph)
+        form = "code"
         source = write_source(graph, shape, len(classes))
-    except graphs.Inexpressible as reason:
+    except Inexpressible as reason:
         write_bytes(folder / "model.pt2", _as_program(model, examples, reason))
         log.warning("The model is a torch.export program, not standalone code, because %s.", reason)
-        source, about["form"] = (
-            program.SOURCE.format(shape=" x ".join(map(str, shape)), classes=len(classes)),
-            "program",
-        )
+        form = "program"
+        source = program.SOURCE.format(shape=" x ".join(map(str, shape)), classes=len(classes))
     write_bytes(folder / "model.py", source.encode())
-    storage.write(folder / "model.json", MODEL, about)
+    description = {"classes": classes, "input_shape": shape, **_PLAIN_MODEL, **(more or {}), "form": form}
+    storage.write(folder / "model.json", MODEL, description)
+    _check_copies(folder, model, examples)
 
+
+def _check_copies(folder: Path, model: nn.Module, examples: Tensor) -> None:
+    """Load the folder as its user will and as netcarve does, and compare both with the trained model."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         copies = {folder / "model.py": runpy.run_path(str(folder / "model.py"))["load"](), folder: load_model(folder)}
@@ -155,23 +152,21 @@ def export(
             )
 
 
-def _built(graph: graphs.Graph, tensors: dict[str, Tensor] | None = None) -> nn.Module:
+def _build(graph: Graph) -> nn.Module:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = graphs.GraphNetwork(graph).float().eval()
-    if tensors is not None:
-        model.load_state_dict(tensors)
-    return model
+        return GraphNetwork(graph).float().eval()
 
 
 def load_model(folder: Path) -> nn.Module:
-    """The trained network in eval mode. It takes N x C x H x W floats in 0..1."""
+    """Return the trained network in eval mode. It takes N x C x H x W floats in 0..1."""
     if storage.read(folder / "model.json", MODEL)["form"] == "program":
         return program.Program(folder / "model.pt2").eval()
-    graph, weights = storage.read(folder / "graph.json", GRAPH), folder / "model.safetensors"
+    graph = storage.read(folder / "graph.json", GRAPH)
+    weights = folder / "model.safetensors"
     with reading(folder / "graph.json"):
-        model = _built(graph)
+        model = _build(graph)
     try:
         model.load_state_dict(safetensors.torch.load(weights.read_bytes()))
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        raise InputError(f"{weights} cannot be loaded ({_first_line(error)}). Restore it from a copy.") from error
+        raise InputError(f"{weights} cannot be loaded ({first_line(error)}). Restore it from a copy.") from error
     return model

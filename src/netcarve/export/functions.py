@@ -10,18 +10,19 @@ from torch.nn import functional as F
 
 class Function(NamedTuple):
     call: Callable[..., Any]
-    spelling: str  # in source, with {0} for the first argument, {rest} for the others and {all} for all
+    template: str  # in source, with {0} for the first argument, {rest} for the others and {all} for all
 
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "matmul": "@", "pow": "**"}
 _OPERATORS |= {"mod": "%", "gt": ">", "ge": ">=", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_SHARED = (
+# The names that torch and Tensor both have, then those of torch, Tensor and torch.nn.functional alone.
+_OF_BOTH = (
     "abs add amax amin argmax bmm chunk clamp clone cos div exp flatten flip log log_softmax matmul max maximum mean "
     "min minimum movedim mul narrow neg norm permute pow relu repeat_interleave reshape roll rsqrt sigmoid sin softmax "
     "split sqrt square squeeze std sub sum tanh transpose unbind unflatten unsqueeze var where"
 )
 _OF_TORCH = "cat concat einsum ones_like stack zeros_like"
-_METHODS = "contiguous detach dim expand expand_as float new_ones new_zeros repeat reshape_as size type_as"
+_OF_TENSOR = "contiguous detach dim expand expand_as float new_ones new_zeros repeat reshape_as size type_as"
 _FUNCTIONAL = (
     "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm channel_shuffle conv2d dropout dropout2d elu gelu "
     "group_norm hardsigmoid hardswish hardtanh interpolate layer_norm leaky_relu linear log_softmax max_pool2d mish "
@@ -39,7 +40,7 @@ FUNCTIONS: dict[str, Function] = {
     "neg": Function(operator.neg, "-{0}"),
     "getitem": Function(operator.getitem, "{0}[{rest}]"),
     "shape": Function(lambda tensor: tensor.shape, "{0}.shape"),
-    **{f"torch.{n}": Function(getattr(torch, n), f"torch.{n}({{all}})") for n in f"{_SHARED} {_OF_TORCH}".split()},
+    **{f"torch.{n}": Function(getattr(torch, n), f"torch.{n}({{all}})") for n in f"{_OF_BOTH} {_OF_TORCH}".split()},
     **{f"F.{n}": Function(getattr(F, n), f"F.{n}({{all}})") for n in _FUNCTIONAL.split()},
-    **{f"Tensor.{n}": Function(_method(n), f"{{0}}.{n}({{rest}})") for n in f"{_SHARED} {_METHODS}".split()},
+    **{f"Tensor.{n}": Function(_method(n), f"{{0}}.{n}({{rest}})") for n in f"{_OF_BOTH} {_OF_TENSOR}".split()},
 }

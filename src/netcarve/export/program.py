@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.export.messages import first_line
 
 SOURCE = '''"""An image classifier found and trained by netcarve. It needs only torch.
 
@@ -46,25 +47,27 @@ def load(device="cpu"):
 
 
 def record(model: nn.Module, examples: Tensor) -> bytes:
-    """For any batch size."""
+    """Return a saved program that works for any batch size."""
+    file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.export.export(model, (examples.contiguous(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         program.example_inputs = None  # they are the user's pictures
-        torch.export.save(program, file := io.BytesIO())
+        torch.export.save(program, file)
     return file.getvalue()
 
 
 class Program(nn.Module):
-    def __init__(self, path: Path) -> None:
+    """Loads a saved program, and runs it."""
+
+    def __init__(self, path: Path | io.BytesIO) -> None:
         super().__init__()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self.program = torch.export.load(path).module()
         except Exception as error:  # its reader fails in many ways
-            reason = str(error).partition("\n")[0]
-            raise InputError(f"{path} cannot be loaded ({reason}). Restore it from a copy.") from error
+            raise InputError(f"{path} cannot be loaded ({first_line(error)}). Restore it from a copy.") from error
 
     def train(self, mode: bool = True) -> "Program":
         self.training = False  # it was recorded in eval mode, and has no other

@@ -101,7 +101,7 @@ def _latency(
         journal.warn(f"There is no model.onnx. {error}")
         deployment = Deployment("torch", deployment.threads)
     if deployment.runtime == "torch":
-        latency = deployment.latency_ms(deployment.loaded(model, examples.shape[1:]), seconds, limit)
+        latency = deployment.measure(model, examples.shape[1:], seconds, limit)
     if limit and latency > limit:
         journal.warn(
             f"The model measured {latency:.3g} ms just now, over the limit of {limit:g} ms. "

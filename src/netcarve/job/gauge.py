@@ -50,9 +50,7 @@ def timer(request: Request, input_shape: Sequence[int]) -> Callable[[nn.Module],
     deployment, bound = request.deployment, WITHIN * request.max_latency
 
     def measured(network: nn.Module) -> float:
-        return deployment.latency_ms(
-            deployment.loaded(as_shipped(network, input_shape[0]), input_shape), SECONDS, bound
-        )
+        return deployment.measure(as_shipped(network, input_shape[0]), input_shape, SECONDS, bound)
 
     def stored(network: nn.Module) -> float:
         name = hashlib.sha256(repr(traced(network, input_shape)).encode()).hexdigest()[:24]

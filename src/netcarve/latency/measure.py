@@ -1,5 +1,6 @@
 """The batch-1 latency of a network, in the runtime that it will be deployed in."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,45 +9,62 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from netcarve.export.onnx_file import to_onnx
+from netcarve.export.targets.base import TimedCall
+from netcarve.export.targets.catalogue import RUNTIME_TARGETS
 from netcarve.latency import timing
-from netcarve.latency.timing import Run
 
-RUNTIMES = ("onnxruntime", "torch")
-_ROUND = 0.02  # seconds
+RUNTIMES = tuple(RUNTIME_TARGETS)
+_ROUND_SECONDS = 0.02
+_PATIENCE = 5  # a measurement that is over its limit goes on this many times as long, in case a busy spell passes
 
 
 class Deployment(NamedTuple):
+    """The runtime that a model will be deployed in, and the CPU threads that it will have."""
+
     runtime: str = RUNTIMES[0]
     threads: int = 1
 
     def __str__(self) -> str:
-        name = "PyTorch" if self.runtime == "torch" else "ONNX Runtime"
-        return f"{name} on {'one CPU thread' if self.threads == 1 else f'{self.threads} CPU threads'}"
+        return f"{RUNTIME_TARGETS[self.runtime].runtime} on {cpu_threads(self.threads)}"
 
-    def loaded(self, network: nn.Module, input_shape: Sequence[int]) -> Run:
-        if self.runtime != "torch":
-            return timing.one_picture(to_onnx(network, input_shape), self.threads)
-        x, network = torch.rand(1, *input_shape, generator=torch.Generator().manual_seed(0)), network.eval()
-        return lambda: network(x)
+    def timed_call(self, network: nn.Module, input_shape: Sequence[int]) -> TimedCall:
+        """Return a call that runs the network on one picture. The network is left in eval mode."""
+        target = RUNTIME_TARGETS[self.runtime]()
+        return target.timed_network(network, input_shape, self.threads)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            torch.set_num_threads(before)
+    def measure(
+        self, network: nn.Module, input_shape: Sequence[int], seconds: float, limit: float | None = None
+    ) -> float:
+        """Return the network's latency in milliseconds. `seconds` and `limit` are those of `latency_ms`."""
+        return latency_ms(self.timed_call(network, input_shape), self.threads, seconds, limit)
 
-    def latency_ms(self, run: Run, seconds: float = 0.1, limit: float | None = None) -> float:
-        """The least of the medians of short rounds, since other work only ever adds time.
 
-        While that is over `limit`, it measures for up to five times as long, in case a busy spell passes.
-        """
-        least, start = float("inf"), time.perf_counter()
-        with self.applied():
-            while time.perf_counter() - start < seconds * (5 if limit and least > limit else 1):
-                least = min(least, timing.median_ms(run, _ROUND))
-        return float(f"{least:.4g}")
+def cpu_threads(count: int) -> str:
+    return "one CPU thread" if count == 1 else f"{count} CPU threads"
+
+
+def latency_ms(call: TimedCall, threads: int, seconds: float, limit: float | None = None) -> float:
+    """Time `call` for `seconds`, or for longer while it takes over `limit` milliseconds.
+
+    The result is the least of the medians of short rounds, since other work only ever adds time.
+    """
+    least = math.inf
+    start = time.perf_counter()
+    with inference(threads):
+        while True:
+            least = min(least, timing.median_ms(call, _ROUND_SECONDS))
+            duration = _PATIENCE * seconds if limit and least > limit else seconds
+            if time.perf_counter() - start >= duration:
+                return float(f"{least:.4g}")
+
+
+@contextmanager
+def inference(threads: int) -> Iterator[None]:
+    """Run PyTorch as a deployed model would: on this many threads, and without gradients."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.set_num_threads(before)

@@ -15,19 +15,20 @@ from netcarve import storage
 from netcarve.data import cache
 from netcarve.engine import host
 from netcarve.errors import InputError
-from netcarve.export.onnx_file import to_onnx
+from netcarve.export.targets.onnx import to_onnx
 from netcarve.files import read_json, storing, write_bytes
 from netcarve.latency import samples, timing
-from netcarve.latency.measure import RUNTIMES, Deployment
+from netcarve.latency.measure import RUNTIMES, Deployment, inference
 from netcarve.space.blocks import Block, traced
 from netcarve.storage.schemas import LATENCY_KIT, LATENCY_TABLE
 
-_FEWEST_ROWS, _MOST_BYTES = 50, 20_000_000
+_FEWEST_ROWS = 50
+_MOST_BYTES = 20_000_000
 
 
 class Row(NamedTuple):
     blocks: list[Block]
-    whole: bool
+    whole: bool  # a whole network, not a single block
     ms: float
 
 
@@ -49,33 +50,34 @@ def read_table(path: Path) -> Table:
     if len(rows) < _FEWEST_ROWS or not all(0 < row.ms < math.inf for row in rows):
         raise InputError(f"{path} has too few rows, or times that are not above zero. Measure it again.")
     deployment = Deployment(stored["runtime"], stored["threads"])
-    has_blocks = all(row.blocks and min(min(block[1:5]) for block in row.blocks) > 0 for row in rows)
+    sizes = [min(block.channels, block.height, block.width, block.reads) for row in rows for block in row.blocks]
+    has_blocks = all(row.blocks for row in rows) and min(sizes) > 0
     if deployment.runtime not in RUNTIMES or deployment.threads < 1 or not has_blocks:
         raise InputError(f"{path} has been changed: its runtime, threads or blocks make no sense. Measure it again.")
     return Table(stored["machine"], deployment, rows)
 
 
-def _described(sample: samples.Sample) -> dict[str, Any]:
+def _describe(sample: samples.Sample) -> dict[str, Any]:
     return {"blocks": traced(sample.network, sample.input_shape), "whole": sample.whole}
 
 
 def own_folder(deployment: Deployment) -> AbstractContextManager[Path]:
-    """In the cache, for all that a measurement on this machine depends on."""
-    version = torch.__version__ if deployment.runtime == "torch" else importlib.import_module("onnxruntime").__version__
-    machine = timing.machine(), torch.backends.cpu.get_cpu_capability(), host.cores()
-    return cache.entry("latency", samples.VERSION, *machine, *deployment, version)
+    """Open the cache's folder for this machine. Its key is all that a measurement depends on."""
+    version = importlib.import_module(deployment.runtime).__version__
+    capability = torch.backends.cpu.get_cpu_capability()
+    return cache.entry("latency", samples.VERSION, timing.machine(), capability, host.cores(), *deployment, version)
 
 
 def own_table(deployment: Deployment, progress: Callable[[float], None], again: bool = False) -> tuple[Table, Path]:
-    """And the file that keeps it."""
+    """Return this machine's table and its file. It is measured if there is none, or `again` is set."""
     with own_folder(deployment) as folder:
         path = folder / "latency-table.json"
-        with suppress(InputError):
-            if not again:
+        if not again:
+            with suppress(InputError):
                 return read_table(path), path
         for earlier in folder.glob("*.json"):
             earlier.unlink()
-        storage.write(path, LATENCY_TABLE, _measured(deployment, progress))
+        storage.write(path, LATENCY_TABLE, _profile(deployment, progress))
         host.release_memory()
         return read_table(path), path
 
@@ -87,27 +89,30 @@ def _write_blocks(folder: Path, progress: Callable[[float], None]) -> list[dict[
             with storing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / f"{index}.onnx").write_bytes(to_onnx(sample.network, sample.input_shape))
-            rows.append(_described(sample))
+            rows.append(_describe(sample))
             progress((index + 1) / samples.COUNT)
     return rows
 
 
-def _measured(deployment: Deployment, progress: Callable[[float], None]) -> dict[str, Any]:
-    """ONNX Runtime is measured just as a kit does it."""
-    if deployment.runtime != "torch":
+def _profile(deployment: Deployment, progress: Callable[[float], None]) -> dict[str, Any]:
+    """Time all the samples. The runtime that a kit measures is timed by the kit's own code, so that the two agree."""
+    if deployment.runtime == timing.RUNTIME:
         with tempfile.TemporaryDirectory() as scratch:
-            rows = _write_blocks(Path(scratch), lambda done: progress(done / 3))
-            return timing.measured(Path(scratch), rows, deployment.threads, lambda done: progress((1 + 2 * done) / 3))
-    with torch.random.fork_rng(devices=[]), deployment.applied():
-        chosen = list(samples.samples())
-        makers = [functools.partial(deployment.loaded, sample.network, sample.input_shape) for sample in chosen]
-        return timing.table([*map(_described, chosen)], timing.time_all(makers, progress), *deployment)
+            folder = Path(scratch)
+            rows = _write_blocks(folder, lambda done: progress(done / 3))
+            return timing.measure_blocks(folder, rows, deployment.threads, lambda done: progress((1 + 2 * done) / 3))
+    with torch.random.fork_rng(devices=[]), inference(deployment.threads):
+        networks = list(samples.samples())
+        rows = [_describe(sample) for sample in networks]
+        loaders = [functools.partial(deployment.timed_call, sample.network, sample.input_shape) for sample in networks]
+        return timing.table(rows, timing.time_all(loaders, progress), deployment.runtime, deployment.threads)
 
 
 def write_kit(folder: Path, threads: int, progress: Callable[[float], None]) -> None:
-    """A folder whose measure.py makes the table of the device that it runs on."""
+    """Write a folder whose measure.py makes the table of the device that it runs on."""
     is_kit = (folder / "blocks" / "0.onnx").exists()
-    if folder.exists() and not is_kit and not (folder.is_dir() and not any(folder.iterdir())):
+    is_empty = folder.is_dir() and not any(folder.iterdir())
+    if folder.exists() and not (is_kit or is_empty):
         raise InputError(f"{folder} is in use already. Choose another --out.")
     kit = {"threads": threads, "rows": _write_blocks(folder / "blocks", progress)}
     write_bytes(folder / "measure.py", Path(timing.__file__).read_bytes())

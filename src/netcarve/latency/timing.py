@@ -6,6 +6,7 @@ Leave the device otherwise idle. Then copy latency-table.json back, and give it 
 """
 
 import argparse
+import functools
 import json
 import platform
 import statistics
@@ -17,48 +18,55 @@ from typing import Any
 import numpy as np
 
 FORMAT = 1
-_PASSES, _BLOCK_SECONDS = 4, 0.004
-Run = Callable[[], object]
+RUNTIME = "onnxruntime"
+_PASSES = 4
+_BLOCK_SECONDS = 0.004
+TimedCall = Callable[[], object]
+Progress = Callable[[float], object]
 
 
-def session_for(model: bytes, threads: int) -> Any:
+def load_block(path: Path, threads: int) -> TimedCall:
+    """Return a call that runs an ONNX file on one random input."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def one_picture(model: bytes, threads: int) -> Run:
-    session = session_for(model, threads)
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4  # only what is fatal
+    session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
     (entry,) = session.get_inputs()
     feed = {entry.name: np.random.default_rng(0).random((1, *entry.shape[1:]), np.float32)}
     return lambda: session.run(None, feed)
 
 
-def median_ms(run: Run, seconds: float) -> float:
-    """Of at least three runs, after one that warms the caches."""
-    run()
-    times, end = list[float](), time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or len(times) < 3:
-        run()
+def median_ms(call: TimedCall, seconds: float) -> float:
+    """Return the median time of at least three calls, after one that warms the caches."""
+    call()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(times) < 3:
+        start = time.perf_counter()
+        call()
         times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times)
 
 
-def time_all(makers: Sequence[Callable[[], Run]], progress: Callable[[float], object]) -> list[float]:
-    """Other work only ever adds time, and comes in spells. So each takes the least of medians that lie far apart."""
-    least = [float("inf")] * len(makers)
-    for done in range(_PASSES * len(makers)):
-        index = done % len(makers)
-        least[index] = min(least[index], median_ms(makers[index](), _BLOCK_SECONDS))
-        progress((done + 1) / (_PASSES * len(makers)))
+def time_all(loaders: Sequence[Callable[[], TimedCall]], progress: Progress) -> list[float]:
+    """Return the least of several medians for each block.
+
+    Other work only ever adds time, and comes in spells, so a block's measurements lie far apart.
+    """
+    least = [float("inf")] * len(loaders)
+    for done in range(_PASSES * len(loaders)):
+        index = done % len(loaders)
+        least[index] = min(least[index], median_ms(loaders[index](), _BLOCK_SECONDS))
+        progress((done + 1) / (_PASSES * len(loaders)))
     return least
 
 
 def machine() -> str:
-    facts = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    names = [line.partition(":")[2].strip() for line in facts if line.startswith(("model name", "Model"))]
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith(("model name", "Model"))]
     return f"{names[-1] if names else platform.processor()} ({platform.machine()})"
 
 
@@ -67,11 +75,14 @@ def table(rows: Sequence[dict[str, Any]], times: Sequence[float], runtime: str, 
     return {"format": FORMAT, "machine": machine(), "runtime": runtime, "threads": threads, "rows": timed}
 
 
-def measured(folder: Path, rows: list[Any], threads: int, progress: Callable[[float], object]) -> dict[str, Any]:
-    def maker(index: int) -> Callable[[], Run]:
-        return lambda: one_picture((folder / f"{index}.onnx").read_bytes(), threads)
+def measure_blocks(folder: Path, rows: list[Any], threads: int, progress: Progress) -> dict[str, Any]:
+    """Time the ONNX file of each row, and return the latency table."""
+    loaders = [functools.partial(load_block, folder / f"{index}.onnx", threads) for index in range(len(rows))]
+    return table(rows, time_all(loaders, progress), RUNTIME, threads)
 
-    return table(rows, time_all([*map(maker, range(len(rows)))], progress), "onnxruntime", threads)
+
+def show_progress(done: float) -> None:
+    print(f"\r{done:4.0%}", end="", flush=True)
 
 
 def main() -> None:
@@ -84,10 +95,7 @@ def main() -> None:
     if args.threads < 1 or not args.out.parent.is_dir():
         parser.error("--threads must be at least 1, and --out must be in a folder that exists")
 
-    found = measured(
-        here / "blocks", kit["rows"], args.threads, lambda done: print(f"\r{done:4.0%}", end="", flush=True)
-    )
-    args.out.write_text(json.dumps(found))
+    args.out.write_text(json.dumps(measure_blocks(here / "blocks", kit["rows"], args.threads, show_progress)))
     print(f"\rWrote {args.out}. Give it to: netcarve search DATA --max-latency 5ms --latency-table {args.out.name}")
 
 

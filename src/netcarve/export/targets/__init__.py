@@ -1,0 +1,1 @@
+"""The formats that a model can be deployed in, one to a file."""

@@ -1,0 +1,45 @@
+"""The built-in export formats by name."""
+
+import inspect
+from typing import Any
+
+from netcarve import own_code
+from netcarve.errors import InputError
+from netcarve.export.targets.base import Target
+from netcarve.export.targets.int8 import Int8
+from netcarve.export.targets.onnx import Onnx
+from netcarve.export.targets.pytorch import PyTorch
+
+TARGETS: dict[str, type[Target]] = {
+    "onnx": Onnx,
+    "int8": Int8,
+    "torch": PyTorch,
+}
+RUNTIME_TARGETS: dict[str, type[Target]] = {"onnxruntime": Onnx, "torch": PyTorch}  # by the value of --runtime
+
+_TAKEN_NAMES = ("format", "classes", "input_shape", "resize", "scores", "pretrained", "form")
+_TAKEN_FILES = ("model.json", "model.py", "model.pt2", "model.safetensors", "graph.json", "predict.py")
+
+
+def find_target(format: Any) -> type[Target]:
+    """Return the class that a catalogue name, FILE.py:CLASS or a class stands for. None stands for ONNX."""
+    if format is None:
+        return Onnx
+    if isinstance(format, type):
+        return _checked(format, format.__name__)
+    name = str(format)
+    if own_code.is_reference(name):
+        return _checked(own_code.load(own_code.reference_to(name, "Target"), "format"), name)
+    if name.lower() not in TARGETS:
+        raise InputError(f"There is no format {name!r}. Give one of {', '.join(TARGETS)}, or your own as FILE.py:NAME.")
+    return TARGETS[name.lower()]
+
+
+def _checked(target: Any, label: str) -> type[Target]:
+    if not (isinstance(target, type) and issubclass(target, Target)):
+        raise InputError(f"The format {label} must be a class that derives from netcarve.export.Target.")
+    if inspect.isabstract(target) or not (hasattr(target, "name") and hasattr(target, "file")):
+        raise InputError(f"The format {label} must set `name` and `file`, and define `write` and `load`.")
+    if target.name in _TAKEN_NAMES or target.file in _TAKEN_FILES:
+        raise InputError(f"The model folder has its own use for the `name` or `file` of {label}. Choose another.")
+    return target

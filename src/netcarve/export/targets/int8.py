@@ -1,0 +1,88 @@
+"""An ONNX model in 8-bit integers, calibrated on real pictures."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from netcarve.errors import InputError
+from netcarve.export.messages import first_line
+from netcarve.export.targets.onnx import INPUT, Onnx, with_metadata
+
+# Sums, pools and activations are included so that the values stay integers from one convolution to the next.
+_OPERATORS = ["Conv", "Gemm", "Add", "Mul", "Sigmoid", "Relu", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat"]
+_BEARABLE_LOSS = 0.02  # of accuracy
+
+
+class Int8(Onnx):
+    name = "int8"
+    file = "model.int8.onnx"
+    quantised = True
+
+    def write(self, network: nn.Module, input_shape: Sequence[int]) -> bytes:
+        """Quantise all that can be. If that costs too much accuracy, try the convolutions alone."""
+        assert self.calibration
+        floats = super().write(network, input_shape)
+        content = quantise(floats, self.calibration.batches)
+        accuracy = self._accuracy(content)
+        if accuracy < self._accuracy(floats) - _BEARABLE_LOSS:
+            milder = quantise(floats, self.calibration.batches, ["Conv"])
+            if self._accuracy(milder) > accuracy:
+                content = milder
+        return with_metadata(content, self.metadata)
+
+    def _accuracy(self, content: bytes) -> float:
+        assert self.calibration
+        return self.calibration.accuracy(self.load(content, torch.get_num_threads()))
+
+
+def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str] = _OPERATORS) -> bytes:
+    from onnxruntime import quantization  # slow to import
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = ({INPUT: np.ascontiguousarray(x.numpy())} for x in batches)
+
+        def get_next(self) -> Any:
+            return next(self.feeds, None)
+
+    try:
+        with tempfile.TemporaryDirectory() as scratch, _silenced():
+            source = Path(scratch, "float.onnx")
+            destination = Path(scratch, "int8.onnx")
+            source.write_bytes(content)
+            quantization.quantize_static(
+                source,
+                destination,
+                Reader(),
+                op_types_to_quantize=list(operators),
+                per_channel=True,
+                reduce_range=True,  # without VNNI, an x86 processor's sums of full 8-bit products saturate
+                activation_type=quantization.QuantType.QUInt8,
+            )
+            return destination.read_bytes()
+    except Exception as error:  # its errors share no class
+        raise InputError(
+            f"ONNX Runtime cannot quantise this network ({first_line(error)}). Deploy model.onnx instead."
+        ) from error
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The quantiser gives advice through the root logger, and adds a handler to that."""
+    level = logging.root.manager.disable
+    handlers = list(logging.root.handlers)
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        logging.root.handlers[:] = handlers

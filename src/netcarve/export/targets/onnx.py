@@ -1,0 +1,110 @@
+"""The model as one ONNX file, with the script that runs it."""
+
+import io
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from netcarve.errors import InputError
+from netcarve.export.messages import first_line
+from netcarve.export.targets.base import ModelFunction, Target, TimedCall, random_pictures
+from netcarve.outputs import class_scores
+from netcarve.storage.schemas import MODEL
+
+OPSET = 17  # ONNX Runtime has read it since 1.13
+INPUT = "pictures"
+OUTPUT = "scores"
+
+
+class Onnx(Target):
+    name = "onnx"
+    file = "model.onnx"
+    title = "ONNX"
+    runtime = "ONNX Runtime"
+    scripts = (Path(__file__).parent.with_name("predict.py"),)
+
+    def write(self, network: nn.Module, input_shape: Sequence[int]) -> bytes:
+        content = to_onnx(network, input_shape)
+        return with_metadata(content, self.metadata) if self.metadata else content
+
+    def load(self, content: bytes, threads: int) -> ModelFunction:
+        session = _session(content, threads, keep_memory=False)
+        return lambda x: torch.from_numpy(session.run(None, {INPUT: np.ascontiguousarray(x.numpy())})[0])
+
+    def timed_file(self, content: bytes, input_shape: Sequence[int], threads: int) -> TimedCall:
+        """Leave out the conversions to and from tensors, which a deployed model does not pay for."""
+        session = _session(content, threads, keep_memory=True)
+        feed = {INPUT: random_pictures(1, input_shape).numpy()}
+        return lambda: session.run(None, feed)
+
+
+def _session(content: bytes, threads: int, keep_memory: bool) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4  # only what is fatal
+    options.enable_cpu_mem_arena = keep_memory
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+class _Scores(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor) -> Tensor:
+        return class_scores(self.network(x))
+
+
+def to_onnx(network: nn.Module, input_shape: Sequence[int]) -> bytes:
+    """Convert a network for any batch size, and leave it in eval mode."""
+    file = io.BytesIO()
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            # The tracing exporter takes milliseconds where the newer one takes seconds, and a profile needs hundreds.
+            torch.onnx.export(
+                _Scores(network).eval(),
+                (torch.zeros(2, *input_shape),),
+                file,  # type: ignore[arg-type]
+                dynamo=False,
+                opset_version=OPSET,
+                input_names=[INPUT],
+                output_names=[OUTPUT],
+                dynamic_axes={INPUT: {0: "batch"}, OUTPUT: {0: "batch"}},
+            )
+    except Exception as error:  # it runs the user's code, and fails in many ways
+        raise InputError(
+            f"The network has no ONNX form ({first_line(error)}). Replace that layer, or deploy model.py."
+        ) from error
+    return _without_negative_axes(file.getvalue())
+
+
+def _without_negative_axes(content: bytes) -> bytes:
+    """The exporter passes on the negative axes of `movedim`, which ONNX does not allow."""
+    import onnx  # slow to import
+
+    proto = onnx.load_from_string(content)
+    for node in proto.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "perm":
+                attribute.ints[:] = [axis % len(attribute.ints) for axis in attribute.ints]
+    return proto.SerializeToString()
+
+
+def with_metadata(content: bytes, metadata: Mapping[str, Any]) -> bytes:
+    """Store each value in the file as JSON, beside the format number."""
+    import onnx
+
+    proto = onnx.load_from_string(content)
+    fields = {**metadata, "format": MODEL.format}
+    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in fields.items()})
+    return proto.SerializeToString()

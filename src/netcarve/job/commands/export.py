@@ -1,0 +1,117 @@
+"""netcarve export: writes a finished run's model in a deployment format."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from netcarve.data.dataset import Dataset, Split
+from netcarve.engine import single_process
+from netcarve.export.targets.base import Calibration, ModelFunction, Target, random_pictures
+from netcarve.export.targets.catalogue import find_target
+from netcarve.export.targets.checking import write_checked
+from netcarve.export.targets.int8 import Int8
+from netcarve.export.targets.onnx import Onnx
+from netcarve.job import resources, shipping
+from netcarve.job.commands.report import write_report
+from netcarve.job.folder import RunFolder
+from netcarve.job.reopening import own_data
+from netcarve.job.run import Run
+from netcarve.job.settings import Settings
+from netcarve.latency import measure
+from netcarve.tasks import Classification, Task
+from netcarve.training.prediction import as_input, input_batches, predict
+
+_TIMING_SECONDS = 0.3
+_TURNS = 4  # in which a quantised file and the float one are timed, so that a busy spell falls on both
+_TURN_SECONDS = 0.06
+_CALIBRATION_PICTURES = 256
+_CALIBRATION_BATCH = 8
+_VALIDATION_PICTURES = 1000
+_TEST_PICTURES = 10_000
+
+
+def targets_to_write(format: Any, int8: bool) -> list[type[Target]]:
+    """Return the formats that were asked for. ONNX comes before a quantised one, which is compared with it."""
+    targets = [find_target(format)]
+    if int8:
+        targets.append(Int8)
+    if any(target.quantised for target in targets):
+        targets.insert(0, Onnx)
+    return list(dict.fromkeys(targets))
+
+
+def export_files(run: Run, int8: bool = False, data: Any = None, format: Any = None) -> dict[str, Any]:
+    """Write the run's model in a format, and return what model.json then holds.
+
+    Args:
+        run: A finished run.
+        int8: Whether to write model.int8.onnx as well.
+        data: The run's data, if it has moved. Only a quantised format reads it.
+        format: A name in the catalogue, FILE.py:CLASS, or a subclass of `Target`. The default is ONNX.
+    """
+    targets = targets_to_write(format, int8)
+    model = run.model
+    folder = RunFolder(run.path)
+    settings = Settings.load(folder.settings)
+    runtime = resources.choose_runtime("cpu", True)
+    threads = settings.request.deployment.threads
+    examples = random_pictures(2, settings.data.input_shape)
+    with folder.locked(), single_process(), runtime.applied():
+        needs_data = any(target.quantised for target in targets)
+        dataset = own_data(folder, settings, data, runtime) if needs_data else None
+        task = Classification(run.classes, shipping.read_description(folder)["scores"])
+        for target in targets:
+            if target.quantised:
+                assert dataset
+                _ship_quantised(folder, target, model, dataset, task, threads)
+            else:
+                shipping.ship(folder, shipping.create_target(folder, target), model, examples, threads, _TIMING_SECONDS)
+        write_report(folder)
+    return shipping.read_description(folder)
+
+
+def _ship_quantised(
+    folder: RunFolder, target_class: type[Target], model: nn.Module, data: Dataset, task: Task, threads: int
+) -> None:
+    """Write the file, and describe its accuracy and latency beside those of model.onnx."""
+    calibration = _calibration(data, task)
+    target = shipping.create_target(folder, target_class, calibration)
+    entry = write_checked(folder.model, target, model, calibration.batches[0])
+    content = (folder.model / target.file).read_bytes()
+    float_content = (folder.model / Onnx.file).read_bytes()
+
+    calls = {
+        "float_latency_ms": Onnx().timed_file(float_content, data.shape, threads),
+        "latency_ms": target.timed_file(content, data.shape, threads),
+    }
+    for _ in range(_TURNS):
+        for key, call in calls.items():
+            entry[key] = min(entry.get(key, math.inf), measure.latency_ms(call, threads, _TURN_SECONDS))
+
+    split_name = next(name for name in ("test", "validation", "train") if len(getattr(data, name)))
+    split = getattr(data, split_name).some(_TEST_PICTURES)
+    cores = torch.get_num_threads()
+    entry |= {
+        "threads": threads,
+        "accuracy": _accuracy(task, split, target.load(content, cores)),
+        "float_accuracy": _accuracy(task, split, Onnx().load(float_content, cores)),
+        "split": split_name,
+        "samples": len(split),
+    }
+    shipping.describe_file(folder, target, entry)
+
+
+def _calibration(data: Dataset, task: Task) -> Calibration:
+    pixels = data.train.some(_CALIBRATION_PICTURES).pixels()
+    batches = np.array_split(pixels, math.ceil(len(pixels) / _CALIBRATION_BATCH))
+    validation = data.validation if len(data.validation) else data.train
+    accuracy = functools.partial(_accuracy, task, validation.some(_VALIDATION_PICTURES))
+    return Calibration([as_input(batch) for batch in batches], accuracy)
+
+
+def _accuracy(task: Task, split: Split, model: ModelFunction) -> float:
+    return task.metrics(predict(model, input_batches(split)), split.labels)["accuracy"]
