@@ -49,8 +49,8 @@ class _SharedFlags(TypedDict, total=False):
 class PaperSearchFlags(_SharedFlags, total=False):
     epochs: Annotated[int, _flag(25, "Of each stage.", "periods")]
     batch_size: Annotated[int, _flag(96, "Pictures to a step.", "batch_size")]
-    layers: Annotated[int, _flag(5, "Cells in the first stage.", "layers")]
     init_channels: Annotated[int, _flag(16, "Of the first cell.", "channels")]
+    layers: Annotated[int, _flag(5, "Cells in the first stage.", "layers")]
     add_layers: Annotated[list[int] | None, _flag(None, "Twice, for stages 2 and 3.  [default: 6, 12]", "add_layers")]
     add_width: Annotated[list[int] | None, _flag(None, "Twice, for stages 2 and 3.  [default: 0, 0]", "add_channels")]
     dropout_rate: Annotated[
@@ -73,8 +73,8 @@ class PaperTrainFlags(_SharedFlags, total=False):
     arch: Annotated[Any, _flag("PDARTS", "A published name, a genotype or its file, or a search's folder.")]
     epochs: Annotated[int, _flag(600, "Passes over all the training pictures.", "periods")]
     batch_size: Annotated[int, _flag(128, "Pictures to a step.", "batch_size")]
-    layers: Annotated[int, _flag(20, "Cells.", "layers")]
     init_channels: Annotated[int, _flag(36, "Of the first cell.", "channels")]
+    layers: Annotated[int, _flag(20, "Cells.", "layers")]
     auxiliary: Annotated[bool, _flag(False, "Train with an auxiliary head.", "auxiliary")]
     auxiliary_weight: Annotated[float, _flag(0.4, "Of that head's loss.", "auxiliary_weight")]
     drop_path_prob: Annotated[float, _flag(0.3, "Drop-path, as it would be after the last epoch.", "drop_path")]

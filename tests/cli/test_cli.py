@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import pytest
-from support import command, python, shapes, write_folders, write_npz
+from support import python, shapes, write_folders, write_npz
 
 import netcarve
 from netcarve.api.jobs import clock_start
@@ -136,15 +137,23 @@ def test_bad_input_gets_one_line_and_exit_code_2(arguments, message, cli, finish
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
-def test_a_terminal_gets_a_live_bar(shapes_npz):
+def test_a_terminal_gets_a_live_bar(cli, shapes_npz, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
     ours, theirs = os.openpty()
-    arguments = command("search", shapes_npz, "--epochs", 3, "--max-macs", "100k")
-    with subprocess.Popen(arguments, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as process:
-        os.close(theirs)
-        with open(ours, "rb", buffering=0) as terminal:
-            printed = b""
-            while b"Next: netcarve predict" not in printed:
-                printed += terminal.read(65536)
-            process.wait()
-    assert process.returncode == 0 and b"\x1b[2K" in printed and b"validation accuracy" in printed
+
+    def read():
+        printed = b""
+        with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # Linux's sign that the other end closed
+            while chunk := terminal.read(65536):
+                printed += chunk
+        return printed
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        with open(theirs, "w", encoding="utf-8") as terminal, redirect_stdout(terminal):
+            code, _, _ = cli("train", shapes_npz, "--arch", "default", "--epochs", 3, "--max-macs", "100k")
+    printed = reading.result()
+    assert code == 0 and b"Next: netcarve predict" in printed
+    assert b"\x1b[2K" in printed and b"validation accuracy" in printed
     assert printed.rfind(b"\x1b[?25h") > printed.rfind(b"\x1b[?25l")  # the cursor is back

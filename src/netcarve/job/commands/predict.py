@@ -60,7 +60,8 @@ def predict(run: Run, inputs: Any, device: str) -> list[dict[str, Any]]:
     task_class = TASKS.get(model.settings.request.task, Classification) if model.settings else Classification
     task = task_class(run.classes, model.scores)
     size = prediction.batch_size(model.input_shape)
-    rows, errors = [], []
+    rows = []
+    errors = []
     with runtime.applied(), pictures.decoding():
         all_pictures = list(_pictures_in(inputs, model.input_shape[0]))
         network = model.load()
@@ -97,7 +98,7 @@ def _pictures_in(value: Any, channels: int) -> Iterator[Picture]:
         yield from _as_stack(tensor.numpy(force=True), channels)
     elif isinstance(value, np.ndarray) and value.ndim >= 2:
         yield from _as_stack(value, channels)
-    elif isinstance(value, Iterable) and not isinstance(value, bytes | Mapping) and getattr(value, "ndim", 1):
+    elif isinstance(value, Iterable) and not isinstance(value, bytes | Mapping | Tensor):
         for item in value:
             yield from _pictures_in(item, channels)
     else:
@@ -125,7 +126,9 @@ def _read_batch(batch: list[Picture], model: StoredModel, threads: int) -> tuple
             return pictures.conform(picture[None], model.input_shape, model.resize)[0]
         return pictures.read(picture, model.input_shape, model.resize)
 
-    files, pixels, errors = [], [], []
+    files = []
+    pixels = []
+    errors = []
     for picture, outcome in zip(batch, in_parallel(read, len(batch), 1, threads)):
         if not isinstance(outcome, str):
             files.append(picture.name if isinstance(picture, Item) else None)
