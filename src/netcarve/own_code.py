@@ -34,9 +34,10 @@ def reference_to(target: Any, default: str) -> str:
 def load(reference: str, what: str) -> Any:
     """Return the object that FILE.py:NAME names. `what` is the setting that gave it, for messages."""
     if reference.startswith(IN_PYTHON):
+        functions = "resume, evaluate, export_run" if what == "task" else "resume, export_run"
         raise InputError(
             f"This run's {what} was given from Python, as {reference.removeprefix(IN_PYTHON)}. Give it again, "
-            f"as {what}=..., to netcarve.resume, export_run or verify_run."
+            f"as {what}=..., to netcarve.{functions} or verify_run."
         )
     path, _, name = reference.rpartition(":")
     if not os.path.isfile(path):

@@ -114,7 +114,10 @@ def _as_stack(array: np.ndarray, channels: int) -> np.ndarray:
     if is_one:
         array = array[None]
     arrays.require_pictures(array, "given", _ORIGIN)
-    return arrays.Scale.of(array, _ORIGIN).bytes(arrays.channels_last(array)) if len(array) else array
+    if not len(array):
+        return array
+    scales, _ = arrays.find_scales({"all": array}, "all", _ORIGIN, any_range=False)
+    return scales["all"].to_bytes(arrays.channels_last(array))
 
 
 def _read_batch(batch: list[Picture], model: StoredModel, threads: int) -> tuple[list[Any], list[Any], list[str]]:
