@@ -19,12 +19,14 @@ def _file_row(label: str, folder: Path, facts: Facts, latency_ms: float) -> Row:
 def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[str]:
     """Return what was exported into `folder`. `about` is its model.json."""
     # A quantised file was timed in turns with the ONNX file, which makes that the figure to compare.
-    in_turns = {"onnx": about[target.name]["float_latency_ms"] for target in targets if target.quantised}
+    latencies = {target.name: about[target.name]["latency_ms"] for target in targets}
+    if targets[-1].quantised:
+        latencies[Onnx.name] = about[targets[-1].name]["float_latency_ms"]
     rows = []
     advice = []
     for target in targets:
         entry = about[target.name]
-        rows.append(_file_row(target.name, folder, entry, in_turns.get(target.name, entry["latency_ms"])))
+        rows.append(_file_row(target.name, folder, entry, latencies[target.name]))
         if target.quantised:
             accuracy = f"{entry['accuracy']:.1%} {entry['split']} accuracy, against {entry['float_accuracy']:.1%}"
             rows.append(("", f"{accuracy} ({entry['samples']:,} pictures)"))
