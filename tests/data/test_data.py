@@ -22,8 +22,8 @@ from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 
 
-def read(path, **wanted):
-    return read_source(path, ReadOptions(**wanted, threads=2))
+def read(path, **options):
+    return read_source(path, ReadOptions(**options, threads=2))
 
 
 def holds(part, images, names):

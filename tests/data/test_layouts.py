@@ -32,8 +32,8 @@ IMAGES, LABELS = shapes(9, (5, 7), 3)
 NAMES = np.array(["car", "train", "zèbre"])
 
 
-def read(data, **wanted):
-    return read_source(data, ReadOptions(**wanted, threads=2))
+def read(data, **options):
+    return read_source(data, ReadOptions(**options, threads=2))
 
 
 def content(source):

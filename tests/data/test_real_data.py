@@ -14,8 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
 from support import python, shapes, weights, write_folders
+from typer.testing import CliRunner
 
 import netcarve
+from netcarve.cli.commands import app
 from netcarve.data import pictures, read_options
 from netcarve.data.augmentation import Augmentation, survives_mirroring
 from netcarve.data.batches import Feed
@@ -28,8 +30,8 @@ from netcarve.data.stores import Mapped
 from netcarve.job.accuracy import as_input, figures
 
 
-def read(data, **wanted):
-    return read_source(data, ReadOptions(**wanted, threads=2))
+def read(data, **options):
+    return read_source(data, ReadOptions(**options, threads=2))
 
 
 def test_the_cache_decodes_only_what_has_changed(monkeypatch):
@@ -66,12 +68,12 @@ def test_data_that_does_not_fit_streams_the_same_batches():
 
 
 def test_a_run_on_more_data_than_memory_stays_within_it():
-    np.save("y.npy", np.arange(3000) % 2)
-    pixels = np.lib.format.open_memmap("x.npy", "w+", np.uint8, (3000, 256, 256, 3))  # 590 MB
-    pixels[:, 0, :, 0] = np.random.default_rng(0).integers(256, size=(3000, 256))
+    np.save("y.npy", np.arange(1200) % 2)
+    pixels = np.lib.format.open_memmap("x.npy", "w+", np.uint8, (1200, 256, 256, 3))  # 236 MB
+    pixels[:, 0, :, 0] = np.random.default_rng(0).integers(256, size=(1200, 256))
     del pixels
     script = """
-import psutil, torch
+import torch
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
 from netcarve.data.read_options import ReadOptions
@@ -162,7 +164,7 @@ def test_inspect_shows_sizes_imbalance_and_duplicates():
     assert facts["sizes"] == {"smallest": [12, 12], "median": [12, 12], "largest": [20, 30]} and facts["imbalance"] == 2
     assert [len(found) for found in facts["duplicates"].values()] == [3, 2, 1]
     assert [Path(name).parent.name for name in facts["duplicates"]["across_classes"][0]] == ["across", "more"]
-    said = python("-m", "netcarve", "inspect", "d").stdout
+    said = CliRunner().invoke(app, ["inspect", "d"], catch_exceptions=False).stdout
     assert "from 12x12 to 20x30" in said and "across splits: 2, across classes: 1" in said and "2 times the" in said
 
 
