@@ -20,8 +20,10 @@ def measure(*arguments: object) -> Measured:
         start = time.monotonic()
         process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output)
         _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.monotonic() - start, os.waitstatus_to_exitcode(status)
+        seconds = time.monotonic() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
         output.seek(0)
-        return Measured(output.read(), seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux kibibytes
+        return Measured(output.read(), seconds, usage.ru_maxrss * unit)

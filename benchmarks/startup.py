@@ -8,4 +8,5 @@ import statistics
 from measuring import measure
 
 for arguments in (["-c", "pass"], ["-m", "netcarve", "--help"], ["-c", "import torch"]):
-    print(f"python {' '.join(arguments):20} {statistics.median(measure(*arguments).seconds for _ in range(9)):.3f} s")
+    seconds = statistics.median(measure(*arguments).seconds for _ in range(9))
+    print(f"python {' '.join(arguments):20} {seconds:.3f} s")

@@ -20,7 +20,7 @@ from netcarve.compat.nni.spos import SPOSEvolution, SPOSSupernetTrainer
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.features = nn.Sequential(*(self.layer(*sizes) for sizes in [(1, 8, "a"), (8, 16, "b"), (16, 16, "c")]))
+        self.features = nn.Sequential(self.layer(1, 8, "a"), self.layer(8, 16, "b"), self.layer(16, 16, "c"))
         self.classifier = nn.Linear(16 * 4 * 4, 10)
 
     @staticmethod
@@ -39,9 +39,11 @@ def accuracy(output, target):
 
 torch.manual_seed(0)
 demo = np.load(files("netcarve.data") / "demo.npz")
-pictures, labels = torch.tensor(demo["x_train"]).view(-1, 1, 28, 28) / 255, torch.tensor(demo["y_train"]).long()
+pictures = torch.tensor(demo["x_train"]).view(-1, 1, 28, 28) / 255
+labels = torch.tensor(demo["y_train"]).long()
 train, valid = torch.utils.data.random_split(TensorDataset(pictures, labels), [0.85, 0.15])
-train_loader, valid_loader = DataLoader(train, 64, shuffle=True), DataLoader(valid, 150)
+train_loader = DataLoader(train, 64, shuffle=True)
+valid_loader = DataLoader(valid, 150)
 
 model = Net()
 optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=4e-5)

@@ -7,9 +7,9 @@ from netcarve.methods import Searcher
 
 
 class Climber(Searcher):
-    def candidates(self, scores, dice):
+    def candidates(self, scores, rng):
         if len(scores) >= 4:  # until then it offers nothing, and gets random candidates
             best = max(scores, key=scores.get)
             changes = [{label: value} for label, values in self.options.items() for value in values]
-            for change in dice.sample(changes, len(changes)):
+            for change in rng.sample(changes, len(changes)):
                 yield best | change

@@ -26,10 +26,13 @@ class Block(nn.Module):
 
 
 def build(input_shape, classes, channels=16, layers=2):
-    """The keyword arguments are options, for --set. P-DARTS grows the two that have these names."""
-    parts, inputs = [], input_shape[0]
+    """Return the supernet. --set gives the keyword arguments, and P-DARTS grows the two that have these names."""
+    parts = []
+    inputs = input_shape[0]
     for stage in (1, 2, 3):
-        parts.append(unit(inputs, inputs := channels * stage, 3, stride=2))
+        outputs = channels * stage
+        parts.append(unit(inputs, outputs, 3, stride=2))
         # Blocks that share a label share their choice, so a pick holds at any depth.
-        parts += [Block(inputs, f"stage{stage}.{'odd' if index % 2 else 'even'}") for index in range(layers)]
+        parts += [Block(outputs, f"stage{stage}.{'odd' if index % 2 else 'even'}") for index in range(layers)]
+        inputs = outputs
     return nn.Sequential(*parts, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))

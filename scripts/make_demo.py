@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from netcarve.data.known import DEMO
+from netcarve.data.known import DEMO, KNOWN
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 
-CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
+CLASSES = KNOWN["fashion-mnist"].classes
 PER_CLASS = {"train": 400, "test": 100}
 
 
@@ -30,7 +30,8 @@ def main() -> None:
         arrays |= {f"x_{split}": part.images[rows, :, :, 0], f"y_{split}": part.labels[rows].astype(np.uint8)}
     with zipfile.ZipFile(DEMO, "w") as archive:
         for name, array in arrays.items():  # ZipInfo's fixed date makes the file repeatable
-            np.save(content := io.BytesIO(), array)
+            content = io.BytesIO()
+            np.save(content, array)
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), content.getvalue(), zipfile.ZIP_DEFLATED, 9)
     print(f"{DEMO}: {DEMO.stat().st_size:,} bytes")
 
