@@ -30,4 +30,4 @@ __all__ = [
     "single_process",
 ]
 
-alone = single_process  # its first name, which programs may still use
+alone = single_process  # a public alias

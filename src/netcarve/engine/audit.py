@@ -29,7 +29,9 @@ class Entry(NamedTuple):
 
 
 class Audit:
-    """What `audit_transfers` saw. Printing it gives a summary."""
+    """What `audit_transfers` recorded: `operations`, `copies` and `waits`, each a list of entries that give the
+    operation, the device and the source line. Printing it gives a summary.
+    """
 
     def __init__(self) -> None:
         self.operations: list[Entry] = []
@@ -38,14 +40,17 @@ class Audit:
 
     @staticmethod
     def joined(audits: "list[Audit]") -> "Audit":
-        whole = Audit()
-        for name, entries in vars(whole).items():
-            entries += [entry for audit in audits for entry in getattr(audit, name)]
-        return whole
+        """Return one audit with the entries of all of `audits`."""
+        total = Audit()
+        for audit in audits:
+            total.operations += audit.operations
+            total.copies += audit.copies
+            total._reads += audit._reads
+        return total
 
     @property
     def waits(self) -> list[Entry]:
-        """Reads of a device's values. In a run on the CPU alone, those that would wait on a device."""
+        """The reads of a device's values. In a run on the CPU alone, these are the reads that would wait on one."""
         on_device = any(entry.device != "cpu" for entry in self.operations)
         return [entry for entry in self._reads if not on_device or entry.device != "cpu"]
 
@@ -57,14 +62,14 @@ class Audit:
                 lines.append(f"  {count:5} x {entry.operation:32} {entry.device:14} {entry.source}")
         return "\n".join(lines)
 
-    def _read(self, operation: str, device: torch.device) -> None:
+    def _record_read(self, operation: str, device: torch.device) -> None:
         source, by_optimizer = _caller()
         if not (by_optimizer and device.type == "cpu"):  # its step counts live on the host
             self._reads.append(Entry(operation, str(device), source))
 
 
 def _caller() -> tuple[str, bool]:
-    """The nearest line outside PyTorch, and whether one of PyTorch's optimizers lies between."""
+    """Return the nearest line outside PyTorch, and whether one of PyTorch's optimizers lies between."""
     frame: Any = sys._getframe(1)
     by_optimizer = False
     while frame:
@@ -84,27 +89,28 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        name, audit = function.overloadpacket.__name__, self.audit
+        name = function.overloadpacket.__name__
         tensors = nested.tensors_in((result, args))
         if not tensors:
             return result
         device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
         source = _caller()[0]
-        audit.operations.append(Entry(name, str(device), source))
+        self.audit.operations.append(Entry(name, str(device), source))
 
         indices = nested.tensors_in(args[1]) if name.startswith(("index", "_index_put")) else []
-        for origin, target in _moves(name, args, result, indices):
-            audit.copies.append(Entry(name, f"{origin} -> {target}", source))
-            if target.type == "cpu" and not (kwargs.get("non_blocking") or (name == "copy_" and any(args[2:]))):
-                audit._read(name, origin)
+        non_blocking = kwargs.get("non_blocking") or (name == "copy_" and any(args[2:]))
+        for origin, target in _copies(name, args, result, indices):
+            self.audit.copies.append(Entry(name, f"{origin} -> {target}", source))
+            if target.type == "cpu" and not non_blocking:
+                self.audit._record_read(name, origin)
         masked = any(x.dtype == torch.bool for x in indices)
         unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
         if name in _READS or masked or unsized:
-            audit._read(name, device)
+            self.audit._record_read(name, device)
         return result
 
 
-def _moves(name: str, args: tuple, result: Any, indices: list[Tensor]) -> list[tuple[torch.device, torch.device]]:
+def _copies(name: str, args: tuple, result: Any, indices: list[Tensor]) -> list[tuple[torch.device, torch.device]]:
     if name in ("_to_copy", "to"):
         pairs = [(args[0].device, result.device)]
     elif name == "copy_" and isinstance(args[1], Tensor):
@@ -126,20 +132,24 @@ class _Conversions(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if name in ("tolist", "numpy", "cpu", "__array__") and args[0].is_cpu:
-            self.audit._read(name, args[0].device)
+            self.audit._record_read(name, args[0].device)
         return function(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
 def audit_transfers() -> Iterator[Audit]:
-    """Watch a block of PyTorch code. It runs many times slower meanwhile, so keep it to a few steps."""
-    audit, synchronize = Audit(), torch.cuda.synchronize
+    """Record the operations, copies and waits of a block of PyTorch code, in the `Audit` that this yields.
 
-    def watched(device: Any = None) -> None:
-        audit._read("synchronize", torch.device("cuda"))
+    The code runs many times slower meanwhile, so keep it to a few steps.
+    """
+    audit = Audit()
+    synchronize = torch.cuda.synchronize
+
+    def audited_synchronize(device: Any = None) -> None:
+        audit._record_read("synchronize", torch.device("cuda"))
         synchronize(device)
 
-    torch.cuda.synchronize = watched  # no mode sees this call
+    torch.cuda.synchronize = audited_synchronize  # no mode sees this call
     try:
         with _Conversions(audit), _Operations(audit):
             yield audit

@@ -50,19 +50,29 @@ class Events(Enum):
         before: int | None = None,
         after: int | None = None,
     ) -> Trigger:
-        """Filter by the count of iterations or epochs, from 1. All the given conditions must hold."""
+        """Return this event, filtered by the count of iterations or epochs, from 1. All the conditions must hold.
+
+        Args:
+            event_filter: Passes if `event_filter(engine, count)` is true.
+            every: Passes at each multiple of this.
+            once: Passes at this count, or at each of these.
+            before: Passes below this count.
+            after: Passes above this count.
+        """
         if every is not None and not (isinstance(every, int) and every > 0):
             raise InputError(f"every must be a whole number above zero, not {every!r}.")
-        counts = None if once is None else {once} if isinstance(once, int) else set(once)
-        if counts is not None and min(counts, default=0) < 1:
-            raise InputError(f"once counts from 1, so it cannot be {once!r}.")
+        counts = None
+        if once is not None:
+            counts = {once} if isinstance(once, int) else set(once)
+            if min(counts, default=0) < 1:
+                raise InputError(f"once counts from 1, so it cannot be {once!r}.")
+        start = 0 if after is None else after + 1  # the period starts at the first count that passes, as in Ignite
 
         def passes(engine: Any, count: int) -> bool:
             return (
                 (before is None or count < before)
                 and (after is None or count > after)
-                # With `after`, the period starts at the first count that passes, as in Ignite.
-                and (every is None or (count if after is None else count - after - 1) % every == 0)
+                and (every is None or (count - start) % every == 0)
                 and (counts is None or count in counts)
                 and (event_filter is None or event_filter(engine, count))
             )

@@ -17,7 +17,7 @@ _CHECKED_TOGETHER = (torch.float32, torch.float16)
 
 
 class FiniteGuard:
-    """On a CPU it decides on the host. Elsewhere its flag and its counts stay on the device."""
+    """Skips updates that are not finite. Off the CPU, its flag and its counts stay on the device."""
 
     def __init__(self) -> None:
         self._counts: Any = [0, 0]  # updates skipped in a row, and in all
@@ -29,26 +29,29 @@ class FiniteGuard:
     def start(self, device: torch.device) -> None:
         if self._flag.device == device and isinstance(self._counts, Tensor):
             return
-        counts = self._read()
-        self._flag, self._one = (torch.full((), value, dtype=torch.float32, device=device) for value in (0, 1))
+        counts = self._read_counts()
+        self._flag = torch.full((), 0, dtype=torch.float32, device=device)
+        self._one = torch.full((), 1, dtype=torch.float32, device=device)
         if device.type == "cpu":
-            self._host_flag, self._counts = ctypes.c_float.from_address(self._flag.data_ptr()), counts
+            self._host_flag = ctypes.c_float.from_address(self._flag.data_ptr())
+            self._counts = counts
         else:
-            self._host_flag, self._counts = None, torch.stack([self._one * count for count in counts])
+            self._host_flag = None
+            self._counts = torch.stack([self._one * count for count in counts])
 
     def inspect(self, loss: Tensor, gradients: list[Tensor], buffers: Snapshot | None) -> None:
         """Raise the flag if anything is not finite, and then undo what forward did to the buffers."""
-        together = [loss.float()]
+        checked = [loss.float()]
         for gradient in gradients:
             if gradient.dtype in _CHECKED_TOGETHER and not gradient.is_sparse:
-                together.append(gradient)
+                checked.append(gradient)
             else:
                 values = gradient._values() if gradient.is_sparse else gradient
-                together.append(self._one / values.isfinite().all())
+                checked.append(self._one / values.isfinite().all())  # infinite if any value is not finite
         if loss.is_cpu or loss.is_cuda:
-            torch._amp_foreach_non_finite_check_and_unscale_(together, self._flag, self._one)
+            torch._amp_foreach_non_finite_check_and_unscale_(checked, self._flag, self._one)
         else:
-            self._flag.masked_fill_(~torch.stack([x.isfinite().all() for x in together]).all(), 1)
+            self._flag.masked_fill_(~torch.stack([x.isfinite().all() for x in checked]).all(), 1)
         if buffers and self._host_flag is None:
             buffers.restore(self._flag > 0)
         elif buffers and self._host_flag and self._host_flag.value:
@@ -59,9 +62,10 @@ class FiniteGuard:
         if self._host_flag is None:
             self._step_on_device(optimizer)
         elif self._host_flag.value:
-            self._counts, self._host_flag.value = [count + 1 for count in self._counts], 0
+            self._counts = [count + 1 for count in self._counts]
+            self._host_flag.value = 0
             optimizer._opt_called = True  # or a scheduler would warn of being stepped first
-            self._judge(*self._counts)
+            self._report(*self._counts)
         else:
             self._counts[0] = 0
             optimizer.step()
@@ -76,15 +80,15 @@ class FiniteGuard:
                 del optimizer.found_inf, optimizer.grad_scale
         else:
             bad = self._flag > 0
-            moving = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            for parameter in moving:
+            parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            for parameter in parameters:
                 if not optimizer.state.get(parameter) and not parameter.grad.is_sparse:
                     parameter.grad.masked_fill_(bad, 0)  # state that this step creates has no copy
-            states = (x for p in moving for x in optimizer.state.get(p, {}).values() if isinstance(x, Tensor))
-            before = Snapshot([*moving, *states])
+            states = (x for p in parameters for x in optimizer.state.get(p, {}).values() if isinstance(x, Tensor))
+            before = Snapshot([*parameters, *states])
             optimizer.step()
             before.restore(bad)
-        self._counts += self._flag
+        self._counts += self._flag  # a branch on the flag would wait for the device
         self._counts[0].mul_(self._flag)
         self._flag.zero_()
         self._unseen += 1
@@ -92,25 +96,27 @@ class FiniteGuard:
     def poll(self) -> None:
         """Look at a device's counts. A card sends them in the background, and they are read next time."""
         if not self._flag.is_cuda:
-            return self.settle()
+            self.flush()
+            return
         if self._in_transit and self._in_transit[1].query():
-            counts, self._in_transit = self._in_transit[0], None
-            self._judge(*map(int, counts.tolist()))
+            in_a_row, total = map(int, self._in_transit[0].tolist())
+            self._in_transit = None
+            self._report(in_a_row, total)
         if self._in_transit is None:
             counts = self._counts.to("cpu", non_blocking=True)
             self._in_transit = counts, torch.cuda.current_stream(self._flag.device).record_event()
-        return None
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Wait for a device's counts, if enough updates have passed for a run to have diverged."""
         if self._unseen >= PATIENCE:
             self._unseen, self._in_transit = 0, None
-            self._judge(*self._read())
+            self._report(*self._read_counts())
 
-    def _read(self) -> list[int]:
-        return [*map(int, self._counts.cpu().tolist() if isinstance(self._counts, Tensor) else self._counts)]
+    def _read_counts(self) -> list[int]:
+        counts = self._counts.cpu().tolist() if isinstance(self._counts, Tensor) else self._counts
+        return [int(count) for count in counts]
 
-    def _judge(self, in_a_row: int, total: int) -> None:
+    def _report(self, in_a_row: int, total: int) -> None:
         if in_a_row >= PATIENCE:
             raise Diverged(
                 f"The loss or its gradients were not finite for {in_a_row} updates in a row. None of those "
@@ -122,7 +128,8 @@ class FiniteGuard:
             self._reported = total
 
     def state_dict(self) -> dict[str, Any]:
-        return {"counts": self._read()}
+        return {"counts": self._read_counts()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._counts, self._reported = list(saved["counts"]), saved["counts"][1]
+        self._counts = list(saved["counts"])
+        self._reported = self._counts[1]

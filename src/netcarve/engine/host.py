@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import math
 import os
 import platform
 from collections.abc import Iterator
@@ -25,24 +24,25 @@ def _words(path: Path) -> list[str]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control group and of those above it, in version 2 or 1."""
+    """Yield the folders of this process's control group and of those above it, in version 2 or 1."""
     for line in _words(MEMBERSHIP):
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (CGROUPS / (controller if controllers else "") / part for part in (own, *own.parents))
+            root = CGROUPS / controller if controllers else CGROUPS
+            group = Path(path.lstrip("/"))
+            yield from (root / folder for folder in (group, *group.parents))
 
 
 def cores() -> int:
-    """Physical cores, less those that affinity or a container's quota withholds."""
+    """Return the number of physical cores, less those that affinity or a container's quota withholds."""
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
     for group in _groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
-            counts.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
+            counts.append(max(1, int(quota[0]) // int(quota[1])))
     return min(counts)
 
 
@@ -64,7 +64,7 @@ def resident_memory() -> int:
 
 
 def peak_memory() -> int:
-    """The most that has been resident or, where the system does not say, what is now."""
+    """Return the most bytes that have been resident or, where the system does not say, the current number."""
     words = _words(Path("/proc/self/status"))
     if "VmHWM:" in words:
         return 1024 * int(words[words.index("VmHWM:") + 1])
@@ -73,9 +73,10 @@ def peak_memory() -> int:
 
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
-    with suppress(OSError):
-        if platform.system() == "Linux" and hasattr(library := ctypes.CDLL(None), "gnu_get_libc_version"):
-            return library
+    if platform.system() == "Linux":
+        with suppress(OSError):
+            library = ctypes.CDLL(None)
+            return library if hasattr(library, "gnu_get_libc_version") else None
     return None
 
 

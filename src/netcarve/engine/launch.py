@@ -26,13 +26,13 @@ _GRACE = 5  # seconds in which the others may end by themselves
 
 @contextmanager
 def launched(count: int | None, follow: Callable[[], Any]) -> Iterator[None]:
-    """Makes this process the first of `count`. The others call `follow`, which must do as the block does."""
-    if (size := processes.team().size) > 1 and count not in (None, size, processes.place()[1]):
+    """Make this process the first of `count`. The others call `follow`, which must do as the block does."""
+    size = processes.team().size
+    if size > 1 and count not in (None, size, processes.place()[1]):
         raise InputError(f"This is already one of {size} processes, so it cannot start {count}. Leave --devices out.")
-    if size > 1 or (count or 1) == 1:
+    if size > 1 or not count or count == 1:
         yield
         return
-    assert count
     seconds = processes.patience().total_seconds()
     if not distributed.is_available() or distributed.is_initialized():
         raise InputError("--devices needs torch.distributed to be present and unused. Start with torchrun instead.")
@@ -47,8 +47,8 @@ def launched(count: int | None, follow: Callable[[], Any]) -> Iterator[None]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="netcarve-")))
         (folder / "task").write_bytes(task)
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-        own = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} if loopback else {}
-        stack.enter_context(_environment(**own, LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(count)))
+        interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} if loopback else {}
+        stack.enter_context(_environment(**interfaces, LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(count)))
         others: list[subprocess.Popen] = []
         stack.callback(_end, others)
         others += (_start(folder, rank) for rank in range(1, count))

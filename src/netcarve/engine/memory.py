@@ -16,7 +16,7 @@ from netcarve.engine.devices import free_memory
 from netcarve.engine.forward import Forward
 from netcarve.engine.placement import mode, own_device, own_loss
 from netcarve.engine.recompute import can_recompute, recomputing
-from netcarve.engine.recovery import has_batch_norm
+from netcarve.engine.recovery import format_samples, smallest_batch
 from netcarve.engine.snapshots import scratch_buffers, scratch_random
 from netcarve.errors import InputError
 from netcarve.units import format_bytes, parse_bytes
@@ -27,7 +27,14 @@ MARGIN = 1.05  # a plan fits if this much more than its prediction does
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """`peak` and `budget` are bytes: of the whole process on a CPU, and of its tensors on a card."""
+    """How to train within some memory, as `plan_memory` chose it.
+
+    Attributes:
+        micro_batch: The most samples in one pass.
+        recompute: Whether activations are computed again in backward, rather than kept.
+        peak: The predicted bytes: of the whole process on a CPU, and of its tensors on a card.
+        budget: The bytes allowed, counted in the same way.
+    """
 
     micro_batch: int
     recompute: bool
@@ -57,46 +64,47 @@ def plan_memory(
     amp_mode: str | None = None,
     reserve: int = 0,
 ) -> MemoryPlan:
-    """Choose the micro-batch and recomputation that train `model`, where it is, within `memory`.
+    """Choose the micro-batch and recomputation that train a model within `memory`, or raise `InputError`.
 
-    `example` is a batch `(inputs, targets)` of any size; only a few samples are run. `memory` is by default
-    what is free. `reserve` is bytes that the run will need besides. Two optimizer states per weight are
-    allowed for. The model is left as it was.
+    Args:
+        model: The network, on the device where it will train. It is left as it was.
+        example: A batch `(inputs, targets)` of any size. Only a few samples are run.
+        batch_size: The samples of one update.
+        memory: Bytes, or an amount such as "8GB". By default it is what is free.
+        loss_fn: Gives the loss of `(predictions, targets)`. By default the model's own `loss` is used.
+        amp_mode: As for `create_supervised_trainer`.
+        reserve: The bytes that the run needs besides. Two optimizer states per weight are already allowed for.
     """
     device = own_device(model)
     forward = Forward(model, amp_mode=amp_mode)
     loss = (lambda x, y_pred, y: loss_fn(y_pred, y)) if loss_fn else own_loss(model)
+    profiler = _Profiler(forward, loss, example, device)
     allowed = math.inf if memory is None else parse_bytes(memory, "memory")
     weights = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     whole_batch = sum(x.nbytes for x in nested.tensors_in(example)) * batch_size // nested.batch_size(example)
-    peaks: dict[bool, Callable[[int], int]] = {}
-
-    def measured() -> Callable[[int, bool], MemoryPlan]:
-        host.release_memory()
-        used = used_memory(device)
-        fixed, budget = used + reserve + 2 * weights + whole_batch + WORKSPACE, min(used + free_memory(device), allowed)
-        return lambda size, recompute: MemoryPlan(size, recompute, fixed + peaks[recompute](size), int(budget))
+    overhead = reserve + 2 * weights + whole_batch + WORKSPACE
+    peaks: dict[bool, Callable[[int], int]] = {}  # a step's bytes by its size, without and with recomputing
 
     with mode(model, training=True), scratch_buffers(model), scratch_random(device), torch.enable_grad():
-        smallest, recomputes = min(batch_size, 2 if has_batch_norm(model) else 1), can_recompute(model)
+        smallest = min(batch_size, smallest_batch(model))
+        recomputable = can_recompute(model)
         # Without recomputing, even a few samples might break the limit that is being planned for.
-        most = min(free_memory(device), allowed - used_memory(device)) / 2 if recomputes else math.inf
+        limit = min(free_memory(device), allowed - used_memory(device)) / 2 if recomputable else math.inf
         with suppress(_TooLarge):
-            peaks[False] = _peak_by_size(forward, loss, example, False, device, most)
-        if peaks and _fits(whole := measured()(batch_size, False)):
-            return whole
-        if recomputes:
+            peaks[False] = profiler.peak_by_size(recompute=False, limit=limit)
+            if plan := next(filter(_fits, _plans([batch_size], peaks, overhead, allowed, device)), None):
+                return plan
+        if recomputable:
             host.release_memory()
-            peaks[True] = _peak_by_size(forward, loss, example, True, device, math.inf)
-    plan = measured()
-    sizes = sorted({max(smallest, -(-batch_size // n)) for n in range(1, batch_size + 1)}, reverse=True)
+            peaks[True] = profiler.peak_by_size(recompute=True, limit=math.inf)
+    sizes = {max(smallest, math.ceil(batch_size / pieces)) for pieces in range(1, batch_size + 1)}
     # Recomputing comes before splitting, because it leaves the numbers as they are.
-    plans = [min((plan(size, way) for way in sorted(peaks)), key=_peak) for size in sizes]
-    if fitting := next(filter(_fits, plans), None):
-        return fitting
+    plans = _plans(sorted(sizes, reverse=True), peaks, overhead, allowed, device)
+    if plan := next(filter(_fits, plans), None):
+        return plan
     raise InputError(
         f"This run needs about {format_bytes(plans[-1].peak * MARGIN * 1.02)} on {device}, even with "
-        f"{smallest} sample{'s' * (smallest > 1)} at a time, but may use only {format_bytes(plans[-1].budget)}. "
+        f"{format_samples(smallest)} at a time, but may use only {format_bytes(plans[-1].budget)}. "
         "Allow more memory, or use a smaller input size or network."
     )
 
@@ -105,38 +113,48 @@ def _fits(plan: MemoryPlan) -> bool:
     return plan.peak * MARGIN <= plan.budget
 
 
-def _peak(plan: MemoryPlan) -> int:
-    return plan.peak
+def _plans(
+    sizes: list[int], peaks: dict[bool, Callable[[int], int]], overhead: int, allowed: float, device: torch.device
+) -> list[MemoryPlan]:
+    """Return the leanest plan for each micro-batch in `sizes`, on top of the memory that is in use."""
+    host.release_memory()
+    used = used_memory(device)
+    budget = int(min(used + free_memory(device), allowed))
+    plans = []
+    for size in sizes:
+        peak, recompute = min((peak_at(size), recompute) for recompute, peak_at in peaks.items())
+        plans.append(MemoryPlan(size, recompute, used + overhead + peak, budget))
+    return plans
 
 
-def _peak_by_size(
-    forward: Forward, loss: Callable[..., Tensor], example: Any, recompute: bool, device: torch.device, most: float
-) -> Callable[[int], int]:
-    """Follow a step's live bytes at two small sizes, and extend each moment of it in a straight line."""
-    two, three = (_timeline(forward, loss, example, size, recompute, device, most) for size in (2, 3))
-    if len(two) != len(three):  # the model's steps depend on the size
-        return lambda size: max(three) * max(size, 3) // 3
-    return lambda size: max(a + (b - a) * (size - 2) for a, b in zip(two, three))
+@dataclass
+class _Profiler:
+    """Measures the memory of a training step on a few samples."""
 
+    forward: Forward
+    loss: Callable[..., Tensor]
+    example: Any
+    device: torch.device
 
-def _timeline(
-    forward: Forward,
-    loss: Callable[..., Tensor],
-    example: Any,
-    size: int,
-    recompute: bool,
-    device: torch.device,
-    most: float,
-) -> list[int]:
-    given = nested.batch_size(example)
-    x, y = forward.prepare(nested.rows(example, [index % given for index in range(size)]), device)
-    parameters = [p for p in forward.model.parameters() if p.requires_grad]
-    with _LiveBytes(most) as live, recomputing(forward.model, device) if recompute else nullcontext():
-        with forward.precision(device):
-            value = loss(x, forward(x), y)
-        live.most = math.inf  # an exception within backward can abort the process
-        torch.autograd.grad(value, parameters, allow_unused=True)
-    return live.timeline
+    def peak_by_size(self, recompute: bool, limit: float) -> Callable[[int], int]:
+        """Follow a step's live bytes at two small sizes, and extend each moment of it in a straight line."""
+        two = self._timeline(2, recompute, limit)
+        three = self._timeline(3, recompute, limit)
+        if len(two) != len(three):  # the model's steps depend on the size
+            return lambda size: max(three) * max(size, 3) // 3
+        return lambda size: max(a + (b - a) * (size - 2) for a, b in zip(two, three))
+
+    def _timeline(self, size: int, recompute: bool, limit: float) -> list[int]:
+        model = self.forward.model
+        rows = [index % nested.batch_size(self.example) for index in range(size)]
+        x, y = self.forward.prepare(nested.rows(self.example, rows), self.device)
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        with _LiveBytes(limit) as live, recomputing(model, self.device) if recompute else nullcontext():
+            with self.forward.precision(self.device):
+                loss = self.loss(x, self.forward(x), y)
+            live.limit = math.inf  # an exception within backward can abort the process
+            torch.autograd.grad(loss, parameters, allow_unused=True)
+        return live.timeline
 
 
 class _TooLarge(Exception):
@@ -146,9 +164,9 @@ class _TooLarge(Exception):
 class _LiveBytes(TorchDispatchMode):
     """Records, after each operation, the bytes of the tensors that were made here and are still alive."""
 
-    def __init__(self, most: float) -> None:
+    def __init__(self, limit: float) -> None:
         super().__init__()
-        self.most = most
+        self.limit = limit
         self.timeline: list[int] = []
         self.alive = 0
 
@@ -158,13 +176,13 @@ class _LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if not any(output.alias_info for output in function._schema.returns):
-            given = {id(x.untyped_storage()) for x in nested.tensors_in(args) if not x.is_sparse}
-            for tensor in nested.tensors_in(result):
-                if not tensor.is_sparse and id(storage := tensor.untyped_storage()) not in given:
-                    given.add(id(storage))
+            known = {id(x.untyped_storage()) for x in nested.tensors_in(args) if not x.is_sparse}
+            for storage in (x.untyped_storage() for x in nested.tensors_in(result) if not x.is_sparse):
+                if id(storage) not in known:
+                    known.add(id(storage))
                     self.alive += storage.nbytes()
                     weakref.finalize(storage, self._free, storage.nbytes())
         self.timeline.append(self.alive)
-        if self.timeline[-1] > self.most:
+        if self.timeline[-1] > self.limit:
             raise _TooLarge
         return result

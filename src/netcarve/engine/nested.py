@@ -10,6 +10,7 @@ from torch import Tensor
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return a copy of the containers in `value`, with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):
@@ -28,9 +29,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, value)
+    return tensors
 
 
 def to_device(value: Any, device: torch.device, non_blocking: bool = False) -> Any:
@@ -44,7 +45,7 @@ def batch_size(batch: Any) -> int:
 
 
 def rows(batch: Any, which: slice | list[int]) -> Any:
-    """Some samples of a batch. Tensors of another length go whole."""
+    """Return some samples of a batch. Tensors of another length are kept whole."""
     size = batch_size(batch)
     return map_tensors(lambda x: x[which] if x.ndim and len(x) == size else x, batch)
 

@@ -15,94 +15,109 @@ from netcarve.engine.recovery import Recovery
 from netcarve.engine.snapshots import Slot, Snapshot, buffer_slots, random_state, set_random_state
 
 Result = TypeVar("Result")
-Held = list[tuple[Tensor, Tensor]]
+HeldGradients = list[tuple[Tensor, Tensor]]
 
 
-def set_aside(parameters: list[Tensor]) -> Held:
-    """Takes the gradients of earlier batches away, so that a failed attempt cannot spoil them."""
+def take_gradients(parameters: list[Tensor]) -> HeldGradients:
+    """Take the gradients of earlier batches off the parameters, so that a failed attempt cannot spoil them."""
     held = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
     for parameter, _ in held:
         parameter.grad = None
     return held
 
 
-def give_back(held: Held) -> None:
+def return_gradients(held: HeldGradients) -> None:
     for parameter, gradient in held:
         parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
 
 
 class Passes:
+    """Runs the forward and backward passes of a training step."""
+
     def __init__(
         self, forward: Forward, loss_fn: Any, recovery: Recovery, transform: Callable[..., Any] | None, accumulate: int
     ) -> None:
-        self.forward, self.loss_fn, self.recovery = forward, loss_fn, recovery
-        self.transform, self.accumulate = transform, accumulate
-        self.own_loss: Any = own_loss(forward.model) if loss_fn is None else None
-        self.sums = getattr(loss_fn, "reduction", None) == "sum"
-        self.device, self._slots = torch.device("cpu"), list[Slot]()
+        self.forward = forward
+        self.loss_fn = loss_fn
+        self.recovery = recovery
+        self.transform = transform
+        self.accumulate = accumulate
+        self.model_loss: Any = own_loss(forward.model) if loss_fn is None else None
+        self.loss_is_sum = getattr(loss_fn, "reduction", None) == "sum"
+        self.device = torch.device("cpu")
+        self._slots: list[Slot] = []
 
     def start(self, device: torch.device) -> None:
-        self.device, self._slots = device, buffer_slots(self.forward.model)
+        self.device = device
+        self._slots = buffer_slots(self.forward.model)
 
-    def buffers(self) -> Snapshot | None:
+    def snapshot_buffers(self) -> Snapshot | None:
         return Snapshot(table[name] for table, name in self._slots) if self._slots else None
 
     @contextmanager
     def keeping_buffers(self) -> Iterator[None]:
-        """A buffer that the model assigns anew goes back into its old tensor, which a snapshot follows."""
+        """Copy each buffer that the block assigns anew back into its old tensor, which a snapshot follows."""
         before = [table[name] for table, name in self._slots]
         yield
         for (table, name), old in zip(self._slots, before):
-            if (new := table[name]) is not old and new is not None and (new.shape, new.dtype) == (old.shape, old.dtype):
+            new = table[name]
+            if new is not old and new is not None and (new.shape, new.dtype) == (old.shape, old.dtype):
                 table[name] = old.copy_(new.detach())
 
-    def recovering(
+    def retry(
         self, work: Callable[[], Result], size: Callable[[], int], parameters: list[Tensor], buffers: Snapshot | None
     ) -> Result:
-        drawn = random_state(self.device)
+        """Call `work` until it fits in memory, and undo its effects after each failure."""
+        rng_state = random_state(self.device)
 
         def undo() -> None:
-            set_aside(parameters)
+            take_gradients(parameters)
             if buffers:
                 buffers.restore()
-            set_random_state(drawn, self.device)
+            set_random_state(rng_state, self.device)
 
         return self.recovery.run(work, undo, size, self.device)
 
-    def whole(self, batch: Any) -> tuple[Tensor, Any]:
-        """Adds a batch's gradients. Gives its loss, and the step's output."""
+    def backward_batch(self, batch: Any) -> tuple[Tensor, Any]:
+        """Add a batch's gradients. Return its loss, and the step's output."""
         x, y = self.forward.prepare(batch, self.device)
-        loss, y_pred = self.part(x, y)
+        loss, y_pred = self.backward_rows(x, y)
         return loss, self.transform(x, y, y_pred, loss) if self.transform else loss
 
-    def part(self, x: Any, y: Any, of: Any = None) -> tuple[Tensor, Any]:
-        """Adds the gradients of some samples of a batch whose `mass` is `of`. Gives their loss and predictions."""
+    def backward_rows(self, x: Any, y: Any, total_weight: Any = None) -> tuple[Tensor, Any]:
+        """Add the gradients of some rows of a batch, and return their loss and predictions.
+
+        `total_weight` is the `loss_weight` of the whole batch, if that has further rows.
+        """
         pieces = self.recovery.pieces(nested.batch_size((x, y))) if self.recovery.micro_batch else 1
         with recomputing(self.forward.model, self.device) if self.recovery.recompute else nullcontext():
-            if pieces == 1 and of is None:
+            if pieces == 1 and total_weight is None:
                 return self._backward(x, y, None)
-            of = self.mass(x, y) if of is None else of
-            done = [
-                self._backward(a, b, None if self.sums else self.mass(a, b) / of)
-                for a, b in nested.split((x, y), pieces)
-            ]
-        return torch.stack([loss for loss, _ in done]).sum(), nested.join([y_pred for _, y_pred in done])
+            if total_weight is None:
+                total_weight = self.loss_weight(x, y)
+            results = []
+            for piece_x, piece_y in nested.split((x, y), pieces):
+                share = None if self.loss_is_sum else self.loss_weight(piece_x, piece_y) / total_weight
+                results.append(self._backward(piece_x, piece_y, share))
+        losses, predictions = zip(*results)
+        return torch.stack(losses).sum(), nested.join(list(predictions))
 
-    def mass(self, x: Any, y: Any) -> Any:
-        """What the loss's mean divides by."""
+    def loss_weight(self, x: Any, y: Any) -> Any:
+        """Return what the loss's mean over these samples divides by."""
         loss = self.loss_fn
-        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not y.is_floating_point():
-            counted = y != loss.ignore_index
-            return (counted if loss.weight is None else loss.weight[y * counted] * counted).sum()
-        return nested.batch_size((x, y))
+        if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or y.is_floating_point():
+            return nested.batch_size((x, y))
+        mask = y != loss.ignore_index  # multiplying by it, unlike indexing with it, does not wait for the device
+        return mask.sum() if loss.weight is None else (loss.weight[y * mask] * mask).sum()
 
     def _backward(self, x: Any, y: Any, share: Any) -> tuple[Tensor, Any]:
         with self.forward.precision(self.device):
             y_pred = self.forward(x)
-            loss = self.own_loss(x, y_pred, y) if self.loss_fn is None else self.loss_fn(y_pred, y)
+            loss = self.model_loss(x, y_pred, y) if self.loss_fn is None else self.loss_fn(y_pred, y)
         if isinstance(share, Tensor):  # a piece whose targets are all ignored has the mean 0 / 0
             loss = torch.where(share > 0, loss * share, 0)
         elif share is not None:
             loss = loss * share
-        (loss if self.accumulate == 1 else loss / self.accumulate).backward()
+        scaled = loss if self.accumulate == 1 else loss / self.accumulate
+        scaled.backward()
         return loss.detach(), nested.map_tensors(Tensor.detach, y_pred) if self.transform else None

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.engine.devices import Device, named
+from netcarve.engine.snapshots import Slot
 from netcarve.errors import InputError
 from netcarve.wrappers import unwrapped, wrappers
 
 
 def own_loss(model: nn.Module) -> Any:
+    """Return the model's `loss` method, looking from the innermost wrapper outwards."""
     for module in reversed(list(wrappers(model))):
-        if callable(loss := getattr(module, "loss", None)):
+        loss = getattr(module, "loss", None)
+        if callable(loss):
             return loss
     raise InputError(
         f"There is no loss: pass loss_fn, or give {type(unwrapped(model)).__name__} a method "
@@ -24,6 +27,7 @@ def own_loss(model: nn.Module) -> Any:
 
 
 def own_device(model: nn.Module) -> torch.device:
+    """Return the one device that holds the model's tensors."""
     examples: dict[torch.device, str] = {}
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         examples.setdefault(tensor.device, name)
@@ -34,7 +38,7 @@ def own_device(model: nn.Module) -> torch.device:
 
 
 def to_channels_last(model: nn.Module, device: torch.device) -> nn.Module:
-    """`Module.to` would fail on a tensor of five axes."""
+    """Move a model to a device, in channels-last. `Module.to` alone would fail on a tensor of five axes."""
     return model.to(device)._apply(lambda x: x.to(memory_format=torch.channels_last) if x.ndim == 4 else x)
 
 
@@ -53,13 +57,13 @@ class Placement:
         self.named = None if device is None or device == "auto" else named(device)
         self.device = self.named or own_device(model)
         self._known = self._parameters()
-        self._witness: tuple[dict[str, Any], str] | None = None
+        self._witness: Slot | None = None  # one tensor, whose device stands for the model's
 
     def start(self) -> None:
         self.device = self.named or own_device(self.model)
         self.move()
 
-    def hold(self) -> None:
+    def reclaim(self) -> None:
         """Fetch the model back if another engine has taken it away. Cheap enough for every step."""
         if self._witness and self._witness[0][self._witness[1]].device != self.device:
             self.move()
@@ -70,21 +74,23 @@ class Placement:
                 with torch.inference_mode(False):
                     module.to(self.device)
         if self.optimizer:
-            self._follow(self.optimizer)
+            self._move_optimizer(self.optimizer)
         tables: Any = (table for m in self.model.modules() for table in (m._parameters, m._buffers))
         self._witness = next(((t, key) for t in tables for key, x in t.items() if x is not None), None)
 
     def _parameters(self) -> dict[tuple[int, str], Tensor]:
         return {(i, name): p for i, module in enumerate(self.modules) for name, p in module.named_parameters()}
 
-    def _follow(self, optimizer: torch.optim.Optimizer) -> None:
+    def _move_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Bring the optimizer to the parameters, whichever engine has moved them."""
         # Some devices make new Parameter objects, which the optimizer would never hear of.
-        before, self._known = self._known, self._parameters()
+        before = self._known
+        self._known = self._parameters()
         successors = {id(before[key]): new for key, new in self._known.items() if key in before}
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
-                group["params"][index] = new = successors.get(id(old), old)
+                new = successors.get(id(old), old)
+                group["params"][index] = new
                 if new is not old and old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
         fused = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)

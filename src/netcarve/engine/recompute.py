@@ -17,8 +17,8 @@ from netcarve.wrappers import wrappers
 
 
 def can_recompute(model: nn.Module) -> bool:
-    """A model allows it if it is made of blocks or sequences, and is not behind a wrapper."""
-    return len(list(wrappers(model))) == 1 and bool(_targets(model, _size(model)))
+    """Return whether a model is made of blocks or sequences, and is not behind a wrapper."""
+    return len(list(wrappers(model))) == 1 and bool(_targets(model, _module_count(model)))
 
 
 @contextmanager
@@ -26,16 +26,16 @@ def recomputing(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Within this block, the model's forward keeps only the inputs of its blocks."""
     torch.autocast(device.type, enabled=False)  # recomputing needs it, and a failure in backward can abort
     forwards: dict[nn.Module, Any] = {}
-    for module in _targets(model, _size(model)):
+    for module in _targets(model, _module_count(model)):
         if type(module) is nn.Sequential:
             forwards[module] = functools.partial(_run_in_segments, module, device)
         else:
-            forwards[module] = functools.partial(_recomputed, module.forward, [module], device)
+            forwards[module] = functools.partial(_run_checkpointed, module.forward, [module], device)
     with patch_forward(forwards, repatch=True):
         yield
 
 
-def _size(module: nn.Module) -> int:
+def _module_count(module: nn.Module) -> int:
     return sum(1 for _ in module.modules())
 
 
@@ -43,50 +43,57 @@ def _is_block(module: nn.Module) -> bool:
     return next(module.children(), None) is not None
 
 
-def _targets(module: nn.Module, whole: int) -> list[nn.Module]:
-    """Sequences to cut into segments, and blocks to recompute whole.
+def _targets(module: nn.Module, total: int) -> list[nn.Module]:
+    """Return the sequences to cut into segments, and the blocks to recompute whole.
 
-    A block that is most of the model would save nothing, so the search goes on inside it.
+    A block with most of the model's `total` modules would save nothing, so the search goes on inside it.
     """
     children = list(module.children())
-    if type(module) is nn.Sequential and len(children) > 1 and all(2 * _size(c) <= whole for c in children):
+    if type(module) is nn.Sequential and len(children) > 1 and all(2 * _module_count(c) <= total for c in children):
         return [module]
-    found: list[nn.Module] = []
+    targets: list[nn.Module] = []
     for child in filter(_is_block, children):
-        if 2 * _size(child) > whole or isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-            found += _targets(child, whole)
+        if 2 * _module_count(child) > total or isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+            targets += _targets(child, total)
         elif not overwrites_input(child):
-            found.append(child)
-    return list(dict.fromkeys(found))
+            targets.append(child)
+    return list(dict.fromkeys(targets))
 
 
 def _run_in_segments(chain: nn.Sequential, device: torch.device, x: Any) -> Any:
-    """Each block is a segment. Single layers go in runs of about the square root of their number."""
-    segments: list[list[nn.Module]] = []
-    for layer in chain:
-        full = not segments or len(segments[-1]) >= math.sqrt(len(chain)) or _is_block(segments[-1][-1])
-        if not segments or ((full or _is_block(layer)) and not overwrites_input(layer)):
+    """Run a sequence in segments: a block by itself, and single layers by about the square root of their number."""
+    first, *rest = chain
+    segments = [[first]]
+    for layer in rest:
+        full = len(segments[-1]) >= math.sqrt(len(chain)) or _is_block(segments[-1][-1])
+        if (full or _is_block(layer)) and not overwrites_input(layer):
             segments.append([])
         segments[-1].append(layer)
     for layers in segments:
-        run = functools.partial(functools.reduce, lambda x, layer: layer(x), layers)
-        x = run(x) if overwrites_input(layers[0]) else _recomputed(run, layers, device, x)
+        run = functools.partial(_run_layers, layers)
+        x = run(x) if overwrites_input(layers[0]) else _run_checkpointed(run, layers, device, x)
     return x
 
 
-def _recomputed(
+def _run_layers(layers: Sequence[nn.Module], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def _run_checkpointed(
     forward: Callable[..., Any], modules: Sequence[nn.Module], device: torch.device, /, *args: Any, **kwargs: Any
 ) -> Any:
-    drawn = random_state(device)
+    rng_state = random_state(device)
 
     @contextmanager
-    def again() -> Iterator[None]:
-        """The second pass draws the same random numbers and leaves the batch-norm statistics alone."""
+    def second_pass() -> Iterator[None]:
+        """Draw the same random numbers as the first pass, and leave the batch-norm statistics alone."""
         with ExitStack() as stack:
             stack.enter_context(scratch_random(device))
             for module in modules:
                 stack.enter_context(scratch_buffers(module))
-            set_random_state(drawn, device)
+            set_random_state(rng_state, device)
             yield
 
     # Stopping early works by an exception, which some backends cannot carry through a backward pass.
@@ -96,5 +103,5 @@ def _recomputed(
             *args,
             use_reentrant=False,
             preserve_rng_state=False,
-            context_fn=lambda: (nullcontext(), again()),
+            context_fn=lambda: (nullcontext(), second_pass()),
         )

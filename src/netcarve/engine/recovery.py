@@ -36,32 +36,37 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
 
 
-def has_batch_norm(model: nn.Module) -> bool:
-    """Whether some layer takes its statistics from the batch, in the mode that it is in."""
+def smallest_batch(model: nn.Module) -> int:
+    """Return 2 if a batch norm takes its statistics from the batch, since one sample has no variance. Else 1."""
     norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
-    return any(norm.training or norm.running_mean is None for norm in norms)
+    return 2 if any(norm.training or norm.running_mean is None for norm in norms) else 1
+
+
+def format_samples(count: int) -> str:
+    return f"{count} samples" if count > 1 else f"{count} sample"
 
 
 class Recovery:
-    """How lean the steps of one engine have had to become. It never grows back."""
+    """Retries one engine's steps with recomputation and then with smaller micro-batches. These never grow back."""
 
     def __init__(self, model: nn.Module, training: bool, micro_batch: int | None, recompute: bool) -> None:
         self.model, self.micro_batch = model, micro_batch
         self.recompute = recompute and can_recompute(model)
         self._may_recompute = training and not recompute
         self._on_trial = False  # recomputation is ours, and has yet to get through a step
-        self._avoid_onednn = self._noted = False
+        self._avoid_onednn = self._warned = False
 
     def pieces(self, size: int) -> int:
+        """Return the number of pieces to cut a batch of `size` into."""
         if self.micro_batch is None or size <= self.micro_batch:
             return 1
         pieces = math.ceil(size / self.micro_batch)
-        if pieces > size // 2 or not self._noted:
-            if has_batch_norm(self.model):
-                pieces = max(1, min(pieces, size // 2))  # one sample has no variance
-                if not self._noted:
-                    log.warning("Batch-norm statistics are now per piece of %d samples.", -(-size // pieces))
-            self._noted = True
+        if pieces > size // 2 or not self._warned:
+            if smallest_batch(self.model) == 2:
+                pieces = max(1, min(pieces, size // 2))
+                if not self._warned:
+                    log.warning("Batch-norm statistics are now per piece of %d samples.", math.ceil(size / pieces))
+            self._warned = True
         return pieces
 
     def run(
@@ -74,10 +79,11 @@ class Recovery:
                 self._on_trial = False
                 return result
             except Exception as error:
-                if not is_out_of_memory(error) and not self._on_trial:
+                lacked_memory = is_out_of_memory(error)
+                if not lacked_memory and not self._on_trial:
                     raise
                 # The traceback holds the failed step's tensors, so only the text may leave this block.
-                cause, lacked_memory = str(error).partition("\n")[0], is_out_of_memory(error)
+                cause = str(error).partition("\n")[0]
             undo()
             _free(device)
             if not lacked_memory:
@@ -85,20 +91,23 @@ class Recovery:
                 log.warning("This model cannot recompute its activations (%s).", cause)
             # After one such failure oneDNN goes on failing, however much memory is free.
             self._avoid_onednn |= _ONEDNN in cause
-            log.warning("Out of memory on %s: retrying %s.", device, self._economise(size(), device, cause))
+            change = self._economise(size(), device, cause)
+            log.warning("Out of memory on %s: retrying %s.", device, change)
 
     def _economise(self, size: int, device: torch.device, cause: str) -> str:
+        """Move to the next leaner setting and describe it, or raise if there is none."""
         if self._may_recompute:
             self._may_recompute = False
             if can_recompute(self.model):
                 self.recompute = self._on_trial = True
                 return "with activations recomputed"
-        smallest, pieces = 2 if has_batch_norm(self.model) else 1, self.pieces(size)
+        smallest = smallest_batch(self.model)
+        pieces = self.pieces(size)
         piece = math.ceil(size / pieces)
         if pieces >= size // smallest:
             raise OutOfMemory(
                 f"Out of memory on {device}, which has {format_bytes(free_memory(device))} free, even with "
-                f"{piece} sample{'s' * (piece > 1)} at a time ({cause[:200]}). Free the device or choose "
+                f"{format_samples(piece)} at a time ({cause[:200]}). Free the device or choose "
                 "another, or use a smaller input size or network."
             )
         self.micro_batch = max(smallest, math.ceil(piece / 2))

@@ -1,5 +1,6 @@
 """The process-wide settings that a run depends on, applied for its length only."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from netcarve.engine.snapshots import scratch_random
 
 @dataclass(frozen=True)
 class Runtime:
+    """Where and how a run computes."""
+
     device: str
     precision: str  # "fp32" or "bf16"
     threads: int
@@ -25,12 +28,12 @@ class Runtime:
         return "bf16" if self.precision == "bf16" else None
 
     def share(self, batch_size: int) -> int:
-        """The most that one process takes of a batch."""
-        return max(min(batch_size, 2), -(-batch_size // self.processes))
+        """Return the most samples that one process takes of a batch."""
+        return max(min(batch_size, 2), math.ceil(batch_size / self.processes))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Whatever the caller had set (threads, dtype, autograd mode, random state) comes back after."""
+        """Apply these settings within a block. The caller's threads, dtype, autograd mode and random state return."""
         device = torch.device(self.device)
         with ExitStack() as stack:
 
@@ -51,8 +54,8 @@ class Runtime:
                 change(torch.backends.cudnn, "allow_tf32", self.precision != "fp32")
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            for kind in {"cpu", device.type} & {"cpu", "cuda"}:
-                stack.enter_context(torch.autocast(kind, enabled=False))
+            for device_type in {"cpu", device.type} & {"cpu", "cuda"}:
+                stack.enter_context(torch.autocast(device_type, enabled=False))
             stack.enter_context(scratch_random(device))
             stack.enter_context(kernels.using(self.kernels))
             yield

@@ -27,14 +27,15 @@ log = logging.getLogger(__name__)
 NO_BATCH: tuple = (None, None)  # known by its identity
 
 
-def _checksum(batch: Any) -> int:
-    def of(tensor: torch.Tensor) -> int:
-        return zlib.crc32(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+def _tensor_checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
 
+
+def _checksum(batch: Any) -> int:
     try:
-        return zlib.crc32(pickle.dumps(nested.map_tensors(of, batch)))  # with any arrays and text
+        return zlib.crc32(pickle.dumps(nested.map_tensors(_tensor_checksum, batch)))  # with any arrays and text
     except (pickle.PicklingError, TypeError, AttributeError):
-        return hash(tuple(map(of, nested.tensors_in(batch))))
+        return hash(tuple(map(_tensor_checksum, nested.tensors_in(batch))))
 
 
 def sampler_of(data: Any) -> DistributedSampler | None:
@@ -46,21 +47,25 @@ class Sharing:
     """One engine's share of the work."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.team, self.device = model, processes.Team(), torch.device("cpu")
-        self.same: bool | None = None  # whether all read the same data; None until its first batch
+        self.model = model
+        self.team = processes.Team()
+        self.device = torch.device("cpu")
+        self.same_data: bool | None = None  # whether all read the same data; None until its first batch
         self.data: Any = None
 
     @contextmanager
     def running(self, device: torch.device, data: Any) -> Iterator[None]:
-        """All start from the random state of the first, so that they shuffle and draw paths alike."""
-        self.team, self.device, self.data, self.same = processes.team(), device, data, None
+        """Surround a run. All start from the first's random state, so that they shuffle and draw paths alike."""
+        self.team = processes.team()
+        self.device, self.data = device, data
+        self.same_data = None
         bypassed: dict[nn.Module, Any] = {  # their own messages would hang on a changing path, or on a retry
             wrapper: wrapper.module
             for wrapper in wrappers(self.model)
             if isinstance(wrapper, nn.parallel.DistributedDataParallel)
         }
         if self.team.size > 1:
-            self._draw_alike()
+            self._sync_random_state()
             norms = [module for module in self.model.modules() if isinstance(module, nn.SyncBatchNorm)]
             bypassed |= {norm: functools.partial(nn.modules.batchnorm._BatchNorm.forward, norm) for norm in norms}
             if norms and self.model.training:
@@ -68,53 +73,59 @@ class Sharing:
         with patch_forward(bypassed):
             yield
 
-    def _draw_alike(self) -> None:
+    def _sync_random_state(self) -> None:
         first = self.team.gather(all_random_state(self.device) if self.team.leads else None)[0]
         set_all_random_state(first, self.device)
 
-    def length(self, own: int | None) -> int | None:
-        """The batches of an epoch, if all agree on them."""
-        return own if len(set(processes.team().gather(own))) == 1 else None
+    def length(self, local: int | None) -> int | None:
+        """Return the number of batches in an epoch, or None if the processes differ on it."""
+        return local if len(set(processes.team().gather(local))) == 1 else None
 
-    def batches(self, own: Iterator[Any]) -> Iterator[Any]:
-        return own if self.team.size == 1 else self._in_step(own)
+    def batches(self, local: Iterator[Any]) -> Iterator[Any]:
+        """Return this process's batches, followed by `NO_BATCH` for as long as another process has more."""
+        return local if self.team.size == 1 else self._in_step(local)
 
-    def _in_step(self, own: Iterator[Any]) -> Iterator[Any]:
+    def _in_step(self, local: Iterator[Any]) -> Iterator[Any]:
         while True:
-            self.decide(batch := next(own, NO_BATCH))
-            if not (batch is not NO_BATCH if self.same else self.agree([batch is not NO_BATCH])[0]):
+            batch = next(local, NO_BATCH)
+            self.detect_same_data(batch)
+            has_batch = batch is not NO_BATCH
+            any_has_batch = has_batch if self.same_data else self.agree([has_batch])[0]
+            if not any_has_batch:
                 return
             yield batch
 
-    def decide(self, batch: Any) -> None:
-        if self.same is None:
-            found = self.team.gather((0, 0) if batch is NO_BATCH else (nested.batch_size(batch), _checksum(batch)))
-            self.same = len(set(found)) == 1 and self._sampler is None
-            count = found[0][0] if self.same else sum(size for size, _ in found)
+    def detect_same_data(self, batch: Any) -> None:
+        """Set `same_data` by comparing the processes' first batches."""
+        if self.same_data is None:
+            batches = self.team.gather((0, 0) if batch is NO_BATCH else (nested.batch_size(batch), _checksum(batch)))
+            self.same_data = len(set(batches)) == 1 and self._sampler is None
+            count = batches[0][0] if self.same_data else sum(size for size, _ in batches)
             log.info("%d processes on %s devices share a global batch of %d.", self.team.size, self.device.type, count)
 
     def agree(self, values: list[Any]) -> list[float]:
-        """The largest of each value. A random state that has drifted, as by dropout on unequal parts, is set right."""
+        """Return the maximum of each value, and realign random states that drifted, as by dropout on unequal parts."""
         with torch._C.DisableTorchFunction():  # the state is on the host, so an audit need not list this
-            mark = zlib.crc32(b"".join(x.numpy().tobytes() for x in random_state(self.device).values()))
-        numpy: Any = np.random.get_state()
-        mark = hash((mark, random.getstate()[1], zlib.crc32(numpy[1]), numpy[2])) % 2**48
-        *found, highest, lowest = self.team.most([*values, mark, -mark])
-        if highest != -lowest:
-            self._draw_alike()
-        return found
+            torch_state = zlib.crc32(b"".join(x.numpy().tobytes() for x in random_state(self.device).values()))
+        numpy_state: Any = np.random.get_state()
+        digest = hash((torch_state, random.getstate()[1], zlib.crc32(numpy_state[1]), numpy_state[2])) % 2**48
+        *maxima, highest, minus_lowest = self.team.most([*values, digest, -digest])
+        if highest != -minus_lowest:
+            self._sync_random_state()
+        return maxima
 
-    def part(self, size: int, least: int) -> tuple[slice, bool]:
-        """This process's rows of a shared batch, and whether they count: one that is left over repeats another's."""
-        parts = max(1, min(self.team.size, size // least))
+    def local_rows(self, size: int, smallest: int) -> tuple[slice, bool]:
+        """Return this process's rows of a shared batch, and whether they count: a spare process repeats another's."""
+        parts = max(1, min(self.team.size, size // smallest))
         index = self.team.rank % parts
         return slice(size * index // parts, size * (index + 1) // parts), self.team.rank < parts
 
     @property
     def _sampler(self) -> DistributedSampler | None:
-        return sampler if (sampler := sampler_of(self.data)) is not None and sampler.num_replicas > 1 else None
+        sampler = sampler_of(self.data)
+        return sampler if sampler is not None and sampler.num_replicas > 1 else None
 
-    def genuine(self) -> int | None:
-        """How many of this process's samples are not a DistributedSampler's padding."""
+    def unpadded_length(self) -> int | None:
+        """Return how many of this process's samples are not a DistributedSampler's padding, or None without one."""
         sampler: Any = self._sampler
         return None if sampler is None else len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))

@@ -14,20 +14,20 @@ Slot = tuple[dict[str, Any], str]
 
 
 def buffer_slots(model: nn.Module) -> list[Slot]:
-    """Where a model keeps its buffers. Unlike the tensors, the places outlast a move."""
+    """Return the places where a model keeps its buffers. Unlike the tensors, the places outlast a move."""
     return [(m._buffers, name) for m in model.modules() for name, x in m._buffers.items() if x is not None]
 
 
 class Snapshot:
-    """The values of some tensors, in one flat copy per kind so that a GPU needs few launches."""
+    """The values of some tensors, in one flat copy per device and dtype so that a GPU needs few launches."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        kinds: dict[tuple, list[Tensor]] = {}
+        groups: dict[tuple, list[Tensor]] = {}
         for tensor in tensors:
-            kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach())
+            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach())
         self._groups = [
             (group, _flatten_dense_tensors(group) if len(group) > 1 else group[0].flatten().clone())
-            for group in kinds.values()
+            for group in groups.values()
         ]
 
     def restore(self, where: Tensor | None = None) -> None:
@@ -40,14 +40,16 @@ class Snapshot:
             torch._foreach_copy_(group, _unflatten_dense_tensors(flat, group))
 
     def changes(self) -> list[Tensor]:
-        """How far the tensors have moved since, flat."""
-        pairs = ((_flatten_dense_tensors(group), flat) for group, flat in self._groups)
-        return [
-            torch.where(now == flat, 0, now - flat if flat.is_floating_point() else now.long() - flat.long()) * 1.0
-            for now, flat in pairs
-        ]
+        """Return how far the tensors have moved since the snapshot, as flat floats."""
+        changes = []
+        for group, before in self._groups:
+            now = _flatten_dense_tensors(group)
+            difference = now - before if before.is_floating_point() else now.long() - before.long()
+            changes.append(torch.where(now == before, 0, difference) * 1.0)  # an infinity less itself would be NaN
+        return changes
 
     def restore_changed(self, changes: list[Tensor]) -> None:
+        """Set the tensors to their saved values plus `changes`."""
         for (group, flat), change in zip(self._groups, changes):
             moved = flat + (change if flat.is_floating_point() else change.round().long())
             torch._foreach_copy_(group, _unflatten_dense_tensors(moved.to(flat.dtype), group))
@@ -81,6 +83,7 @@ def set_random_state(state: dict[str, Tensor], device: torch.device) -> None:
 
 @contextmanager
 def scratch_random(device: torch.device) -> Iterator[None]:
+    """Put PyTorch's random state back at the end of a block."""
     before = random_state(device)
     try:
         yield
@@ -89,8 +92,9 @@ def scratch_random(device: torch.device) -> Iterator[None]:
 
 
 def all_random_state(device: torch.device) -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    return {"torch": random_state(device), "python": random.getstate(), "numpy": (kind, [*map(int, keys)], *rest)}
+    """Return the random states of PyTorch, Python and NumPy, in a form that loads without running code."""
+    name, keys, *rest = np.random.get_state()
+    return {"torch": random_state(device), "python": random.getstate(), "numpy": (name, [*map(int, keys)], *rest)}
 
 
 def set_all_random_state(saved: Any, device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from netcarve.engine.events import Events
 from netcarve.engine.finite import CHECK_EVERY, FiniteGuard
 from netcarve.engine.forward import Forward
 from netcarve.engine.loop import Engine
-from netcarve.engine.passes import Passes, give_back, set_aside
+from netcarve.engine.passes import Passes, return_gradients, take_gradients
 from netcarve.engine.placement import Placement
 from netcarve.engine.rates import Rates
 from netcarve.engine.recovery import Recovery, is_out_of_memory
@@ -47,48 +48,67 @@ def create_supervised_trainer(
     max_grad_norm: float | None = None,
     differentiate: Callable[[Callable[[Any], Tensor], Any], Tensor] | None = None,
 ) -> Engine:
-    """An engine that trains `model` on `(inputs, targets)` batches. Its output is the detached loss.
+    """Return an engine that trains `model` on `(inputs, targets)` batches. Its output is the detached loss.
 
-    Without `loss_fn`, the model's own `loss(inputs, outputs, targets)` is used. `schedule` is a function
-    from the step (or the epoch, by `schedule_unit`) to the learning rate, or a torch scheduler.
-    `micro_batch` and `recompute` start as lean as running out of memory would otherwise make it.
-    `differentiate(backward, batch)` replaces a step's one pass: it leaves gradients and returns the loss, and
-    each `backward(batch)` that it calls adds a batch's gradients and returns its loss.
-
-    `deterministic` and `scaler` hold their places in Ignite's order and change nothing: a resumed run
-    always replays its data, and mixed precision is bfloat16, which needs no loss scaling.
+    Args:
+        model: The network to train.
+        optimizer: Updates the model's parameters. Its state follows them to `device`.
+        loss_fn: Gives the loss of `(predictions, targets)`. The default is `model.loss(inputs, outputs, targets)`.
+        device: Where the model, the loss and the batches are moved. None and "auto" mean where the model is.
+        non_blocking: Whether batches are copied to the device asynchronously.
+        prepare_batch: Turns `(batch, device=, non_blocking=)` into `(inputs, targets)`.
+        model_transform: Is applied to the model's output.
+        output_transform: Turns `(inputs, targets, predictions, loss)` into the engine's output.
+        deterministic: Only holds its place in Ignite's order. A resumed run always replays its data.
+        amp_mode: "amp" computes in bfloat16 where the hardware has it, and "bf16" everywhere.
+        scaler: Only holds its place in Ignite's order. bfloat16 needs no loss scaling.
+        gradient_accumulation_steps: The number of batches in one update.
+        model_fn: Is called as `model_fn(model, inputs)` in place of the model.
+        schedule: A function from the step, counted from 0, to the learning rate; or a torch scheduler.
+        schedule_unit: Whether the schedule advances by "step" or by "epoch".
+        micro_batch: The most samples in one pass. Running out of memory lowers it.
+        recompute: Whether activations are computed again in backward. Running out of memory turns it on.
+        max_grad_norm: The norm that the gradients are clipped to.
+        differentiate: Is called as `differentiate(backward, batch)` in place of a step's one pass. It leaves the
+            gradients and returns the loss. Each `backward(batch)` adds a batch's gradients and returns its loss.
     """
     if gradient_accumulation_steps < 1 or (micro_batch is not None and micro_batch < 1):
         raise InputError("gradient_accumulation_steps and micro_batch must be at least 1.")
     forward = Forward(model, non_blocking, prepare_batch, model_transform, amp_mode, model_fn)
     rates = Rates(optimizer, schedule, schedule_unit)
-    recovery = Recovery(model, True, micro_batch, recompute)
+    recovery = Recovery(model, training=True, micro_batch=micro_batch, recompute=recompute)
     placement = Placement(model, device, (loss_fn,), optimizer)
     placement.move()
-    step = _Step(Passes(forward, loss_fn, recovery, output_transform, gradient_accumulation_steps), placement, rates)
-    step.max_grad_norm, step.differentiate = max_grad_norm, differentiate
+    passes = Passes(forward, loss_fn, recovery, output_transform, gradient_accumulation_steps)
+    step = _TrainingStep(passes, placement, rates, max_grad_norm, differentiate)
     engine = Engine(step)
     engine.add_event_handler(Events.EPOCH_COMPLETED, rates.after_epoch)
     engine.add_event_handler(Events.ITERATION_COMPLETED(every=CHECK_EVERY), step.guard.poll)
-    engine.add_event_handler(Events.COMPLETED, step.guard.settle)
+    engine.add_event_handler(Events.COMPLETED, step.guard.flush)
     return engine
 
 
-class _Step:
+@dataclass(eq=False)
+class _TrainingStep:
+    passes: Passes
+    placement: Placement
+    rates: Rates
     max_grad_norm: float | None
     differentiate: Callable[..., Tensor] | None
 
-    def __init__(self, passes: Passes, placement: Placement, rates: Rates) -> None:
-        self.passes, self.placement, self.rates = passes, placement, rates
-        self.model, self.optimizer = passes.forward.model, rates.optimizer
-        self.recovery, self.accumulate = passes.recovery, passes.accumulate
-        self.guard, self.sharing = FiniteGuard(), Sharing(self.model)
+    def __post_init__(self) -> None:
+        self.model = self.passes.forward.model
+        self.optimizer = self.rates.optimizer
+        self.recovery = self.passes.recovery
+        self.guard = FiniteGuard()
+        self.sharing = Sharing(self.model)
         self.replicas: Replicas | None = None
 
     @contextmanager
     def running(self, engine: Engine) -> Iterator[None]:
         self.placement.start()
-        self.guard.start(device := self.placement.device)
+        device = self.placement.device
+        self.guard.start(device)
         self.passes.start(device)
         self.model.train()
         with torch.enable_grad(), self.sharing.running(device, engine.state.dataloader):
@@ -102,41 +122,46 @@ class _Step:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def __call__(self, engine: Engine, batch: Any) -> Any:
-        self.placement.hold()
+        self.placement.reclaim()
         if not self.model.training:
             self.model.train()
-        parameters, passes = self.parameters(), self.passes
-        step, within = divmod(engine.state.iteration - 1, self.accumulate)
-        held, buffers = set_aside(parameters), passes.buffers()
-        if not within:
+        passes = self.passes
+        parameters = self.parameters()
+        step, accumulated = divmod(engine.state.iteration - 1, passes.accumulate)
+        held = take_gradients(parameters)
+        if accumulated == 0:  # they belong to the last update
             held.clear()
-
-        def work() -> tuple[Tensor, Any]:
-            whole = (self.replicas or passes).whole
-            if self.differentiate is None:
-                return whole(batch)
-            loss = self.differentiate(lambda other: whole(other)[0], batch)
-            return loss, loss
-
+        buffers = passes.snapshot_buffers()
         try:
             if self.replicas:  # they retry each pass, since the others cannot go back over one that is done
-                loss, output = work()
+                loss, output = self._backward(batch)
             else:
-                loss, output = passes.recovering(work, lambda: nested.batch_size(batch), parameters, buffers)
+                loss, output = passes.retry(
+                    lambda: self._backward(batch), lambda: nested.batch_size(batch), parameters, buffers
+                )
         finally:
-            give_back(held)
+            return_gradients(held)
         self.guard.inspect(loss, [p.grad for p in parameters if p.grad is not None], buffers)
-        if within == self.accumulate - 1:
+        if accumulated == passes.accumulate - 1:
             self.rates.before_update(step, engine.state.epoch - 1)
             self._update(self.placement.device)
             self.rates.after_update(loss)
         engine.state.parts = [] if output is NO_BATCH else None
         return engine.state.output if output is NO_BATCH else output
 
+    def _backward(self, batch: Any) -> tuple[Tensor, Any]:
+        """Add the batch's gradients. Return its loss, and the step's output."""
+        backward = (self.replicas or self.passes).backward_batch
+        if self.differentiate is None:
+            return backward(batch)
+        loss = self.differentiate(lambda other: backward(other)[0], batch)
+        return loss, loss
+
     def _update(self, device: torch.device) -> None:
         try:
             if self.max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm, foreach=device.type == "cpu" or None)
+                foreach = True if device.type == "cpu" else None
+                nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm, foreach=foreach)
             self.guard.step(self.optimizer)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -148,7 +173,7 @@ class _Step:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name).state_dict() for name in ("rates", "recovery", "guard")}
-        return state | {"gradients": [p.grad for p in self.parameters()] if self.accumulate > 1 else []}
+        return state | {"gradients": [p.grad for p in self.parameters()] if self.passes.accumulate > 1 else []}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in ("rates", "recovery", "guard"):

@@ -1,4 +1,4 @@
-"""Native CPU kernels. Each function here equals its plain PyTorch twin, and falls back to it."""
+"""Native CPU kernels. Each function here equals some plain PyTorch code, and falls back to that."""
 
 from netcarve.kernels.convolution import conv2d
 from netcarve.kernels.fusion import accelerated

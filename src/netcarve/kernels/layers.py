@@ -6,7 +6,11 @@ from torch.nn import functional as F
 
 
 class Zero(nn.Module):
-    """The absence of an operation. As a candidate, it competes during a search and is never picked."""
+    """The absence of an operation. As a candidate, it competes during a search and is never picked.
+
+    Args:
+        stride: The stride of the other candidates, so that its zeros have the shape of their outputs.
+    """
 
     def __init__(self, stride: int = 1) -> None:
         super().__init__()

@@ -17,14 +17,14 @@ _forced: str | None = None
 
 
 def runnable() -> list[str]:
-    """The instruction sets that this processor has, best first."""
+    """Return the instruction sets that this processor has, best first."""
     capability = torch.backends.cpu.get_cpu_capability()
     return [*{"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(capability, []), "portable"]
 
 
 @functools.cache
 def _load(name: str) -> ctypes.CDLL | str:
-    """The library, or the reason why there is none."""
+    """Return the library, or the reason why there is none."""
     path = Path(__file__).with_name(f"lib{name}.so")
     if name not in runnable():
         return f"this processor cannot run {name!r}"
@@ -36,18 +36,19 @@ def _load(name: str) -> ctypes.CDLL | str:
         return f"they do not load beside this PyTorch build: {error}"
 
 
-def _wanted() -> str:
+def _requested() -> str:
     return _forced or os.environ.get("NETCARVE_KERNELS") or runnable()[0]
 
 
 def instruction_set() -> str:
-    """The kernels in use: "avx512", "avx2", "portable", or "plain" for PyTorch's own."""
-    name = _wanted()
+    """Return the kernels in use: "avx512", "avx2", "portable", or "plain" for PyTorch's own."""
+    name = _requested()
     return PLAIN if isinstance(_load(name), str) else name
 
 
 def describe() -> str:
-    name = _wanted()
+    """Return a phrase that tells users which kernels are in use, and why if they are the plain ones."""
+    name = _requested()
     if name == PLAIN:
         return "plain PyTorch (asked for)"
     problem = _load(name)
@@ -56,7 +57,7 @@ def describe() -> str:
 
 @contextmanager
 def using(name: str) -> Iterator[None]:
-    """Use one instruction set within a block, or the plain twins if it is not to be had."""
+    """Use the instruction set `name` within a block, or PyTorch's own operations if it is not available."""
     global _forced
     before, _forced = _forced, name
     try:
@@ -66,17 +67,17 @@ def using(name: str) -> Iterator[None]:
 
 
 def suits(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether the kernels may read these tensors: ordinary float32 memory, with pictures in `x`."""
+    """Return whether the kernels may read these tensors: plain float32 memory, with pictures in `x`."""
     return (
         x.ndim == 4
         and x.numel() > 0
-        and all(ordinary(tensor) for tensor in (x, *others) if tensor is not None)
+        and all(is_cpu_float32(tensor) for tensor in (x, *others) if tensor is not None)
         and not torch.is_autocast_enabled("cpu")
         and instruction_set() != PLAIN
     )
 
 
-def ordinary(tensor: Tensor) -> bool:
+def is_cpu_float32(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
@@ -85,7 +86,7 @@ def constant(name: str) -> int:
 
 
 def padded(count: int, unit: str = "lanes") -> int:
-    """`count` rounded up to whole vectors, or whole tiles of the matrix product."""
+    """Round `count` up to whole vectors, or to whole tiles of the matrix product."""
     return count + -count % constant(unit)
 
 
@@ -111,5 +112,5 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def empty(*shape: int) -> Tensor:
-    """An N x C x H x W tensor as the kernels write it, whatever PyTorch's defaults are."""
+    """Return an N x C x H x W tensor as the kernels write it, whatever PyTorch's defaults are."""
     return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)

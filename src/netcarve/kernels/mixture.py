@@ -9,47 +9,53 @@ from netcarve.kernels.layers import Zero
 from netcarve.kernels.library import suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.stacked_mixture import stacked_mixture
-from netcarve.kernels.units import hooked, overwrites_input, units_of
+from netcarve.kernels.units import has_hooks, overwrites_input, units_of
 from netcarve.kernels.views import strict_views
 
 Term = tuple[Tensor, nn.Module]
 
 
 def plain_mixture(terms: Sequence[Term], weights: Sequence[Tensor] | Tensor, dropout: float = 0.0) -> Tensor:
-    """The sum of each weight times its operation's output. `dropout` follows the operations that are identities."""
+    """Return the sum of each weight times its operation's output. `dropout` follows the identities."""
     outputs = (F.dropout(x, dropout) if dropout and type(layer) is nn.Identity else layer(x) for x, layer in terms)
     parts = [weight * output for weight, output in zip(weights, outputs)]
     return sum(parts[1:], parts[0])
 
 
 def mixture(terms: Sequence[Term], weights: Tensor, dropout: float = 0.0) -> Tensor:
-    """The twin of `plain_mixture`, but for the random numbers that the dropout draws."""
-    live = [index for index, (_, layer) in enumerate(terms) if type(layer) is not Zero or hooked(layer)] or [0]
+    """Compute `plain_mixture` of `(input, operation)` pairs. Only the random numbers that dropout draws differ."""
+    live = [index for index, (_, layer) in enumerate(terms) if type(layer) is not Zero or has_hooks(layer)] or [0]
     with strict_views():
-        chains = [chain for index in live if (chain := chain_of(*terms[index], index))]
-        unfused = set(live) - {chain.term for chain in chains}
-        if any(overwrites_input(terms[index][1]) for index in unfused):  # the later terms see what it leaves
-            chains = []
-        if (fused := fuse(chains, weights, dropout)) is None:
-            chains = []
-    done = {chain.term for chain in chains}
-    if fused is not None and len(done) == len(live):
+        chains = _chains(terms, live)
+        fused = _fuse(chains, weights, dropout)
+    if fused is not None and len(chains) == len(live):
         return fused
-    rest, rows = [index for index in live if index not in done], weights.unbind()
+    done = set() if fused is None else {chain.term for chain in chains}
+    rest = [index for index in live if index not in done]
+    rows = weights.unbind()
     total = plain_mixture([terms[index] for index in rest], [rows[index] for index in rest], dropout)
     return total if fused is None else total + fused
 
 
-def chain_of(x: Tensor, operation: nn.Module, term: int) -> Chain | None:
-    units = units_of(operation, x.shape[1]) if isinstance(x, Tensor) and x.ndim == 4 else None
-    return None if units is None else Chain(x, units, term)
+def _chains(terms: Sequence[Term], live: list[int]) -> list[Chain]:
+    """Return a chain for each live term that can be fused."""
+    chains = []
+    for index in live:
+        x, operation = terms[index]
+        units = units_of(operation, x.shape[1]) if isinstance(x, Tensor) and x.ndim == 4 else None
+        if units is not None:
+            chains.append(Chain(x, units, index))
+        elif overwrites_input(operation):  # the later terms must see what it leaves
+            return []
+    return chains
 
 
-def fuse(chains: Sequence[Chain], weights: Tensor, dropout: float) -> Tensor | None:
-    """None leaves the work, and any error, to the plain layers."""
-    if len(shapes := {chain.shape for chain in chains}) != 1:
+def _fuse(chains: Sequence[Chain], weights: Tensor, dropout: float) -> Tensor | None:
+    """Return the weighted sum of the chains, or None to leave the work, and any error, to the plain layers."""
+    shapes = {chain.shape for chain in chains}
+    if len(shapes) != 1:
         return None
-    ((batch, _, height, width),) = shapes
+    batch, _, height, width = shapes.pop()
     if batch * height * width < 2:  # batch norm refuses to train on that
         return None
     if not chains[0].x.is_cpu:

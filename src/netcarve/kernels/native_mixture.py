@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from netcarve.kernels.library import call, channels_last, empty, ordinary
+from netcarve.kernels.library import call, channels_last, empty, is_cpu_float32
 from netcarve.kernels.units import IDENTITY, SEPARABLE, Unit
 
 _RECORD = struct.Struct("21q3Q3d")  # the Unit of unit.h
@@ -19,84 +20,112 @@ Shape = tuple[int, int, int, int]
 
 
 class Chain(NamedTuple):
+    """One term of a mixture: an input, and the units that it goes through."""
+
     x: Tensor
     units: list[Unit]
-    term: int  # the place of its weight
+    term: int  # the index of its weight
 
     @property
     def shape(self) -> Shape:
-        (batch, channels, height, width), stride, norm = self.x.shape, self.units[0].stride, self.units[-1].norm
-        return batch, channels if norm is None else norm.num_features, -(-height // stride), -(-width // stride)
+        batch, channels, height, width = self.x.shape
+        stride, norm = self.units[0].stride, self.units[-1].norm
+        if norm is not None:
+            channels = norm.num_features
+        return batch, channels, math.ceil(height / stride), math.ceil(width / stride)
 
 
 def native_mixture(
     chains: Sequence[Chain], weights: Tensor | None, dropout: float, rectified: bool = False
 ) -> Tensor | None:
-    """Every chain must give the same shape. None if some layer's tensors are not as the kernels need them.
+    """Return the weighted sum of chains of one output shape, or None if the kernels cannot read some layer's tensors.
 
     `rectified` puts a ReLU after a sum of one chain that ends in one separable unit.
     """
-    shape = batch, channels, down, across = chains[0].shape
-    tensors: list[Tensor] = []
-    places: dict[int, int] = {id(None): 0}
-
-    def place(tensor: Any) -> int:
-        if id(tensor) not in places:
-            tensors.append(tensor)
-            places[id(tensor)] = len(tensors)
-        return places[id(tensor)]
-
+    encoder = _Encoder(chains[0].shape, dropout, rectified)
     for chain in chains:
-        place(chain.x)
-    sources, records, buffers, kept = len(tensors), [], [], 0
-    seed = int(torch.randint(2**31, (), device="cpu")) if dropout else 0
-    for x, units, term in chains:
-        source, (_, inputs, height, width) = place(x), x.shape
-        for unit in units:
-            state, learnt, norm, settings = (0, 0, 0), (0, 0), _NO_NORM, (0.0, 0.0)
-            if unit.norm is not None:
-                own, running = unit.norm._parameters, unit.norm._buffers
-                buffers += [running["running_mean"], running["running_var"]]
-                state = (buffers[-2].data_ptr(), buffers[-1].data_ptr(), running["num_batches_tracked"].data_ptr())
-                learnt, settings = (place(own["weight"]), place(own["bias"])), (unit.norm.momentum, unit.norm.eps)
-                norm = _BATCH if unit.norm.training else _RUNNING
-            first = 0
-            for half, mixer in enumerate(unit.mixer if isinstance(unit.mixer, tuple) else [unit.mixer]):
+        encoder.index(chain.x)
+    sources = len(encoder.tensors)
+    for chain in chains:
+        encoder.add_chain(chain)
+    inputs, parameters = encoder.tensors[:sources], encoder.tensors[sources:]
+    if not all(is_cpu_float32(x) and x.is_contiguous() for x in itertools.chain(parameters, encoder.buffers)):
+        return None
+    plan = _Plan(array.array("B", b"".join(encoder.records)), len(encoder.records), encoder.kept, encoder.shape)
+    return _Mixture.apply(
+        plan, None if weights is None else weights.contiguous(), *map(channels_last, inputs), *parameters
+    )
+
+
+class _Encoder:
+    """Writes chains as the records of unit.h, and collects the tensors that the records refer to."""
+
+    def __init__(self, shape: Shape, dropout: float, rectified: bool) -> None:
+        self.shape = shape
+        self.dropout, self.rectified = dropout, rectified
+        self.seed = int(torch.randint(2**31, (), device="cpu")) if dropout else 0
+        self.records: list[bytes] = []
+        self.tensors: list[Tensor] = []
+        self.buffers: list[Tensor] = []
+        self.kept = 0  # the floats that forward keeps for backward
+        self._indices = {id(None): 0}
+
+    def index(self, tensor: Any) -> int:
+        """Return a tensor's index in the table, adding it if it is new. None is at 0."""
+        if id(tensor) not in self._indices:
+            self.tensors.append(tensor)
+            self._indices[id(tensor)] = len(self.tensors)
+        return self._indices[id(tensor)]
+
+    def add_chain(self, chain: Chain) -> None:
+        batch, channels, down, across = self.shape
+        _, inputs, height, width = chain.x.shape
+        source = self.index(chain.x)
+        seed = self.seed + chain.term * 0x5BD1E995
+        for unit in chain.units:
+            norm_fields, norm_pointers, norm_settings = self._encode_norm(unit.norm)
+            rectified, term = (self.rectified, chain.term) if unit is chain.units[-1] else (0, -1)
+            dropout = self.dropout if unit.kind == IDENTITY else 0.0
+            mixers = unit.mixer if isinstance(unit.mixer, tuple) else [unit.mixer]
+            first_output = 0
+            for half, mixer in enumerate(mixers):  # the second half of a `Halve` starts one pixel further in
                 outputs = channels if mixer is None else mixer.shape[0]
                 geometry = (unit.kind, unit.kernel, unit.stride, unit.padding - half, unit.dilation, unit.rectifies)
-                sizes = (height, width, inputs, outputs, first)
-                wiring = (
-                    source,
-                    *((rectified, term) if unit is units[-1] else (0, -1)),
-                    place(unit.filter),
-                    place(mixer),
-                    *learnt,
-                    norm,
+                sizes = (height, width, inputs, outputs, first_output)
+                wiring = (source, rectified, term, self.index(unit.filter), self.index(mixer), *norm_fields)
+                self.records.append(
+                    _RECORD.pack(*geometry, *sizes, *wiring, self.kept, seed, *norm_pointers, *norm_settings, dropout)
                 )
-                dropped = (seed + term * 0x5BD1E995, dropout * (unit.kind == IDENTITY))
-                records.append(
-                    _RECORD.pack(*geometry, *sizes, *wiring, kept, dropped[0], *state, *settings, dropped[1])
-                )
-                kept += _whole_lines(2 * outputs) + _whole_lines(
-                    batch * down * across * outputs * (unit.kind == SEPARABLE)
-                )
-                first += outputs
-            source, inputs, height, width = 0, channels, down, across
-    if not all(ordinary(x) and x.is_contiguous() for x in itertools.chain(tensors[sources:], buffers)):
-        return None
-    tensors[:sources] = map(channels_last, tensors[:sources])
-    plan = _Plan(array.array("B", b"".join(records)), len(records), sources, kept, shape)
-    return _Mixture.apply(plan, None if weights is None else weights.contiguous(), *tensors)
+                self.kept += _whole_lines(2 * outputs)
+                if unit.kind == SEPARABLE:
+                    self.kept += _whole_lines(batch * down * across * outputs)
+                first_output += outputs
+            source = 0  # the next unit reads this one's output
+            inputs = channels
+            height, width = down, across
+
+    def _encode_norm(self, norm: Any) -> tuple[tuple, tuple, tuple]:
+        """Return a record's (gamma, beta, norm), its pointers to the running statistics, and its (momentum, eps)."""
+        if norm is None:
+            return (0, 0, _NO_NORM), (0, 0, 0), (0.0, 0.0)
+        parameters, buffers = norm._parameters, norm._buffers  # quicker than a module's attributes
+        mean, variance = buffers["running_mean"], buffers["running_var"]
+        self.buffers += (mean, variance)
+        return (
+            (self.index(parameters["weight"]), self.index(parameters["bias"]), _BATCH if norm.training else _RUNNING),
+            (mean.data_ptr(), variance.data_ptr(), buffers["num_batches_tracked"].data_ptr()),
+            (norm.momentum, norm.eps),
+        )
 
 
 def _whole_lines(floats: int) -> int:
+    """Round a count of floats up to whole cache lines."""
     return floats + -floats % 16
 
 
 class _Plan(NamedTuple):
     records: array.array
     units: int
-    sources: int  # the first tensors are the inputs, and the rest are weights
     kept: int
     shape: Shape
 
@@ -108,7 +137,9 @@ def _table(tensors: Sequence[Tensor | None]) -> array.array:
 class _Mixture(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, weights: Tensor | None, *tensors: Tensor) -> Tensor:
-        y, spare, kept = empty(*plan.shape), empty(*plan.shape), tensors[0].new_empty(plan.kept)
+        y = empty(*plan.shape)
+        spare = empty(*plan.shape)
+        kept = tensors[0].new_empty(plan.kept)
         call("mixture", plan.records, _table(tensors), weights, kept, spare, y, None, None, plan.units, *plan.shape)
         ctx.plan = plan
         ctx.save_for_backward(weights, kept, *tensors)
@@ -117,9 +148,10 @@ class _Mixture(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (weights, kept, *tensors) = ctx.plan, ctx.saved_tensors
-        wanted = zip((weights, *tensors), ctx.needs_input_grad[1:])
-        dweights, *gradients = (torch.zeros_like(x) if needed else None for x, needed in wanted)
-        given = (plan.records, _table(tensors), weights, kept, empty(*plan.shape), channels_last(dy))
-        call("mixture", *given, _table(gradients), dweights, plan.units, *plan.shape)
+        plan = ctx.plan
+        weights, kept, *tensors = ctx.saved_tensors
+        needs_grad = zip((weights, *tensors), ctx.needs_input_grad[1:])
+        dweights, *gradients = (torch.zeros_like(x) if needed else None for x, needed in needs_grad)
+        inputs = (plan.records, _table(tensors), weights, kept, empty(*plan.shape), channels_last(dy))
+        call("mixture", *inputs, _table(gradients), dweights, plan.units, *plan.shape)
         return None, dweights, *gradients

@@ -28,7 +28,7 @@ def batch_norm(
     eps: float = 1e-5,
     activation: str = "identity",
 ) -> Tensor:
-    """The twin of `F.batch_norm` followed by one of `ACTIVATIONS`."""
+    """Compute `F.batch_norm`, whose arguments these are, followed by one of `ACTIVATIONS`."""
     vectors = [vector for vector in (mean, variance, weight, bias) if vector is not None]
     if (
         suits(x, *vectors)
@@ -46,7 +46,9 @@ class _BatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: tuple, settings: tuple
     ) -> Tensor:
         channels = x.shape[1]
-        y, stats, rows = empty(*x.shape), x.new_empty(2, channels), x.numel() // channels
+        rows = x.numel() // channels
+        y = empty(*x.shape)
+        stats = x.new_empty(2, channels)
         call("norm", x, y, weight, bias, *running, stats, *settings, rows, channels)
         ctx.save_for_backward(x, weight, bias, stats)
         ctx.sizes = (settings[-1], rows, channels)
@@ -56,6 +58,7 @@ class _BatchNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, stats = ctx.saved_tensors
-        dx, sums = empty(*x.shape), torch.empty_like(stats)
+        dx = empty(*x.shape)
+        sums = torch.empty_like(stats)  # the gradients of the bias and of the weight
         call("norm_backward", x, channels_last(dy), dx, weight, bias, stats, sums, *ctx.sizes)
         return dx, None if weight is None else sums[1], None if bias is None else sums[0], None, None

@@ -1,5 +1,6 @@
 """Max pooling over windows that do not overlap."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,16 +14,17 @@ MAX_WINDOW = 256  # a maximum's place in its window is kept in one byte
 
 
 def max_pool(x: Tensor, window: tuple[int, int]) -> Tensor:
-    """The twin of `F.max_pool2d(x, window, ceil_mode=True)`."""
+    """Compute `F.max_pool2d(x, window, ceil_mode=True)`."""
     if suits(x) and window[0] * window[1] <= MAX_WINDOW:
         return _MaxPool.apply(channels_last(x), window)
     return F.max_pool2d(x, window, ceil_mode=True)
 
 
-def pooled(shape: tuple[int, ...], window: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """Room for the pooled form of a tensor, and for the places of its maxima."""
+def empty_pooled(shape: tuple[int, ...], window: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Allocate the pooled form of a tensor of `shape`, and a tensor for the positions of its maxima."""
     batch, channels, height, width = shape
-    down, across = -(-height // window[0]), -(-width // window[1])
+    down = math.ceil(height / window[0])
+    across = math.ceil(width / window[1])
     y = empty(batch, channels, down, across)
     return y, y.new_empty((batch, down, across, padded(channels)), dtype=torch.uint8)
 
@@ -32,9 +34,9 @@ class _MaxPool(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, window: tuple[int, int]) -> Tensor:
         batch, channels, height, width = ctx.shape = x.shape
         ctx.sizes = (batch, height, width, channels, *window)
-        y, where = pooled(x.shape, window)
-        call("max_pool", x, y, where, False, *ctx.sizes)
-        ctx.save_for_backward(where)
+        y, argmax = empty_pooled(x.shape, window)
+        call("max_pool", x, y, argmax, False, *ctx.sizes)
+        ctx.save_for_backward(argmax)
         return y
 
     @staticmethod

@@ -15,10 +15,10 @@ from netcarve.kernels.units import AVERAGE_POOL, IDENTITY, MAX_POOL, Unit
 
 
 def stacked_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: float) -> Tensor:
-    """Every chain must give the same shape."""
+    """Return the weighted sum of chains of one output shape."""
     groups: dict[Any, list[Chain]] = {}
     for chain in chains:
-        groups.setdefault((chain.x.shape, *map(_form, chain.units)), []).append(chain)
+        groups.setdefault((chain.x.shape, *map(_signature, chain.units)), []).append(chain)
     stack = _Stack(chains, weights)
     totals: dict[int, Tensor] = {}
     for group in groups.values():
@@ -29,7 +29,8 @@ def stacked_mixture(chains: Sequence[Chain], weights: Tensor | None, dropout: fl
     return sum(parts[1:], parts[0])
 
 
-def _form(unit: Unit) -> tuple:
+def _signature(unit: Unit) -> tuple:
+    """Return what two units must have in common to run as one."""
     norm = unit.norm
     return (
         *unit[:6],
@@ -39,7 +40,7 @@ def _form(unit: Unit) -> tuple:
     )
 
 
-def _joined(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return torch.cat(list(tensors), axis) if len(tensors) > 1 else tensors[0]
 
 
@@ -51,17 +52,21 @@ class _Stack:
         self.norms: list[Any] = []
         self.statistics: list[Tensor] = []
         # Batch norm with a momentum of one leaves the batch's own statistics here.
-        learning = [unit.norm for chain in chains for unit in chain.units if unit.norm and unit.norm.training]
-        self.blank = learning[0].running_mean.new_zeros(2 * len(learning) * self.channels) if learning else None
+        training_norms = [unit.norm for chain in chains for unit in chain.units if unit.norm and unit.norm.training]
+        size = 2 * len(training_norms) * self.channels
+        self.batch_statistics = training_norms[0].running_mean.new_zeros(size) if training_norms else None
 
     def _input(self, group: Sequence[Chain], rectified: bool) -> Tensor:
         key = (rectified, *(id(chain.x) for chain in group))
         if key not in self.inputs:
-            self.inputs[key] = self._input(group, False).relu() if rectified else _joined([c.x for c in group], 1)
+            if rectified:
+                self.inputs[key] = self._input(group, False).relu()
+            else:
+                self.inputs[key] = _cat([chain.x for chain in group], 1)
         return self.inputs[key]
 
     def run(self, group: Sequence[Chain], dropout: float) -> Tensor:
-        weights = None if self.weights is None else _joined([self.weights[chain.term] for chain in group])
+        weights = None if self.weights is None else _cat([self.weights[chain.term] for chain in group])
         levels = list(zip(*(chain.units for chain in group)))
         x = self._input(group, levels[0][0].rectifies)
         for depth, units in enumerate(levels):
@@ -73,19 +78,20 @@ class _Stack:
         return x
 
     def _normalise(self, x: Tensor, norms: list[Any], weights: Tensor | None) -> Tensor:
-        """The mixture's weights are folded into the batch norm's."""
-        first, scale, shift = norms[0], weights, None
+        """Run several batch norms as one, with the mixture's weights folded into theirs."""
+        first = norms[0]
+        scale, shift = weights, None
         if first.affine:
-            scale, shift = (_joined([getattr(norm, name) for norm in norms]) for name in ("weight", "bias"))
+            scale = _cat([norm.weight for norm in norms])
+            shift = _cat([norm.bias for norm in norms])
             if weights is not None:
                 scale, shift = scale * weights, shift * weights
-        if not first.training or self.blank is None:
-            mean, variance = (
-                _joined([getattr(norm, name) for norm in norms]) for name in ("running_mean", "running_var")
-            )
+        if not first.training or self.batch_statistics is None:
+            mean = _cat([norm.running_mean for norm in norms])
+            variance = _cat([norm.running_var for norm in norms])
             return F.batch_norm(x, mean, variance, scale, shift, False, 0.0, first.eps)
         start = 2 * len(self.norms) * self.channels
-        mean, variance = self.blank[start : start + 2 * x.shape[1]].chunk(2)
+        mean, variance = self.batch_statistics[start : start + 2 * x.shape[1]].chunk(2)
         self.norms += norms
         for pair in zip(mean.split(self.channels), variance.split(self.channels)):
             self.statistics += pair
@@ -102,7 +108,8 @@ class _Stack:
 
 
 def _convolve(x: Tensor, units: Sequence[Unit], dropout: float) -> Tensor:
-    unit, count = units[0], len(units)
+    unit = units[0]
+    count = len(units)
     if unit.kind == IDENTITY:
         return F.dropout(x, dropout) if dropout else x
     if unit.kind == MAX_POOL:
@@ -111,10 +118,10 @@ def _convolve(x: Tensor, units: Sequence[Unit], dropout: float) -> Tensor:
         return F.avg_pool2d(x, 3, unit.stride, 1, count_include_pad=False)
     if isinstance(unit.mixer, tuple):
         inputs = (x, F.pad(x, (0, 1, 0, 1))[:, :, 1:, 1:])
-        mixers = map(_joined, zip(*(other.mixer for other in units)))
+        mixers = map(_cat, zip(*(other.mixer for other in units)))
         halves = [F.conv2d(part, mixer, stride=2, groups=count) for part, mixer in zip(inputs, mixers)]
         return torch.cat([half.unflatten(1, (count, -1)) for half in halves], 2).flatten(1, 2)
     if unit.filter is not None:
-        filters = _joined([other.filter for other in units])
+        filters = _cat([other.filter for other in units])
         x = F.conv2d(x, filters, None, unit.stride, unit.padding, unit.dilation, x.shape[1])
-    return x if unit.mixer is None else F.conv2d(x, _joined([other.mixer for other in units]), groups=count)
+    return x if unit.mixer is None else F.conv2d(x, _cat([other.mixer for other in units]), groups=count)

@@ -27,7 +27,7 @@ class Unit(NamedTuple):
     norm: Any = None
 
 
-def hooked(layer: nn.Module) -> bool:
+def has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
@@ -36,40 +36,37 @@ def overwrites_input(module: nn.Module) -> bool:
     return bool(getattr(first, "inplace", False))
 
 
-def square(size: Any) -> int:
-    """The one number of a size that is the same both ways, else -1."""
+def square_size(size: Any) -> int:
+    """Return the one number of a size that is the same both ways, or else -1."""
     if isinstance(size, tuple) and len(set(size)) == 1:
         size = size[0]
     return size if isinstance(size, int) else -1
 
 
 def units_of(operation: nn.Module, channels: int) -> list[Unit] | None:
-    """The one chain that does what `operation` does to that many channels, or None if there is none such."""
-    if type(operation) is nn.Identity and not hooked(operation):
+    """Return the one chain that does what `operation` does to that many channels, or None if there is none."""
+    if type(operation) is nn.Identity and not has_hooks(operation):
         return [Unit(IDENTITY)]
     layers = list(operation._modules.values()) if type(operation) is nn.Sequential else [operation]
-    chains = None if hooked(operation) else chains_of(layers, channels)
+    chains = None if has_hooks(operation) else chains_of(layers, channels)
     return chains[0] if chains and len(chains) == 1 else None
 
 
 def chains_of(layers: Sequence[Any], channels: int) -> list[list[Unit]] | None:
-    """The same for a row of layers. A new chain begins where the size or the channels change."""
-    if not layers or any(map(hooked, layers)) or overwrites_input(layers[0]):  # others may count on that
+    """Return the chains that do what a row of layers does, or None. A new size or width begins a new chain."""
+    if not layers or any(map(has_hooks, layers)) or overwrites_input(layers[0]):  # others may count on that
         return None
     if type(layers[0]) in (nn.MaxPool2d, nn.AvgPool2d):
         pool = _pool(layers, channels)
-        return pool and [[pool]]
+        return None if pool is None else [[pool]]
     chains: list[list[Unit]] = []
     while layers:
-        length = next((place for place, layer in enumerate(layers, 1) if type(layer) is nn.BatchNorm2d), 0)
-        if (unit := _separable(layers[:length], channels)) is None:
+        length = next((count for count, layer in enumerate(layers, 1) if type(layer) is nn.BatchNorm2d), 0)
+        unit = _separable(layers[:length], channels)
+        if unit is None:
             return None
-        if (
-            not chains
-            or unit.stride > 1
-            or unit.norm.num_features != channels
-            or isinstance(chains[-1][0].mixer, tuple)
-        ):
+        keeps_shape = unit.stride == 1 and unit.norm.num_features == channels
+        if not chains or not keeps_shape or isinstance(chains[-1][0].mixer, tuple):
             chains.append([])
         chains[-1].append(unit)
         layers, channels = layers[length:], unit.norm.num_features
@@ -84,11 +81,13 @@ def _is_norm(layer: Any, channels: int) -> bool:
 def _pool(layers: Sequence[Any], channels: int) -> Unit | None:
     pool, *rest = layers
     if type(pool) is nn.MaxPool2d:
-        kind, usual = MAX_POOL, square(pool.dilation) == 1 and not pool.return_indices
+        kind = MAX_POOL
+        usual = square_size(pool.dilation) == 1 and not pool.return_indices
     else:
-        kind, usual = AVERAGE_POOL, not pool.count_include_pad and pool.divisor_override is None
-    geometry = kernel, stride, padding = square(pool.kernel_size), square(pool.stride), square(pool.padding)
-    if not usual or pool.ceil_mode or geometry not in ((3, 1, 1), (3, 2, 1)):
+        kind = AVERAGE_POOL
+        usual = not pool.count_include_pad and pool.divisor_override is None
+    kernel, stride, padding = map(square_size, (pool.kernel_size, pool.stride, pool.padding))
+    if not usual or pool.ceil_mode or (kernel, stride, padding) not in ((3, 1, 1), (3, 2, 1)):
         return None
     if rest and (len(rest) > 1 or not _is_norm(rest[0], channels)):
         return None
@@ -104,24 +103,34 @@ def _is_conv(layer: Any, channels: int, groups: int) -> bool:
 
 
 def _separable(layers: Sequence[Any], channels: int) -> Unit | None:
+    """Return the unit for some of ReLU, a depthwise and a 1x1 convolution before a batch norm, or else None."""
     if len(layers) < 2:
         return None
     rectifies = type(layers[0]) is nn.ReLU
-    (*convs, norm), geometry, taps = layers[rectifies:], (1, 1, 0, 1), None
-    if convs and channels > 1 and _is_conv(conv := convs[0], channels, channels) and conv.out_channels == channels:
-        kernel, stride, padding, dilation = map(square, (conv.kernel_size, conv.stride, conv.padding, conv.dilation))
+    *convs, norm = layers[1:] if rectifies else layers
+    geometry = (1, 1, 0, 1)  # kernel, stride, padding, dilation
+    taps = None
+    if convs and channels > 1 and _is_conv(convs[0], channels, channels) and convs[0].out_channels == channels:
+        conv = convs.pop(0)
+        kernel, stride, padding, dilation = map(
+            square_size, (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+        )
         if min(kernel, stride, dilation) < 1 or 2 * padding != (kernel - 1) * dilation:
             return None
-        geometry, taps, convs = (kernel, stride, padding, dilation), conv.weight, convs[1:]
+        geometry = (kernel, stride, padding, dilation)
+        taps = conv.weight
     match convs:
         case [] if taps is not None:
             mixer, outputs = None, channels
-        case [halve] if taps is None and type(halve) is Halve and not any(map(hooked, halve.children())):
-            mixer, outputs = (halve.even.weight, halve.odd.weight), halve.even.out_channels + halve.odd.out_channels
-            geometry = (1, 2, 0, 1) if _is_conv(halve.even, channels, 1) else (0, 0, 0, 0)
+        case [halve] if taps is None and type(halve) is Halve and _is_conv(halve.even, channels, 1):
+            if any(map(has_hooks, halve.children())):
+                return None
+            geometry = (1, 2, 0, 1)
+            mixer = (halve.even.weight, halve.odd.weight)
+            outputs = halve.even.out_channels + halve.odd.out_channels
         case [conv] if _is_conv(conv, channels, 1) and (conv.kernel_size, conv.stride, conv.padding) == _POINTWISE:
             mixer, outputs = conv.weight, conv.out_channels
         case _:
             return None
-    fits = geometry[0] and _is_norm(norm, outputs) and (mixer is None or channels * outputs <= _LARGEST_MIXER)
+    fits = _is_norm(norm, outputs) and (mixer is None or channels * outputs <= _LARGEST_MIXER)
     return Unit(SEPARABLE, *geometry, rectifies, taps, mixer, norm) if fits else None

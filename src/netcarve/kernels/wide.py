@@ -5,6 +5,7 @@ with seven and six products, so a tile of 3x3 outputs takes 13x13 products in pl
 """
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -13,25 +14,28 @@ from torch.nn import functional as F
 
 from netcarve.kernels.library import suits
 
-_KERNEL, _TILE, _PRODUCTS = 9, 3, 13
+_KERNEL = 9
+_TILE = 3
+_PRODUCTS = 13
 _POINTS = (0, 1, -1, 2, -0.5, 0.5)  # and infinity
 _FEWEST_CHANNELS, _LARGEST_SIDE = 96, 32  # beyond these the transforms cost more than they save
 
 
 def wide_conv2d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The twin of `F.conv2d(x, weight, bias, stride=2)`."""
+    """Compute `F.conv2d(x, weight, bias, stride=2)`."""
     if not (isinstance(x, Tensor) and torch.is_grad_enabled() and suits(x, weight) and _pays(x, weight)):
         return F.conv2d(x, weight, bias, 2)
     return toom_cook(x, weight) + bias[:, None, None]
 
 
 def _outputs(side: int) -> tuple[int, int]:
-    """And their tiles."""
-    return (count := (side - _KERNEL) // 2 + 1), -(-count // _TILE)
+    """Return the number of outputs along a side, and the number of tiles that hold them."""
+    count = (side - _KERNEL) // 2 + 1
+    return count, math.ceil(count / _TILE)
 
 
 def _pays(x: Tensor, weight: Tensor) -> bool:
-    """Whatever the batch, since the memory plan goes by a few samples."""
+    """Return whether Toom-Cook is quicker. This ignores the batch size, since the memory plan goes by a few samples."""
     return (
         weight.shape[2:] == (_KERNEL, _KERNEL)
         and min(weight.shape[:2]) >= _FEWEST_CHANNELS
@@ -39,26 +43,31 @@ def _pays(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _evaluation(count: int, terms: int) -> np.ndarray:
+    """Return the matrix that evaluates a polynomial of `terms` coefficients at `count` points."""
+    return np.vstack([np.vander(_POINTS[: count - 1], terms, increasing=True), np.eye(terms)[-1]])
+
+
 @functools.cache
 def _transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Along one axis: products x tiles x inputs, products x taps, and outputs x products of a tile."""
-
-    def evaluation(count: int, terms: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS[: count - 1], terms, increasing=True), np.eye(terms)[-1]])
-
+    """Return the transforms of one axis: products x tiles x inputs, products x taps, and outputs x products."""
     tiles = _outputs(side)[1]
-    inputs, taps = np.zeros((_PRODUCTS, tiles, 6 * tiles + _KERNEL)), np.zeros((_PRODUCTS, _KERNEL))
-    for phase, (rows, count) in enumerate([(slice(7), 7), (slice(7, None), 6)]):
-        taps[rows, phase::2] = evaluation(count, count - _TILE + 1)
+    inputs = np.zeros((_PRODUCTS, tiles, 6 * tiles + _KERNEL))
+    taps = np.zeros((_PRODUCTS, _KERNEL))
+    for phase, (rows, count) in enumerate([(slice(7), 7), (slice(7, None), 6)]):  # the even taps, then the odd
+        taps[rows, phase::2] = _evaluation(count, count - _TILE + 1)
         for tile in range(tiles):
-            inputs[rows, tile, 6 * tile + phase :: 2][:, :count] = np.linalg.inv(evaluation(count, count)).T
-    return inputs[..., :side], taps, np.vstack([evaluation(7, _TILE), evaluation(6, _TILE)]).T
+            inputs[rows, tile, 6 * tile + phase :: 2][:, :count] = np.linalg.inv(_evaluation(count, count)).T
+    return inputs[..., :side], taps, np.vstack([_evaluation(7, _TILE), _evaluation(6, _TILE)]).T
 
 
 def toom_cook(x: Tensor, weight: Tensor) -> Tensor:
-    (batch, channels, height, width), filters = x.shape, len(weight)
-    (rows, high), (columns, wide) = _outputs(height), _outputs(width)
-    (down, taps, sums), across = _transforms(height), _transforms(width)[0]
+    batch, channels, height, width = x.shape
+    filters = len(weight)
+    rows, high = _outputs(height)
+    columns, wide = _outputs(width)
+    down, taps, sums = _transforms(height)
+    across = _transforms(width)[0]
 
     def matrix(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(x)

@@ -14,7 +14,7 @@ from netcarve.storage.schemas import ARCHITECTURE
 
 
 def plain_value(value: Any, label: str | None) -> Any:
-    """A choice's value in the form that is hashable and survives JSON."""
+    """Return a choice's value in a form that is hashable and survives JSON."""
     if isinstance(value, list | tuple):
         return tuple(plain_value(item, label) for item in value)
     if hasattr(value, "tolist"):  # of NumPy or PyTorch
@@ -27,7 +27,12 @@ def plain_value(value: Any, label: str | None) -> Any:
 
 
 class Architecture(Mapping[str, Any]):
-    """A frozen, hashable mapping from each choice's label to its value."""
+    """A frozen, hashable mapping from each choice's label to its value. `|` gives a changed copy.
+
+    Args:
+        values: The value of each label: text, a finite number, None, or a list of those.
+        **more: Further labels and their values.
+    """
 
     __slots__ = ("_values",)
 
@@ -54,10 +59,11 @@ class Architecture(Mapping[str, Any]):
         return f"Architecture({self._values!r})"
 
     def to_json(self) -> str:
+        """Return the text that `from_json` reads."""
         return json.dumps(self._stored(), indent=2)
 
     def save(self, path: str | os.PathLike[str], **about: Any) -> None:
-        """`about` adds fields to the file, beside the choices."""
+        """Write a JSON file at `path`. `about` adds fields to it, beside the choices."""
         storage.write(Path(path), ARCHITECTURE, self._stored() | about)
 
     def _stored(self) -> dict[str, Any]:
@@ -82,4 +88,5 @@ class Architecture(Mapping[str, Any]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Architecture":
+        """Read the JSON file at `path`, as `from_json` reads text."""
         return cls._from_content(read_json(Path(path)), path)

@@ -26,7 +26,7 @@ _FREE = ("empty", "unsafe_view")
 
 
 class Block(NamedTuple):
-    """Height and width are the output's. `reads` is how many values go into each value of the output."""
+    """One operation. Height and width are its output's. `reads` is how many values go into each output value."""
 
     kind: str
     channels: int
@@ -38,13 +38,20 @@ class Block(NamedTuple):
 
 
 def convolution(inputs: int, outputs: int, kernel: int, size: Sequence[int], stride: int = 1) -> Block:
-    """With no `inputs`, it is depthwise."""
-    kind = "depthwise" if not inputs else "pointwise" if kernel == 1 else "dense"
-    return Block(kind, outputs, size[0], size[1], max(inputs, 1) * kernel**2, max(inputs, 1), stride)
+    """Return the block of a convolution with an output of `size`. With `inputs=0`, it is depthwise."""
+    kind = _convolution_kind(depthwise=not inputs, taps=kernel**2)
+    inputs = max(inputs, 1)
+    return Block(kind, outputs, size[0], size[1], inputs * kernel**2, inputs, stride)
+
+
+def _convolution_kind(depthwise: bool, taps: int) -> str:
+    if depthwise:
+        return "depthwise"
+    return "pointwise" if taps == 1 else "dense"
 
 
 def with_folding(blocks: Sequence[Block]) -> list[Block]:
-    """Marks each batch norm and ReLU that a runtime can fold into the convolution before it."""
+    """Mark each batch norm and ReLU that a runtime can fold into the convolution before it."""
     marked: list[Block] = []
     for block in blocks:
         folds = block.kind in ("norm", "relu") and marked and marked[-1].kind in (*CONVOLUTIONS, "folded_norm")
@@ -65,14 +72,16 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        y, name = class_scores(result), function.overloadpacket.__name__.strip("_")
+        y = class_scores(result)
+        name = function.overloadpacket.__name__.strip("_")
         if function.is_view or name in _FREE or not isinstance(y, Tensor):
             return result
         kind = _KINDS.get(name, "copy")
         if name == "convolution":
-            (_, inputs, *taps), stride, groups = args[1].shape, args[3][0], args[8]
-            kind = "depthwise" if groups > 1 == inputs else "pointwise" if math.prod(taps) == 1 else "dense"
-            block = _block(kind, y, inputs * math.prod(taps))._replace(inputs=inputs, stride=stride)
+            _, inputs, *kernel = args[1].shape
+            stride, groups = args[3][0], args[8]
+            kind = _convolution_kind(depthwise=groups > 1 and inputs == 1, taps=math.prod(kernel))
+            block = _block(kind, y, inputs * math.prod(kernel))._replace(inputs=inputs, stride=stride)
         elif kind == "product":
             block = _block(kind, y, args[-1].shape[-2])
         elif name in ("max_pool2d_with_indices", "avg_pool2d"):
@@ -85,8 +94,9 @@ class _Recorder(TorchDispatchMode):
 
 @torch.no_grad()
 def traced(network: nn.Module, input_shape: Sequence[int]) -> list[Block]:
-    """It leaves the network in eval mode."""
-    x, network = torch.zeros(1, *input_shape), network.eval()
+    """Return the blocks that one picture goes through. This leaves the network in eval mode."""
+    x = torch.zeros(1, *input_shape)
+    network.eval()
     with _Recorder() as recorder:
         y = class_scores(network(x))
     return with_folding([_block("input", x), *recorder.blocks, _block("output", y)])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from netcarve.errors import InputError
 from netcarve.kernels.mixture import mixture
-from netcarve.kernels.units import hooked
+from netcarve.kernels.units import has_hooks
 from netcarve.space.architecture import plain_value
 
 MAX_SUBSETS = 100_000
@@ -19,7 +19,7 @@ Copier = Callable[[nn.Module], nn.Module]
 
 
 class Choice(nn.Module):
-    """A decision. It starts at its first value. Without a label, its path in the model is its label."""
+    """The base of the choices. A choice starts at its first value. Without a label, its path in the model is one."""
 
     selection: Any
 
@@ -32,14 +32,15 @@ class Choice(nn.Module):
         self.select(self.values[0])
 
     def select(self, value: Any) -> None:
+        """Make this choice take `value`, one of its `values`."""
         vars(self)["selection"] = self.values[self.values.index(value)]
 
     def frozen(self, clone: Copier) -> nn.Module:
-        """The plain module that does what the selected value does."""
+        """Return the plain module that does what the selected value does. `clone` copies a child."""
         raise NotImplementedError
 
     def live_children(self) -> Iterable[nn.Module]:
-        """Those that the selection runs."""
+        """Return the children that the selection runs."""
         return self.children()
 
     def extra_repr(self) -> str:
@@ -47,11 +48,14 @@ class Choice(nn.Module):
 
 
 class Mixable(Choice):
-    among: Sequence[int] | None = None  # the places of the candidates that a mixture runs, if not all
+    """A choice that can also run all its candidates, and weigh their outputs."""
+
+    among: Sequence[int] | None = None  # the indices of the candidates that a mixture runs, if not all
 
     def mix(self, weights: Tensor) -> None:
-        """Run every candidate and weigh the outputs, until the next `select` or `activate`."""
-        if weights.shape != (count := len(self.among or range(self.candidate_count)),):
+        """Run every candidate and weigh the outputs by `weights`, until the next `select` or `activate`."""
+        count = len(self.among) if self.among else self.candidate_count
+        if weights.shape != (count,):
             raise InputError(f"{self.label!r} needs {count} mixture weights, not {tuple(weights.shape)}.")
         vars(self)["selection"] = weights  # not through setattr, which would adopt a Parameter
 
@@ -65,7 +69,12 @@ class Mixable(Choice):
 
 
 class LayerChoice(Mixable):
-    """One of several modules. Its values are a mapping's keys, or a list's indices."""
+    """A choice of one among several modules.
+
+    Args:
+        candidates: The modules. The choice's values are a mapping's keys, or a list's indices.
+        label: Its name in an architecture, by default its path in the model. Choices with one label move together.
+    """
 
     skip_dropout, channel_share = 0.0, 1.0
 
@@ -82,21 +91,27 @@ class LayerChoice(Mixable):
         *,
         among: Sequence[int] | None = None,
     ) -> None:
-        """In training, `skip_dropout` follows the candidates that are `nn.Identity`, and only a random
-        `channel_share` of the channels goes through the candidates, which must then keep the input's shape.
-        With `among`, only the candidates at those places run, and `weights` are theirs.
+        """Run the candidates and weigh their outputs, until the next `select` or `activate`.
+
+        Args:
+            weights: One weight for each candidate that runs.
+            skip_dropout: In training, the rate of a dropout after the candidates that are `nn.Identity`.
+            channel_share: In training, only a random share of the channels goes through the candidates, which must
+                then keep the input's shape.
+            among: The indices of the candidates that run, by default all.
         """
         vars(self)["among"] = among
         super().mix(weights)
         vars(self).update(skip_dropout=skip_dropout, channel_share=channel_share)
 
     def _mixed_layers(self) -> Sequence[nn.Module]:
-        return list(self.candidates) if self.among is None else [self.candidates[place] for place in self.among]
+        return list(self.candidates) if self.among is None else [self.candidates[index] for index in self.among]
 
     def keep(self, values: Collection[Any]) -> None:
-        """Drop every other candidate."""
+        """Drop every candidate whose value is not in `values`."""
         kept = {value: layer for value, layer in zip(self.values, self.candidates) if value in values}
-        self.values, self.candidates = tuple(kept), nn.ModuleList(kept.values())
+        self.values = tuple(kept)
+        self.candidates = nn.ModuleList(kept.values())
         self.select(self.values[0])
 
     def live_layers(self) -> list[nn.Module] | None:
@@ -108,10 +123,10 @@ class LayerChoice(Mixable):
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if chosen := self.live_layers():
             return chosen[0](*inputs, **options)
-        if options or len(inputs) != 1 or not isinstance(x := inputs[0], Tensor):
-            return sum(
-                weight * layer(*inputs, **options) for weight, layer in zip(self.selection, self._mixed_layers())
-            )
+        if options or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
+            layers = self._mixed_layers()
+            return sum(weight * layer(*inputs, **options) for weight, layer in zip(self.selection, layers))
+        x = inputs[0]
         if self.channel_share == 1 or not self.training:
             return self._mixture(x)
         # PC-DARTS, equation 1. A space that is built with partial channels also saves their work.
@@ -120,19 +135,22 @@ class LayerChoice(Mixable):
         return torch.where(drawn, self._mixture(x * drawn), x)
 
     def _mixture(self, x: Tensor) -> Tensor:
-        return mixture(
-            [(x, layer) for layer in self._mixed_layers()], self.selection, self.skip_dropout * self.training
-        )
+        return mixture([(x, layer) for layer in self._mixed_layers()], self.selection, self._dropout_rate())
+
+    def _dropout_rate(self) -> float:
+        return self.skip_dropout if self.training else 0.0
 
     def frozen(self, clone: Copier) -> nn.Module:
         return clone(self.candidates[self.values.index(self.selection)])
 
 
 class Repeat(Mixable):
-    """The first `depth` of a row of blocks.
+    """A choice of how many blocks of a row run, from the first.
 
-    `blocks` is a module to copy, a list, or a function from the index to a module. `depth` is a list
-    of depths, a `(least, most)` tuple, or a `ValueChoice`.
+    Args:
+        blocks: A module to copy, a list of modules, or a function from the index to a module.
+        depth: A list of depths, a `(least, most)` tuple, or a `ValueChoice`.
+        label: Its name in an architecture, by default that of `depth` or its path in the model.
     """
 
     def __init__(
@@ -142,7 +160,8 @@ class Repeat(Mixable):
         label: str | None = None,
     ) -> None:
         if isinstance(depth, Choice):
-            label, depth = label or depth.label, list(depth.values)
+            label = label or depth.label
+            depth = list(depth.values)
         elif isinstance(depth, tuple) and len(depth) == 2:
             depth = range(depth[0], depth[1] + 1)
         super().__init__([depth] if isinstance(depth, int) else depth, label)
@@ -164,7 +183,8 @@ class Repeat(Mixable):
         return self.blocks if self.mixed else list(self.blocks)[: self.selection]
 
     def forward(self, x: Any) -> Any:
-        if (chosen := self.live_layers()) is not None:
+        chosen = self.live_layers()
+        if chosen is not None:
             for block in chosen:
                 x = block(x)
             return x
@@ -176,10 +196,15 @@ class Repeat(Mixable):
 
 
 class InputChoice(Mixable):
-    """`n_chosen` of a list of tensors (any number from one, for None), summed, averaged or joined.
+    """A choice of some tensors from a list. Its values are tuples of indices, and its mixture has a weight per input.
 
-    Its values are tuples of indices. Its mixture has one weight for each input. With `layers`, each input
-    first goes through its own, which runs only if that input is chosen: this is a node of a cell.
+    Args:
+        n_candidates: The length of the list.
+        n_chosen: How many are chosen. None allows any number from one.
+        reduction: How the chosen ones are combined: "sum", "mean" or "concat".
+        label: Its name in an architecture, by default its path in the model.
+        layers: A module for each input to go through first, which runs only if that input is chosen. This makes the
+            choice a node of a cell.
     """
 
     def __init__(
@@ -200,7 +225,8 @@ class InputChoice(Mixable):
                 f"in at most {MAX_SUBSETS:,} ways."
             )
         super().__init__((s for n in sizes for s in itertools.combinations(range(n_candidates), n)), label)
-        self.n_candidates, self.n_chosen, self.reduction = n_candidates, n_chosen, reduction
+        self.n_candidates, self.n_chosen = n_candidates, n_chosen
+        self.reduction = reduction
         self.layers = nn.ModuleList(layers)
         if layers is not None and len(self.layers) != n_candidates:
             raise InputError(
@@ -221,24 +247,25 @@ class InputChoice(Mixable):
             return self._node(inputs)
         chosen = inputs if self.mixed else [inputs[index] for index in self.selection]
         outputs = [layer(x) for layer, x in zip(self.live_children(), chosen)] or list(chosen)
-        return _combine(
-            [weight * y for weight, y in zip(self.selection, outputs)] if self.mixed else outputs, self.reduction
-        )
+        if self.mixed:
+            outputs = [weight * y for weight, y in zip(self.selection, outputs)]
+        return _combine(outputs, self.reduction)
 
     def _node(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Edges that are mixtures themselves make one sum with it, which the kernels run in one go."""
+        """Mix the edges. If they are mixtures too, all form one sum, which the kernels run at once."""
         edges: list[Any] = list(self.layers)
-        whole = all(
-            type(e) is LayerChoice and e.mixed and e.channel_share == 1 and not (e.among or hooked(e)) for e in edges
-        )
-        if not whole or len({(e.skip_dropout * e.training, e.candidate_count) for e in edges}) > 1:
+        if not all(map(_is_full_mixture, edges)) or len({(e._dropout_rate(), e.candidate_count) for e in edges}) > 1:
             return mixture(list(zip(inputs, edges)), self.selection)
         terms = [(x, layer) for x, edge in zip(inputs, edges) for layer in edge.candidates]
         weights = torch.stack([edge.selection for edge in edges]) * self.selection[:, None]
-        return mixture(terms, weights.flatten(), edges[0].skip_dropout * edges[0].training)
+        return mixture(terms, weights.flatten(), edges[0]._dropout_rate())
 
     def frozen(self, clone: Copier) -> nn.Module:
         return FixedInputs(self.selection, self.reduction, map(clone, self.live_children()))
+
+
+def _is_full_mixture(edge: nn.Module) -> bool:
+    return type(edge) is LayerChoice and edge.mixed and edge.channel_share == 1 and not (edge.among or has_hooks(edge))
 
 
 def _combine(tensors: list[Tensor], reduction: str) -> Tensor:
@@ -249,9 +276,12 @@ def _combine(tensors: list[Tensor], reduction: str) -> Tensor:
 
 
 class FixedInputs(nn.Module):
+    """What an `InputChoice` becomes in an extracted network."""
+
     def __init__(self, indices: tuple[int, ...], reduction: str, layers: Iterable[nn.Module] = ()) -> None:
         super().__init__()
-        self.indices, self.reduction, self.layers = indices, reduction, nn.ModuleList(layers)
+        self.indices, self.reduction = indices, reduction
+        self.layers = nn.ModuleList(layers)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         chosen = [inputs[index] for index in self.indices]

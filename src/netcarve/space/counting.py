@@ -12,14 +12,19 @@ from netcarve.space.paths import extract
 
 
 class Cost(NamedTuple):
+    """A network's parameters, and its multiply-accumulates for one input."""
+
     params: int
     macs: int
 
 
 def cost(model: nn.Module, input_shape: Sequence[int], architecture: Mapping[str, Any] | None = None) -> Cost:
-    """Parameters, and multiply-accumulates of convolutions and matrix products for one input.
+    """Count a network's parameters, and the multiply-accumulates of its convolutions and matrix products.
 
-    `input_shape` has no batch dimension. A supernet is counted along `architecture`, or its active path.
+    Args:
+        model: A plain network or a supernet.
+        input_shape: The shape of one input, without a batch dimension.
+        architecture: The path of a supernet to count, by default the active one.
     """
     from torch.utils.flop_counter import FlopCounterMode  # slow to import
 

@@ -16,7 +16,7 @@ def next_number() -> int:
 
 @contextmanager
 def numbering_afresh() -> Iterator[None]:
-    """So that a factory gives the same labels every time."""
+    """Number from 1 within a block, so that a factory gives the same labels every time."""
     _counters.append(itertools.count(1))
     try:
         yield
@@ -29,9 +29,10 @@ def _numbered(labels: Iterable[str]) -> list[str]:
 
 
 def relabelled(values: Mapping[str, Any], labels: Sequence[str], unlabelled: Collection[str] = ()) -> dict[str, Any]:
-    """Made-up labels go, in order, to the choices that have none of their own: to all, if no label matches."""
-    theirs, ours = _numbered(values), _numbered(labels) or list(unlabelled)
-    if len(theirs) != len(ours) and not set(values) & set(labels):
-        ours = list(labels)
-    names = dict(zip(theirs, ours)) if len(theirs) == len(ours) else {}
+    """Give the values of made-up labels, in order, to the choices without a label: to all, if no label matches."""
+    stored = _numbered(values)
+    targets = _numbered(labels) or list(unlabelled)
+    if len(stored) != len(targets) and not set(values) & set(labels):
+        targets = list(labels)
+    names = dict(zip(stored, targets)) if len(stored) == len(targets) else {}
     return {names.get(key, key): value for key, value in values.items()}

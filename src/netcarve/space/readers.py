@@ -9,18 +9,22 @@ from netcarve.space.numbering import relabelled
 
 
 def places(value: Any, names: Sequence[Any]) -> tuple[Any, ...]:
-    """The candidates that a mask, indices or names select. What selects none of them is left as it is."""
+    """Return the indices of the candidates that a mask, indices or names select. An unknown item becomes text."""
     items = value if isinstance(value, tuple) else (value,)
     if len(items) == len(names) and {type(item) for item in items} in ({bool}, {float}):
-        return tuple(place for place, item in enumerate(items) if item)
+        return tuple(index for index, item in enumerate(items) if item)
     texts = [str(name) for name in names]
-    return tuple(
-        texts.index(item) if item in texts else repr(item) if type(item) is not int else item for item in items
-    )
+    return tuple(_index_of(item, texts) for item in items)
+
+
+def _index_of(item: Any, names: list[str]) -> int | str:
+    if item in names:
+        return names.index(item)
+    return item if type(item) is int else repr(item)
 
 
 def one_of(value: Any, names: Sequence[Any]) -> Any:
-    """The name that a value selects, or else the value."""
+    """Return the name that a value selects, or else the value."""
     if value in names and not isinstance(value, bool):
         return value
     if type(value) is int and any(type(name) is int for name in names):  # then it is no index
@@ -29,12 +33,12 @@ def one_of(value: Any, names: Sequence[Any]) -> Any:
     return names[chosen[0]] if len(chosen) == 1 and chosen[0] in range(len(names)) else value
 
 
-def interpreted(found: Sequence[tuple[str, Choice]], architecture: Mapping[str, Any]) -> dict[str, Any]:
-    """With each value in its choice's own form, if it can be read at all."""
+def parse_values(pairs: Sequence[tuple[str, Choice]], architecture: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the architecture with each value in its choice's own form, where it can be read at all."""
     values = {label: plain_value(value, label) for label, value in architecture.items()}
-    if any(label not in values for label, _ in found):
-        values = relabelled(values, list(dict(found)), [label for label, choice in found if choice.label is None])
-    for label, choice in dict(found).items():
+    if any(label not in values for label, _ in pairs):
+        values = relabelled(values, list(dict(pairs)), [label for label, choice in pairs if choice.label is None])
+    for label, choice in dict(pairs).items():
         if label not in values:
             continue
         if isinstance(choice, InputChoice):
@@ -42,6 +46,7 @@ def interpreted(found: Sequence[tuple[str, Choice]], architecture: Mapping[str, 
             if all(type(place) is int for place in chosen):
                 values[label] = tuple(sorted(chosen))
         elif isinstance(choice, LayerChoice) and (values[label] not in choice.values or type(values[label]) is bool):
-            unused = not places(values[label], choice.values) and any(isinstance(c, InputChoice) for _, c in found)
+            # NNI selects nothing on an edge that no input choice uses.
+            unused = not places(values[label], choice.values) and any(isinstance(c, InputChoice) for _, c in pairs)
             values[label] = choice.values[0] if unused else one_of(values[label], choice.values)
     return values

@@ -35,7 +35,14 @@ class Variable(nn.Module):
 
 
 class ValueChoice(Variable, Choice):
-    """One of several values, such as a layer's width or kernel size. Read it as `.value`."""
+    """A choice of a value, such as a layer's width or kernel size. Read it as `.value`.
+
+    `*`, `+` and `//` derive further sizes from it.
+
+    Args:
+        values: The allowed values: text, finite numbers or lists of those.
+        label: Its name in an architecture, by default its path in the model. Choices with one label move together.
+    """
 
     def __init__(self, values: Iterable[Any], label: str | None = None) -> None:
         Choice.__init__(self, values, label)
@@ -57,7 +64,8 @@ class FixedValue(nn.Module):
 class _Formula(Variable):
     def __init__(self, function: Callable[[Any, Any], Any], left: Variable, right: int | Variable) -> None:
         super().__init__()
-        self.function, self.left, self.right = function, left, right
+        self.function = function
+        self.left, self.right = left, right
 
     @property
     def value(self) -> Any:

@@ -17,12 +17,14 @@ from netcarve.space.layers import Elastic, Region
 MOMENTUM, ITERATIONS = 0.8, 4
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's Newton-Schulz coefficients
 # Each kind of parameter's rate, as a multiple of the schedule's.
-FILTERS, NORMS, OTHERS = 3.0, 0.6, 0.15
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+FILTERS = 3.0
+NORMS = 0.6
+OTHERS = 0.15
+_NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """About U V' for each U S V' of a stack."""
+    """Return about U V' for each matrix U S V' of a stack, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     a, b, c = QUINTIC
@@ -44,38 +46,42 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return product @ x
 
 
-def _orthogonalised(filters: Sequence[Tensor]) -> list[Tensor]:
-    """Filters of one shape go together, since a deep network has many that are too small to keep the cores busy."""
-    places: dict[torch.Size, list[int]] = {}
-    for place, tensor in enumerate(filters):
-        places.setdefault(tensor.shape, []).append(place)
+def _orthogonalise_filters(filters: Sequence[Tensor]) -> list[Tensor]:
+    """Orthogonalise filters of one shape together, since a deep network has many too small to keep the cores busy."""
+    by_shape: dict[torch.Size, list[int]] = {}
+    for index, tensor in enumerate(filters):
+        by_shape.setdefault(tensor.shape, []).append(index)
     results: dict[int, Tensor] = {}
-    for shape, alike in places.items():
-        stack = torch.stack([filters[place] for place in alike]).flatten(2)
-        results |= zip(alike, orthogonalise(stack).reshape(-1, *shape))
-    return [results[place] for place in range(len(filters))]
+    for shape, indices in by_shape.items():
+        stack = torch.stack([filters[index] for index in indices]).flatten(2)
+        results |= zip(indices, orthogonalise(stack).reshape(-1, *shape))
+    return [results[index] for index in range(len(filters))]
 
 
 class Muon(torch.optim.Optimizer):
-    """In a supernet, only the part of a filter that the active path used is updated."""
+    """Optimizes all of a model's parameters. Of a supernet's filter, it updates only what the active path used."""
 
     def __init__(self, model: nn.Module) -> None:
-        kinds: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], OTHERS: []}
+        by_scale: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], OTHERS: []}
         pace = getattr(model, "recipe_pace", None)
-        normalised = pace or any(isinstance(module, _NORMS) for module in model.modules())
-        for parameter, module in {p: m for m in model.modules() for p in m.parameters(recurse=False)}.items():
+        normalised = pace or any(isinstance(module, _NORM_LAYERS) for module in model.modules())
+        modules = {p: module for module in model.modules() for p in module.parameters(recurse=False)}
+        for parameter, module in modules.items():
             # A filter may keep its norm only if something else can set the scale, and if that norm is not zero.
-            turns = normalised and parameter.ndim == 4 and bool(parameter.any())
-            kinds[FILTERS if turns else NORMS if isinstance(module, _NORMS) else OTHERS].append(parameter)
+            if normalised and parameter.ndim == 4 and parameter.any():
+                by_scale[FILTERS].append(parameter)
+            else:
+                by_scale[NORMS if isinstance(module, _NORM_LAYERS) else OTHERS].append(parameter)
         groups = [
-            {"params": kinds[scale], "lr_scale": scale * (pace or 1), "fused": scale != FILTERS} for scale in kinds
+            {"params": parameters, "lr_scale": scale * (pace or 1), "fused": scale != FILTERS}
+            for scale, parameters in by_scale.items()
         ]
         super().__init__(groups, {"lr": 0.0})
         self._owners = {m.full.weight: m for m in model.modules() if isinstance(m, Elastic)}
         self._used: dict[Tensor, Region] = {}
 
     def note_path(self) -> None:
-        """For a step that adds up several paths: the update covers the active one too."""
+        """Make the next update cover the active path too, for a step that adds up several paths."""
         for parameter in self._owners:
             if parameter.grad is not None and parameter.ndim == 4:
                 new = self._owners[parameter].form()[1]["weight"]
@@ -87,9 +93,10 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            moving = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if moving:
-                (self._adam if group["fused"] else self._muon)(moving, group["lr"])
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if parameters:
+                update = self._adam if group["fused"] else self._muon
+                update(parameters, group["lr"])
         self._used.clear()
 
     def _state(self, parameters: Iterable[Tensor], key: str) -> list[Tensor]:
@@ -98,10 +105,15 @@ class Muon(torch.optim.Optimizer):
                 self.state[parameter][key] = parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
         return [self.state[parameter][key] for parameter in parameters]
 
-    def _adam(self, moving: list[Any], rate: float) -> None:
-        means, squares, steps = (self._state(moving, key) for key in ("mean", "square", "step"))
+    def _adam(self, parameters: list[Any], rate: float) -> None:
+        means, squares, steps = (self._state(parameters, key) for key in ("mean", "square", "step"))
         adam(
-            *(moving, [parameter.grad for parameter in moving], means, squares, [], steps),
+            params=parameters,
+            grads=[parameter.grad for parameter in parameters],
+            exp_avgs=means,
+            exp_avg_sqs=squares,
+            max_exp_avg_sqs=[],
+            state_steps=steps,
             fused=True,
             amsgrad=False,
             maximize=False,
@@ -117,19 +129,23 @@ class Muon(torch.optim.Optimizer):
             return ()
         return self._used.get(parameter) or self._owners[parameter].form()[1]["weight"]
 
-    def _muon(self, moving: list[Any], rate: float) -> None:
-        regions = [self._region(parameter) for parameter in moving]
-        weights, gradients, momenta = (
-            [tensor[region].permute(0, 2, 3, 1) for tensor, region in zip(tensors, regions)]  # as in memory
-            for tensors in (moving, [parameter.grad for parameter in moving], self._state(moving, "momentum"))
-        )
+    def _muon(self, parameters: list[Any], rate: float) -> None:
+        regions = [self._region(parameter) for parameter in parameters]
+        weights = _views(parameters, regions)
+        gradients = _views([parameter.grad for parameter in parameters], regions)
+        momenta = _views(self._state(parameters, "momentum"), regions)
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov
-        updates = _orthogonalised(ahead)
+        updates = _orthogonalise_filters(ahead)
         norms = _norms(weights)
         torch._foreach_mul_(updates, (rate * norms / _norms(updates)).unbind())
         torch._foreach_sub_(weights, updates)
         torch._foreach_mul_(weights, (norms / _norms(weights)).unbind())
+
+
+def _views(filters: list[Tensor], regions: list[Region]) -> list[Tensor]:
+    """Return a region of each filter, with its axes in the order of channels-last memory."""
+    return [tensor[region].permute(0, 2, 3, 1) for tensor, region in zip(filters, regions)]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:

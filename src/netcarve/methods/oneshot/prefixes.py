@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,7 +19,7 @@ def _choices_in(module: nn.Module) -> list[Choice]:
 
 
 def _blocks(module: nn.Module, loose: list[Choice]) -> Iterator[nn.Module]:
-    """The largest parts that are one choice or have none. `loose` takes the choices that lie in no block."""
+    """Yield the largest parts that are one choice or have none. Add the choices that lie in no block to `loose`."""
     for child in module.children():
         if isinstance(child, Variable):
             loose += _choices_in(child)
@@ -31,10 +31,16 @@ def _blocks(module: nn.Module, loose: list[Choice]) -> Iterator[nn.Module]:
             yield child
 
 
-class Prefixes:
-    """For each batch, it keeps the output of every block of the last path, up to `most` bytes for each picture.
+class _Cached(NamedTuple):
+    key: Any  # the block and its selections
+    output: Tensor
+    version: int  # of the output, which a later layer may overwrite
 
-    That bound is by the picture so that all batches keep the same blocks.
+
+class Prefixes:
+    """Caches, for each batch, the output of every block of the last path, up to `most` bytes for each picture.
+
+    The bound is per picture so that all batches cache the same blocks.
 
     A block is skipped while it, and all that ran before it, have the selections that they had then. Its batch
     norms still hold the statistics of that pass. So the model's forward may be any code that is repeatable.
@@ -46,11 +52,11 @@ class Prefixes:
         owners = Counter(inner for block in self.blocks for inner in block.modules() if inner._buffers)
         # Statistics that two blocks share would be those of whichever ran last.
         self.most = most if max(owners.values(), default=1) == 1 else 0
-        self.lanes: dict[Hashable, list[tuple[Any, Tensor, int]]] = {}
+        self.lanes: dict[Hashable, list[_Cached]] = {}  # the cache of each batch
         self.skipped = self._pictures = 0
-        self._lane: list[tuple[Any, Tensor, int]] | None = None
+        self._lane: list[_Cached] | None = None
         self._ran: list[nn.Module] = []
-        self._within = False
+        self._inside_block = False
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
@@ -63,30 +69,33 @@ class Prefixes:
             yield
 
     def begin(self, batch: Hashable | None, pictures: int) -> None:
-        """Before each pass. None is for a batch that will not come again."""
-        self._lane, self._ran = None if batch is None else self.lanes.setdefault(batch, []), []
+        """Say which batch the next pass is of, and its size. None stands for one that will not come again."""
+        self._lane = None if batch is None else self.lanes.setdefault(batch, [])
+        self._ran = []
         self._pictures = pictures
 
     def _call(self, block: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        lane, place = self._lane, len(self._ran)
-        if lane is None or self._within:
+        lane = self._lane
+        if lane is None or self._inside_block:
             return forward(*inputs, **options)
         if block in self._ran and next(block.buffers(), None) is not None:
-            self.most = 0  # and so would those of a block that runs twice
-            for kept in self.lanes.values():
-                kept.clear()
+            self.most = 0  # the statistics of a block that runs twice would be those of its last run
+            for other in self.lanes.values():
+                other.clear()
+        index = len(self._ran)
         self._ran.append(block)
-        key = (block, [choice.selection for choice in self.blocks[block] + (self.loose if place == 0 else [])])
-        if place < len(lane) and lane[place][0] == key and lane[place][1]._version == lane[place][2]:
+        choices = self.blocks[block] + self.loose if index == 0 else self.blocks[block]
+        key = (block, [choice.selection for choice in choices])
+        if index < len(lane) and lane[index].key == key and lane[index].output._version == lane[index].version:
             self.skipped += 1
-            return lane[place][1]
-        del lane[place:]
-        self._within = True
+            return lane[index].output
+        del lane[index:]
+        self._inside_block = True
         try:
             output = forward(*inputs, **options)
         finally:
-            self._within = False
-        room = self.most * self._pictures - sum(kept.nbytes for _, kept, _ in lane)
-        if place == len(lane) and isinstance(output, Tensor) and output.nbytes <= room:
-            lane.append((key, output, output._version))
+            self._inside_block = False
+        room = self.most * self._pictures - sum(cached.output.nbytes for cached in lane)
+        if index == len(lane) and isinstance(output, Tensor) and output.nbytes <= room:
+            lane.append(_Cached(key, output, output._version))
         return output
