@@ -16,6 +16,7 @@ from netcarve.job.commands.export import export_files, targets_to_write
 from netcarve.job.commands.pick import finish_point
 from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
+from netcarve.job.request import live_objects
 from netcarve.job.runner import Job
 
 
@@ -32,6 +33,7 @@ def export_run(
     overwrite: bool = False,
     progress: bool = True,
     format: str | type[Target] | None = None,
+    task: type | None = None,
 ) -> Run:
     """Export a run's model in a further form, or finish and export another point of its front.
 
@@ -47,6 +49,7 @@ def export_run(
         overwrite: With `pick`: finish that point anew.
         progress: Show the progress and what was written.
         format: The name of an export format, FILE.py:CLASS, or a subclass of `Target`. By default "onnx".
+        task: With `pick`: the run's task again, if that was a class.
 
     Returns:
         The run whose model was exported: with `pick`, that point's own.
@@ -55,18 +58,12 @@ def export_run(
     parent = Run(path_of(run))
     shipped = parent
     if pick is not None:
+        objects = live_objects(space=space, task=task)
+        device = device and str(device)
         with showing_progress(progress) as listener:
             job = Job(listener, started=clock_start.get())
             point = finish_point(
-                job,
-                parent,
-                pick,
-                overwrite,
-                data=data,
-                space=space,
-                device=device and str(device),
-                time=time,
-                epochs=epochs,
+                job, parent, pick, overwrite, data=data, objects=objects, device=device, time=time, epochs=epochs
             )
         shipped = Run(point.path, point.result)
     if format or int8 or shipped.path == parent.path:  # a point that has just finished is exported already

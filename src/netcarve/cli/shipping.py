@@ -21,7 +21,9 @@ def export(
     epochs: o.Epochs = None,
     device: Annotated[str | None, Option(metavar="NAME", help="For --pick. By default, the run's.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Finish that point anew.")] = False,
-    format: Annotated[str | None, Option(metavar="NAME", help="The export format. By default onnx.")] = None,
+    format: Annotated[
+        str | None, Option(metavar="NAME", help="onnx (the default), another name, or FILE.py:CLASS.")
+    ] = None,
 ) -> None:
     """Export a run's model, or another point of its front, as ONNX or int8."""
     if pick is None and (time or epochs is not None or overwrite):

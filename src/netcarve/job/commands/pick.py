@@ -27,7 +27,7 @@ def finish_point(
     overwrite: bool = False,
     *,
     data: Any,
-    space: Any,
+    objects: dict[str, Any],
     device: Any,
     time: Any,
     epochs: Any,
@@ -40,7 +40,6 @@ def finish_point(
         return run
     team = processes.team()
     point_folder = RunFolder(folder.picks / str(point["id"]))
-    objects = live_objects(space=space)
     if team.first(lambda: point_folder.started) and not (overwrite or new_budget):
         finished = job.resume(point_folder, device, None, data, objects)
     else:
