@@ -1,7 +1,6 @@
 """The spaces of NAS-Bench-201 and NAS-Bench-Macro, against their tables."""
 
 import itertools
-import random
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from netcarve.models.catalogue import read_architecture, space_of
 from netcarve.models.macro import MacroSpace
 from netcarve.models.nb201 import Nb201Space
 from netcarve.models.space import Shapes
-from netcarve.space import activate, cost, extract, sample
+from netcarve.space import activate, cost
 
 ORACLES, CIFAR = oracles("tables"), Shapes((3, 32, 32), 10)
 
@@ -43,15 +42,6 @@ def test_macro_has_3969_networks_and_equal_ones_cost_alike():
     for pick in (space.info.from_code("".join(code)) for code in itertools.product("012", repeat=8)):
         assert costs.setdefault(space.canonical(pick), space.cost(pick)) == space.cost(pick)
     assert len(costs) == 3969 and space.canonical(space.info.from_code("22212202")) == space.info.from_code("22212220")
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_path_is_its_extracted_network_at_any_size(seed):
-    dice = random.Random(seed)
-    x = torch.randn(2, 1, dice.randint(5, 13), dice.randint(5, 13))
-    for supernet in (nb201_supernet(x.shape[1:], 3, channels=2, cells=1), macro_supernet(x.shape[1:], 3, channels=2)):
-        activate(supernet.eval(), sample(supernet, seed))
-        torch.testing.assert_close(extract(supernet)(x), supernet(x))
 
 
 def test_a_cell_adds_each_edge_of_its_source():

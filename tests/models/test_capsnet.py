@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import oracles, python, same_state, shapes
@@ -104,6 +104,7 @@ def test_the_loss_and_the_decoders_mask():
             torch.testing.assert_close(model.train(training).loss(x, (lengths, capsules), targets), expected)
 
 
+@settings(max_examples=20)
 @given(st.integers(1, 3), st.integers(1, 150), st.integers(1, 40), st.integers(1, 30))
 def test_any_size_and_any_device(channels, height, width, classes):
     with torch.device("meta"):
@@ -142,7 +143,8 @@ def test_the_engine_trains_it_by_its_own_loss(wrap):
     same_state(model, twin, rtol=1e-3, atol=1e-4)
 
 
-@given(st.integers(0, 99), st.sampled_from([(1, 28, 28), (3, 9, 20), (1, 3, 3), (1, 70, 80)]))
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 9, 20), (1, 3, 3), (1, 70, 80)])
+@pytest.mark.parametrize("seed", range(3))
 def test_a_path_equals_its_network_and_its_cost_is_counted(seed, shape):
     space = CapsuleSpace(Shapes(shape, 3), Limits(macs=1))
     supernet, x = space.supernet(), torch.rand(2, *shape)

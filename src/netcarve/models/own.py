@@ -17,18 +17,18 @@ from netcarve.space.checking import check_space
 from netcarve.space.numbering import numbering_afresh
 
 
-class _CheckedSpace(Space):
-    """Tests what a built-in space is known to satisfy."""
+class _CheckingHooks:
+    """Hooks that test a user's space for what a built-in one is known to satisfy."""
 
-    def require_mixable(self, supernet: nn.Module) -> None:
+    def require_mixable(self: Any, supernet: nn.Module) -> None:
         check_space(supernet, *self.shapes, mixed=True)
 
-    def keeps_labels(self, options: Values) -> bool:
+    def keeps_labels(self: Any, options: Values) -> bool:
         with torch.random.fork_rng(devices=[]):
             return set(choices(self.supernet(**options))) == set(choices(self._prototype))
 
 
-class OwnSpace(_CheckedSpace):
+class OwnSpace(Space, _CheckingHooks):
     """The space of a module or a factory. Without a `source`, it stands for any user's space in a finished run."""
 
     source: Any = None
@@ -75,7 +75,7 @@ def space_class(source: Any) -> type[Space]:
 def _wrap_subclass(source: Any) -> type[Space]:
     """Allow for the fact that the catalogue, which requests and finished runs go by, does not know the class."""
 
-    class UserSpace(source, _CheckedSpace):
+    class UserSpace(source, _CheckingHooks):
         # Its name must not be taken for a built-in one. Training another pick passes on all of a search's options.
         info = replace(source.info, name=OwnSpace.info.name, for_search=())
 

@@ -150,9 +150,9 @@ def _examine(path: Path, _modified: int) -> tuple[Architecture, str]:
         width = (shapes.get(f"layer{number}.0.conv1.weight") or (1,))[0]
         values |= {f"{name}.depth": max(depth, 1), f"{name}.width": width}
     expected = _tensor_shapes(values)
-    if differing := sorted(name for name in {*shapes, *expected} if shapes.get(name) != expected.get(name)):
+    if wrong := sorted(name for name in {*shapes, *expected} if shapes.get(name) != expected.get(name)):
         raise InputError(
-            f"{path} is not one of timm's plain ResNets: it differs at {differing[0]!r}. Give weights such as {DEFAULT}."
+            f"{path} is not one of timm's plain ResNets: it differs at {wrong[0]!r}. Give weights such as {DEFAULT}."
         )
     return Architecture(values), hashlib.sha256(path.read_bytes()).hexdigest()
 
