@@ -38,28 +38,31 @@ def netcarve_steps(args, mark):
     from netcarve.data.batches import Feed
     from netcarve.data.dataset import Split
     from netcarve.engine import MemoryPlan, host
-    from netcarve.job.budget import Budget, Stopwatch
     from netcarve.job.resources import choose_runtime
-    from netcarve.methods.context import Context, Recipe
     from netcarve.methods.darts.bilevel import Bilevel
     from netcarve.methods.darts.pdarts import PDarts
     from netcarve.methods.darts.relaxation import Logits
-    from netcarve.methods.sgd import SgdTraining
+    from netcarve.tasks import Classification
+    from netcarve.training.clock import Budget, Stopwatch
+    from netcarve.training.context import Context
+    from netcarve.training.epochs import EpochLoop
+    from netcarve.training.recipe import Recipe
 
     random, count, steps = np.random.default_rng(0), 4 * args.batch, args.steps + 1
     split = Split(random.integers(256, size=(count, 32, 32, 3), dtype="u1"), np.arange(count), np.arange(count) % 10)
     feed = Feed(split, torch.device(args.device), [0.5] * 3, [0.25] * 3, True)
     runtime = dataclasses.replace(choose_runtime(args.device, False), precision=args.precision)
     recipe, plan = Recipe(args.batch, steps, Augmentation(True, 4, classic=True)), MemoryPlan(args.batch, False, 0, 0)
-    context = Context(feed, feed, runtime, recipe, plan, 0, Budget(Stopwatch(), steps, None, 0))
-    model, options = netcarve_model(args.network), {**PDarts.defaults, "warmup": 25}
+    context = Context(feed, feed, Classification("0123456789"), runtime, recipe, plan, 0, Budget(Stopwatch(), steps))
+    model, options = netcarve_model(args.network), {**PDarts.all_defaults(), "warmup": 25}
     if args.network in STAGES:
         training = Bilevel(model, Logits(model), context, (feed, feed), options, lambda _: 0.1)
     else:
-        training = SgdTraining(model, context, feed, options)
+        training = EpochLoop(model, context, feed, options)
     with runtime.applied(), host.keeping_memory(True):
         mark()
-        training.run(1, lambda: (mark(), setattr(training, "done", training.step == steps)))
+        batches = (training.batch(feed, 0) for _ in range(steps))
+        training.trainer.train(after_step=mark, batches=batches)
 
 
 def textbook_steps(args, mark):

@@ -13,8 +13,8 @@ import tempfile
 
 import netcarve
 from netcarve.job import statistics
-from netcarve.job.reopening import reopened
-from netcarve.job.verifying import Trials
+from netcarve.job.commands.trials import Trials
+from netcarve.job.reopening import reopen_search
 
 
 def main() -> None:
@@ -27,19 +27,17 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    rows, dice = [], random.Random(args.seed)
+    rows, rng = [], random.Random(args.seed)
     with tempfile.TemporaryDirectory() as out:
         run = netcarve.search(
             args.data, max_macs=args.macs, epochs=args.epochs, seed=args.seed, out=out, progress=False
         )
-        with reopened(run, None, "cpu", {}) as search:
-            trials, space = Trials(search, run.architecture, args.alone, None), search.space
+        with reopen_search(run, None, "cpu", {}) as search:
+            trials, space = Trials(search, run.architecture, args.alone, None), search.method.space
             while len(rows) < args.networks:
-                pick = space.canonical({label: dice.choice(values) for label, values in search.judge.options.items()})
+                pick = space.canonical({label: rng.choice(values) for label, values in search.method.choices.items()})
                 if space.meter.fits(pick):
-                    rows.append(
-                        {**search.judge.opinion(pick), **space.cost(pick)._asdict(), "architecture": dict(pick)}
-                    )
+                    rows.append({**search.rate(pick), **space.cost(pick)._asdict(), "architecture": dict(pick)})
                     rows[-1]["accuracy"] = trials.accuracy(pick, len(rows), None)
                     print(json.dumps(rows[-1]), flush=True)
     for key, sign in (("score", 1), ("supernet_loss", -1), ("supernet_accuracy", 1), ("macs", 1), ("params", 1)):

@@ -30,15 +30,17 @@ from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, host
 from netcarve.job import resources
-from netcarve.job.budget import Budget, Stopwatch
 from netcarve.limits import Limits
 from netcarve.methods import SinglePath, find_best
-from netcarve.methods.context import Context, Recipe
-from netcarve.methods.scoring import CALIBRATION, SCORED, score
 from netcarve.methods.searchers import Generations
 from netcarve.models.space import Shapes
 from netcarve.models.spos import BLOCKS, LABELS, ShuffleNetSpace
 from netcarve.space.paths import labelled, select
+from netcarve.tasks import Classification
+from netcarve.training.clock import Budget, Stopwatch
+from netcarve.training.context import Context
+from netcarve.training.evaluation import CALIBRATION_PICTURES, VALIDATION_PICTURES, evaluate
+from netcarve.training.recipe import Recipe
 
 BATCH, STEPS = 128, 10
 
@@ -70,15 +72,15 @@ def legacy_training(space, mutables, spos, loader):
 
 
 def own_training(space, context, recipe):
-    method = SinglePath(space, context, {**SinglePath.defaults, "recipe": recipe})
-    training, found = method._training, labelled(method.model)
+    method = SinglePath(space, context, {**SinglePath.all_defaults(), "recipe": recipe})
+    training, found = method._trainer, labelled(method.model)
 
     def some_steps():
         def draw():
             select(found, method.path(random.Random(training.step)))
 
         with host.keeping_memory(True):
-            training.run((training.step + STEPS) / context.recipe.steps, lambda: None, draw)
+            training.train((training.step + STEPS) / context.recipe.steps, draw)
 
     return some_steps
 
@@ -108,14 +110,14 @@ def plain_evolution(space, weights, context, loader, evaluations):
         their_spos.SPOSSupernetTrainingMutator(model),
         [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)],
     )
-    x, y = next(context.validation.some(SCORED).in_order(SCORED))
+    x, y = next(context.validation.some(VALIDATION_PICTURES).in_order(VALIDATION_PICTURES))
     held = DataLoader(TensorDataset(x.contiguous(), y), 200)
 
     @torch.no_grad()
     def evaluate(path):
         mutator._cache = {label: [block == path[label] for block in BLOCKS] for label in LABELS}
         model.train()
-        for seen, (x, _) in enumerate(itertools.islice(batches, CALIBRATION // BATCH), 1):
+        for seen, (x, _) in enumerate(itertools.islice(batches, CALIBRATION_PICTURES // BATCH), 1):
             for norm in norms:
                 norm.momentum = 1 / seen
             model(x)
@@ -126,13 +128,14 @@ def plain_evolution(space, weights, context, loader, evaluations):
 
 
 def compare_evolution(space, context, loader, fresh, evaluations):
-    method = SinglePath(space, context, {**SinglePath.defaults, "evaluations": evaluations})
+    method = SinglePath(space, context, {**SinglePath.all_defaults(), "evaluations": evaluations})
     with host.keeping_memory(True):
-        method._train()
+        method._train_supernet()
 
     def product():
         with host.keeping_memory(True):
-            return method._search()
+            method.phase = "search"
+            return method.search()[0]
 
     entrants = {
         "NNI's model, plain scoring": lambda: plain_evolution(
@@ -142,7 +145,7 @@ def compare_evolution(space, context, loader, fresh, evaluations):
     for name, entrant in (entrants | {"netcarve": product}).items():
         start = time.perf_counter()
         winner, speed = entrant(), evaluations / (time.perf_counter() - start)
-        found = score(method.model, fresh, winner, len(fresh.validation)).accuracy
+        found = evaluate(method.model, fresh, winner, len(fresh.validation)).accuracy
         print(
             f"{name:28} {speed:6.2f} candidates/s; its winner has {found:.2%} on unseen pictures",
             flush=True,
@@ -150,7 +153,7 @@ def compare_evolution(space, context, loader, fresh, evaluations):
     drawn = [method.path(random.Random(seed)) for seed in range(5)]
     print(
         "five random paths there:",
-        *(f"{score(method.model, fresh, p, len(fresh.validation)).accuracy:.2%}" for p in drawn),
+        *(f"{evaluate(method.model, fresh, p, len(fresh.validation)).accuracy:.2%}" for p in drawn),
     )
 
 
@@ -173,7 +176,16 @@ def main():
     def context(validation):
         feeds = (Feed(split, torch.device("cpu"), *data.statistics(), True) for split in (trained, validation))
         recipe, plan = Recipe(BATCH, args.steps, Augmentation(True, SHIFT)), MemoryPlan(BATCH, False, 0, 10**10)
-        return Context(*feeds, runtime, recipe, plan, 0, Budget(Stopwatch(), args.steps, None, 0), stage_memory=[plan])
+        return Context(
+            *feeds,
+            Classification(data.classes),
+            runtime,
+            recipe,
+            plan,
+            0,
+            Budget(Stopwatch(), args.steps),
+            stage_memory=[plan],
+        )
 
     print(space.info.describe(space.baseline()), runtime)
     with tempfile.TemporaryDirectory() as scratch:

@@ -25,17 +25,21 @@ from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.engine import MemoryPlan, devices, host
-from netcarve.job import resources, sizing
-from netcarve.job.budget import Budget, Stopwatch
+from netcarve.job import resources
 from netcarve.limits import Limits
-from netcarve.methods.carve import shortlist
-from netcarve.methods.context import Context, Recipe
-from netcarve.methods.promise import Promise
-from netcarve.methods.training import Training
+from netcarve.methods import sizing
+from netcarve.methods.carve.prior import PriorScore
+from netcarve.methods.carve.shortlist import shortlist
 from netcarve.models import elastic
 from netcarve.models.elastic import scaling
+from netcarve.models.elastic.space import ElasticSpace
 from netcarve.models.space import Shapes
 from netcarve.space.paths import labelled, select
+from netcarve.tasks import Classification
+from netcarve.training.clock import Budget, Stopwatch
+from netcarve.training.context import Context
+from netcarve.training.recipe import Recipe
+from netcarve.training.trainer import Trainer
 
 SHIFT = 2
 
@@ -76,7 +80,8 @@ def main() -> None:
         torch.device(runtime.device),
     )
     batch = sizing.batch_size(len(data.train), 1e9, task, runtime)
-    paths = shortlist(scaling.reference(task, limits), Promise(task, limits, runtime, batch, 20), 0)
+    space = ElasticSpace(task, limits)
+    paths = shortlist(space.baseline(), PriorScore(space, runtime, batch, 20), 0)
     supernet = elastic.build(task.input_shape, task.classes, scaling.options_around(paths[0]))
 
     def textbook(workers: int) -> Callable[[], None]:
@@ -95,16 +100,17 @@ def main() -> None:
 
         return each_path_once
 
-    feed, budget = Feed(data.train, device, *data.statistics(), True), Budget(Stopwatch(), 10_000, None, 0)
+    feed, budget = Feed(data.train, device, *data.statistics(), True), Budget(Stopwatch(), 10_000)
     recipe = Recipe(batch, budget.steps, Augmentation(True, SHIFT))
-    training = Training(
-        copy.deepcopy(supernet), Context(feed, feed, runtime, recipe, MemoryPlan(batch, False, 0, 0), 0, budget)
+    training = Trainer(
+        copy.deepcopy(supernet),
+        Context(feed, feed, Classification(data.classes), runtime, recipe, MemoryPlan(batch, False, 0, 0), 0, budget),
     )
     found, cycle = labelled(training.model), itertools.cycle(paths)
 
     def product() -> None:
         with runtime.applied(), host.keeping_memory(True):
-            training.run((training.step + len(paths)) / budget.steps, lambda: None, lambda: select(found, next(cycle)))
+            training.train((training.step + len(paths)) / budget.steps, lambda: select(found, next(cycle)))
 
     entrants = {f"textbook, {workers} workers": textbook(workers) for workers in args.workers} | {"netcarve": product}
     speeds: dict[str, list[float]] = {name: [] for name in entrants}

@@ -60,7 +60,7 @@ def interrupt(monkeypatch):
     def every(period):
         def pressing(self):
             if next(count) % period == 0:
-                phases.append(self.method.phase)
+                phases.append(self.pipeline.phase)
                 signal.raise_signal(signal.SIGINT)
             pause(self)
 

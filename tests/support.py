@@ -33,19 +33,21 @@ def write_cifar_python(root, count=24, protocol=2, hundred=False):
 
 
 def context_for(images, labels, batch, steps, device="cpu"):
-    from netcarve.data.augmentation import Augmentation
     from netcarve.data.batches import Feed
     from netcarve.data.dataset import Split
     from netcarve.engine import MemoryPlan
     from netcarve.engine.runtime import Runtime
-    from netcarve.job.budget import Budget, Stopwatch
-    from netcarve.methods.context import Context, Recipe
+    from netcarve.tasks import Classification
+    from netcarve.training.clock import Budget, Stopwatch
+    from netcarve.training.context import Context
+    from netcarve.training.recipe import Recipe
 
     channels, plan = images.shape[3], MemoryPlan(batch, False, 0, 10**9)
     split = Split(images, np.arange(len(images)), labels)
     feed = Feed(split, torch.device(device), [0.2] * channels, [0.3] * channels, True)
-    runtime, clock = Runtime(str(device), "fp32", 1, "plain", True), Budget(Stopwatch(), steps, None, 0)
-    return Context(feed, feed, runtime, Recipe(batch, steps, Augmentation()), plan, 0, clock, stage_memory=[plan] * 3)
+    runtime, clock = Runtime(str(device), "fp32", 1, "plain", True), Budget(Stopwatch(), steps)
+    task = Classification([str(label) for label in range(max(labels) + 1)])
+    return Context(feed, feed, task, runtime, Recipe(batch, steps), plan, 0, clock, stage_memory=[plan] * 3)
 
 
 def shapes(count, size=(12, 12), channels=1, classes=3, seed=0):

@@ -27,7 +27,7 @@ from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
 from netcarve.data.stores import Mapped
-from netcarve.job.accuracy import as_input, figures
+from netcarve.training.prediction import as_input
 
 
 def read(data, **options):
@@ -177,15 +177,6 @@ def test_digits_and_letters_are_not_mirrored(alphabet, ink):
         ImageDraw.Draw(image := Image.new("L", (28, 28), 255 - ink)).text(tuple(place), letter, ink, font, "mm")
         images.append(np.asarray(image.rotate(random.uniform(-15, 15), Image.Resampling.BILINEAR, fillcolor=255 - ink)))
     assert not survives_mirroring(make_splits(read((np.stack(images), [f"a {c}" for c in alphabet * 20])), 0))
-
-
-def test_the_figures():
-    found = figures(np.array([[81, 0, 1], [90, 0, 10]]))
-    assert (found["accuracy"], found["balanced_accuracy"], found["recall"]) == (0.82, 0.5, [0.9, None, 0.1])
-    assert found["accuracy_interval"] == pytest.approx([0.7333, 0.8830], abs=2e-4)
-    random, counts = np.random.default_rng(0), np.array([200, 8])
-    drawn = (figures(np.stack([random.binomial(counts, [0.9, 0.5]), counts])) for _ in range(400))
-    assert np.mean([low <= 0.7 <= high for low, high in (f["balanced_accuracy_interval"] for f in drawn)]) > 0.9
 
 
 def test_imbalanced_data_is_trained_for_balanced_accuracy(quick):

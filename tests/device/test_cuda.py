@@ -23,7 +23,7 @@ def test_auto_searches_on_the_card_and_resumes_bit_for_bit(shapes_npz, quick, mo
     assert torch.equal(torch.cuda.get_rng_state(), before)
 
     def stop_twice(self):
-        if self.method.training.step in (3, 30):
+        if self.pipeline.step in (3, 30):
             self.stop.set()
         pause(self)
 

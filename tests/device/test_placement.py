@@ -24,18 +24,20 @@ from netcarve.engine import (
     create_supervised_trainer,
 )
 from netcarve.engine.runtime import Runtime
-from netcarve.job.budget import Budget, Stopwatch
 from netcarve.limits import Limits
-from netcarve.methods.context import Context, Recipe
 from netcarve.methods.darts.bilevel import Bilevel
 from netcarve.methods.darts.method import Darts
 from netcarve.methods.darts.relaxation import Logits
-from netcarve.methods.training import Training
 from netcarve.models import darts_supernet, elastic
 from netcarve.models.elastic import scaling
 from netcarve.models.space import Shapes
 from netcarve.schedules import cosine_decay
 from netcarve.space import activate, sample
+from netcarve.tasks import Classification
+from netcarve.training.clock import Budget, Stopwatch
+from netcarve.training.context import Context
+from netcarve.training.recipe import Recipe
+from netcarve.training.trainer import Trainer
 
 OPTIMIZERS = {
     "sgd": sgd,
@@ -118,11 +120,13 @@ def test_a_supernet_step_copies_its_batch_and_never_waits(device, resident):
     ):
         torch.testing.assert_close(mine.cpu(), theirs)
     runtime = Runtime(str(device), "bf16" if device.type == "cuda" else "fp32", 1, "plain", False)
-    context = Context(feed, feed, runtime, recipe, MemoryPlan(8, False, 0, 0), 0, Budget(Stopwatch(), 3, None, 0))
+    context = Context(
+        feed, feed, Classification("abc"), runtime, recipe, MemoryPlan(8, False, 0, 0), 0, Budget(Stopwatch(), 3)
+    )
     supernet = elastic.build(task.input_shape, 3, scaling.options_around(scaling.reference(task, Limits(2e5))))
-    training = Training(supernet, context)
-    audits = audited(training.trainer, 2)
-    training.run(1, lambda: None, lambda: activate(supernet, sample(supernet, training.step)))
+    training = Trainer(supernet, context)
+    audits = audited(training.engine, 2)
+    training.train(before_step=lambda: activate(supernet, sample(supernet, training.step)))
     assert audits[0].waits == [] and len(audits[0].copies) == (1 if resident else 2), audits[0].copies
 
 
@@ -158,7 +162,7 @@ def test_a_darts_step_equals_the_cpus_and_never_waits(device, order, partial):
     for place, (network, logits) in zip((device, "cpu"), map(copy.deepcopy, [(model, Logits(model, True))] * 2)):
         context = context_for(*shapes(8, (6, 6)), 8, 2, place)
         stages.append(Bilevel(network, logits, context, (context.train,) * 2, options, lambda _: 0.0))
-    audits = audited(stages[0].trainer, 2)
+    audits = audited(stages[0].trainer.engine, 2)
     for stage in stages:
         stage.fit()
     assert audits[0].waits == [] and len(audits[0].copies) == 2, audits[0].copies

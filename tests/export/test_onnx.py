@@ -20,12 +20,12 @@ from netcarve.export import bundle, predict
 from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.int8 import quantise
 from netcarve.export.targets.onnx import Onnx
-from netcarve.job.supervisor import kept_supernet
+from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
-from netcarve.methods.carve import FinishAnother
 from netcarve.models.catalogue import NAMED, SPACES
 from netcarve.models.space import Shapes
 from netcarve.space import LayerChoice
+from netcarve.training.final import FinalTraining
 
 SMALL = {"nb201": {"channels": 4, "cells": 1}, "macro": {"channels": 4}}
 
@@ -149,17 +149,17 @@ def test_the_front_spans_costs_and_marks_its_estimates(finished):
 
 
 def test_another_point_is_finished_from_the_supernet_and_resumes(run, broken_up, monkeypatch):
-    point, before, starts, first_model = run.front[1], weights(run.path), [], FinishAnother._first_model
+    point, before, starts, finish = run.front[1], weights(run.path), [], FinalTraining.run
 
     def noting(self):
-        starts.append((model := first_model(self)).stem.conv.weight.detach().clone())
-        return model
+        starts.append(self.trainer.model.stem.conv.weight.detach().clone())
+        return finish(self)
 
-    monkeypatch.setattr(FinishAnother, "_first_model", noting)
+    monkeypatch.setattr(FinalTraining, "run", noting)
     other = netcarve.export_run(run, pick=point["id"], progress=False)
     assert other.path == run.path / "picks" / str(point["id"]) and weights(run.path) == before
     assert count_by_hooks(other.model, (1, 12, 12)) == (point["params"], point["macs"]) and other.accuracy["test"] > 0.8
-    assert torch.equal(starts[0], kept_supernet(run.path)["model"]["stem.conv.full.weight"][: len(starts[0])])
+    assert torch.equal(starts[0], load_supernet(run.path)["model"]["stem.conv.full.weight"][: len(starts[0])])
     assert (other.path / "model/model.onnx").exists() and '"candidate"' not in (other.path / "events.jsonl").read_text()
     unbroken = weights(other.path)
     shutil.rmtree(other.path)

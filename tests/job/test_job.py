@@ -16,9 +16,9 @@ from netcarve import InputError
 from netcarve.data import pictures
 from netcarve.engine import devices
 from netcarve.export import bundle
-from netcarve.job import budget
 from netcarve.job.folder import RunFolder
 from netcarve.space import Architecture
+from netcarve.training import clock
 from netcarve.units import parse_count
 
 
@@ -138,7 +138,7 @@ def test_train_takes_a_found_architecture_to_other_data(finished, quick):
 def fast_clock(monkeypatch):
     """Each look at the budget's clock takes 50 ms, so a test of time takes none and cannot flake."""
     ticks = iter(range(10**9))
-    monkeypatch.setattr(budget, "time", types.SimpleNamespace(monotonic=lambda: next(ticks) / 20))
+    monkeypatch.setattr(clock, "time", types.SimpleNamespace(monotonic=lambda: next(ticks) / 20))
 
 
 def test_without_limit_or_budget_it_picks_both_and_keeps_to_the_time(shapes_npz, fast_clock, capsys):

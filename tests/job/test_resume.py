@@ -15,7 +15,8 @@ import netcarve
 from netcarve import InputError
 from netcarve.job import delivery
 from netcarve.job.supervisor import RunSupervisor
-from netcarve.methods import fixed
+from netcarve.training.final import AccuracyReporter
+from netcarve.training.profiler import Profiler
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
@@ -113,7 +114,7 @@ def test_a_full_disk_leaves_the_folder_good(halfway, finished, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(netcarve.StorageError, match=r"No space left.*netcarve resume"):
-        patch.setattr(fixed.TrainOne, "_after_step", lambda self: patch.setattr(os, "fsync", full))
+        patch.setattr(AccuracyReporter, "__call__", lambda self: patch.setattr(os, "fsync", full))
         resume()
     assert not list(halfway.rglob("*.partial")) and weights(resume().path) == weights(finished.path)
 
@@ -136,7 +137,7 @@ def test_out_of_memory_in_a_run_is_recorded_or_stops_it_with_a_checkpoint(halfwa
         return loss(self, scores, labels)
 
     monkeypatch.setattr(torch.nn.CrossEntropyLoss, "forward", hungry)
-    monkeypatch.setattr(netcarve.job.resources, "plan", lambda *_: netcarve.engine.MemoryPlan(16, False, 0, 10**11))
+    monkeypatch.setattr(Profiler, "plan_memory", lambda *_: netcarve.engine.MemoryPlan(16, False, 0, 10**11))
     with pytest.raises(netcarve.OutOfMemory, match="netcarve resume run"):
         resume()
     most = 8

@@ -22,24 +22,30 @@ SCRIPT = """
 import multiprocessing, sys, zlib
 import netcarve
 from netcarve.engine.processes import team
-from netcarve.methods import carve, training
-from netcarve.methods.oneshot import early_stop as race
+from netcarve.methods.carve.method import Carve
+from netcarve.methods.darts.bilevel import Bilevel
+from netcarve.methods.oneshot.early_stop import EarlyStopScorer
+from netcarve.training.trainer import Trainer
 
 multiprocessing.set_start_method("spawn")
-rank, run, score, lap = team().rank, training.Training.run, carve.score, race.Race._run
+rank = team().rank
 
 def note(kind, what):
     print(kind, what, file=open(f"notes-{rank}", "a"), flush=True)
 
-def noted(self, *arguments):
-    run(self, *arguments)
-    if team().size > 1:
-        parts = [part for part in self._parts().values() if hasattr(part, "buffers")]
-        note("state", [zlib.crc32(x.contiguous().numpy().tobytes()) for p in parts for x in p.state_dict().values()])
+def note_state(owner, name, part):
+    original = getattr(owner, name)
+    def noting(self, *arguments, **options):
+        original(self, *arguments, **options)
+        state = vars(self)[part].state_dict()
+        if team().size > 1:
+            note("state", [zlib.crc32(x.contiguous().numpy().tobytes()) for x in state.values()])
+    setattr(owner, name, noting)
 
-training.Training.run = noted
-carve.score = lambda model, context, path: note("scored", path) or score(model, context, path)
-race.Race._run = lambda self, path, step: note("scored", path) or lap(self, path, step)
+note_state(Trainer, "train", "model")
+note_state(Bilevel, "fit", "logits")
+for scorer in (Carve, EarlyStopScorer):
+    scorer.score = lambda self, path, score=scorer.score: note("scored", path) or score(self, path)
 cell = {"channels": 4, "layers": 3, "nodes": 2, "periods": 2, "operations": ["none", "skip_connect", "sep_conv_3x3"]}
 for name, options in {
     "carve": {"time": "11s", "max_macs": "300k"},

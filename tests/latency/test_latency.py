@@ -11,7 +11,7 @@ from support import python, weights
 
 import netcarve
 from netcarve import InputError
-from netcarve.job import gauge
+from netcarve.job import latency_checks
 from netcarve.latency import fitting, measure, samples, tables, timing
 from netcarve.latency.measure import Deployment
 from netcarve.limits import Limits
@@ -178,7 +178,7 @@ def test_a_real_profile_and_a_real_measurement(runtime, shapes_npz, monkeypatch,
     monkeypatch.setenv("NETCARVE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(samples, "samples", some_samples)
     monkeypatch.setattr(timing, "_PASSES", 1)
-    monkeypatch.setattr(gauge, "SECONDS", 0.02)
+    monkeypatch.setattr(latency_checks, "SECONDS", 0.02)
     run = netcarve.train(
         shapes_npz, "default", max_latency="1s", max_macs="100k", runtime=runtime, epochs=1, progress=False
     )

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import netcarve
 from netcarve.engine import Events
-from netcarve.job.supervisor import kept_supernet
+from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
 from netcarve.methods import proxies
 from netcarve.methods.catalogue import METHODS
@@ -85,19 +85,18 @@ def test_it_finds_the_planted_operation_and_resumes_exactly(name, shapes_npz, br
     arguments |= {"device": "cpu", "progress": False}
     run = netcarve.search(shapes_npz, **arguments)
     assert dict(run.architecture) == dict.fromkeys("ab", "right" if learns else "conv")
-    trains = METHODS[name].passes(METHODS["darts"].defaults | METHODS[name].defaults)
+    trains = METHODS[name].passes(METHODS[name].all_defaults())
     again, phases = broken_up(37 if trains else 4, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
     assert phases and again.front == run.front and again.architecture == run.architecture
     if trains:
-        kept, kept_again = kept_supernet(run.path), kept_supernet(again.path)
+        kept, kept_again = load_supernet(run.path), load_supernet(again.path)
         torch.testing.assert_close(kept.pop("model"), kept_again.pop("model"), rtol=0, atol=0)
         assert kept == kept_again
 
 
 def method_on(name, build=planted, steps=4, macs=None, **options):
     kind, space = METHODS[name], space_class(build)(Shapes((1, 8, 8), 3), Limits(macs))
-    defaults = {key: value for base in reversed(kind.__mro__) for key, value in vars(base).get("defaults", {}).items()}
-    return kind(space, context_for(*shapes(16, (8, 8)), 8, steps), defaults | options)
+    return kind(space, context_for(*shapes(16, (8, 8)), 8, steps), kind.all_defaults() | {"share": 1} | options)
 
 
 def passes_of(method):
@@ -106,7 +105,7 @@ def passes_of(method):
     method.model.register_forward_hook(
         lambda _, inputs, y: seen.append((method.step, {k: c.selection for k, c in found}, inputs[0], y.detach()))
     )
-    method._train()
+    method._train_supernet()
     return seen
 
 
@@ -128,24 +127,24 @@ def widths():
 
 def test_the_sandwich_distils_the_largest_path_into_the_smallest_and_two_others():
     method = method_on("sandwich", widths, steps=1)
-    before, (x, labels) = copy.deepcopy(method.model), next(method._training._batches())
+    before, (x, labels) = copy.deepcopy(method.model), next(method._trainer.batches())
     (_, largest, _, teacher), *students = passes_of(method)
     assert (largest, students[0][1], len(students)) == ({"width": 8, "kernel": 5}, {"width": 2, "kernel": 1}, 3)
     lessons = [-(teacher.softmax(1) * scores.log_softmax(1)).sum(1).mean() for *_, scores in students]
     wanted = (F.cross_entropy(teacher, labels, label_smoothing=0.2) + sum(lessons)) / 4
-    torch.testing.assert_close(method._training.trainer.state.output, wanted)
+    torch.testing.assert_close(method._trainer.engine.state.output, wanted)
     assert torch.equal(students[0][2], x)
     assert (method.model[0].full.weight != before[0].full.weight).all()  # not only the last path's part
 
 
 def test_the_controller_of_enas_learns_to_draw_what_is_rewarded():
-    method, dice = method_on("enas", arch_rate=0.02), random.Random(0)
+    method, rng = method_on("enas", arch_rate=0.02), random.Random(0)
     for _ in range(40):
-        paths, log_p, entropy = method.controller(dice, 8)
+        paths, log_p, entropy = method.controller(rng, 8)
         method.reinforce(torch.tensor([float(path == {"a": "dead", "b": "blur"}) for path in paths]), log_p, entropy)
-    assert sum(method.path(dice) == {"a": "dead", "b": "blur"} for _ in range(50)) > 30
+    assert sum(method.path(rng) == {"a": "dead", "b": "blur"} for _ in range(50)) > 30
 
-    paths, log_p, _ = Controller({"a": range(2), "b": range(3)})(dice, 200)
+    paths, log_p, _ = Controller({"a": range(2), "b": range(3)})(rng, 200)
     assert sum(dict(zip(map(str, paths), log_p.exp().tolist())).values()) == pytest.approx(1)
 
 

@@ -18,11 +18,12 @@ from torch import nn
 import netcarve
 from netcarve.data.augmentation import are_photographs
 from netcarve.limits import Limits
-from netcarve.methods.probe import ridge
+from netcarve.methods.transfer.probe import ridge
 from netcarve.models.resnet import weights as stored
 from netcarve.models.resnet.space import RESNET18, ResNetSpace
 from netcarve.models.space import Shapes
 from netcarve.space import extract, sample
+from netcarve.tasks import Classification
 
 
 @pytest.fixture(scope="session")
@@ -77,7 +78,7 @@ def test_the_shortlist_is_within_the_limits(macs, params):
 
 
 def test_the_probe_equals_leaving_each_picture_out(monkeypatch):
-    monkeypatch.setattr("netcarve.methods.probe._PENALTIES", [0.5])
+    monkeypatch.setattr("netcarve.methods.transfer.probe._PENALTIES", [0.5])
     x, labels, counts = torch.randn(12, 4).double(), torch.arange(12) % 3, torch.arange(1, 13)
     y, shares = torch.eye(3).double()[labels], counts.double() / counts.sum()
     penalty = 0.5 * (shares @ (x - shares @ x).square()).mean() * torch.diag(torch.tensor([1.0, 1, 1, 1, 0]))
@@ -87,7 +88,7 @@ def test_the_probe_equals_leaving_each_picture_out(monkeypatch):
         return torch.linalg.solve(ones.T @ (shares[:, None] * ones) + penalty, ones.T @ (shares[:, None] * y))
 
     left_out = torch.stack([ones[i] @ fit(shares * (torch.arange(12) != i)) for i in range(12)])
-    found = ridge(x, labels, counts, 3)
+    found = ridge(x, labels, counts, Classification("abc"))
     assert found.error == pytest.approx(float(shares @ (left_out - y).square().sum(1)), 1e-4)
     torch.testing.assert_close(x.float() @ found.weight.T + found.bias, 6 * (ones @ fit(shares)).float())
 

@@ -13,16 +13,17 @@ from torch.nn import functional as F
 
 import netcarve
 from netcarve.engine import create_supervised_trainer
-from netcarve.job.accuracy import as_input
 from netcarve.kernels.wide import toom_cook
 from netcarve.limits import Limits
-from netcarve.methods.scoring import judge, mean
 from netcarve.models import CapsNet
 from netcarve.models.capsules import layers
 from netcarve.models.capsules.network import margin_loss
 from netcarve.models.capsules.space import CapsuleSpace
 from netcarve.models.space import Shapes
 from netcarve.space import activate, cost, extract, sample
+from netcarve.tasks import Classification
+from netcarve.training.evaluation import Evaluation, create_evaluator
+from netcarve.training.prediction import as_input
 
 ORACLE = oracles("capsnet")
 
@@ -159,7 +160,8 @@ def test_a_path_equals_its_network_and_its_cost_is_counted(seed, shape):
 
 def test_candidates_are_scored_by_the_models_own_loss():
     model, x, y = small().eval(), torch.rand(6, 1, 12, 12), torch.arange(6) % 3
-    assert mean(judge(model, None).run([(x, y)]).output).loss == pytest.approx(model.loss(x, model(x), y).item())
+    totals = create_evaluator(model, Classification("abc"), None).run([(x, y)]).output
+    assert Evaluation.from_totals(totals).loss == pytest.approx(model.loss(x, model(x), y).item())
 
 
 def test_a_search_learns_by_that_loss_and_draws_its_reconstructions(shapes_npz):

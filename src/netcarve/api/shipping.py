@@ -11,10 +11,10 @@ from netcarve.display.screens import printer
 from netcarve.engine.processes import team
 from netcarve.export import Target
 from netcarve.flags import AnyPath
-from netcarve.job import verifying
 from netcarve.job.commands.export import export_files, targets_to_write
 from netcarve.job.commands.pick import finish_point
 from netcarve.job.commands.report import write_report
+from netcarve.job.commands.verify import verify
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import live_objects
 from netcarve.job.runner import Job
@@ -108,7 +108,7 @@ def verify_run(
     """
     show = printer(progress and team().leads)
     facts = team().first(
-        lambda: verifying.verify(
+        lambda: verify(
             Run(path_of(run)),
             time=time,
             epochs=epochs,

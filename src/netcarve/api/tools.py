@@ -13,7 +13,7 @@ from netcarve.display.loading import showing_loading
 from netcarve.display.screens import printer
 from netcarve.errors import InputError
 from netcarve.flags import AnyPath
-from netcarve.job import ranking
+from netcarve.job.commands import ranking
 from netcarve.job.commands.benchmark import plot_path, score_searchers, searcher_classes, write_plot
 from netcarve.job.commands.doctor import examine_machine
 from netcarve.job.request import make_deployment

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from netcarve import storage
@@ -13,8 +12,7 @@ from netcarve.engine import host
 from netcarve.errors import NetcarveError, StorageError
 from netcarve.export.bundle import export, load_model
 from netcarve.files import write_bytes
-from netcarve.job import gauge
-from netcarve.job.accuracy import FIGURES, answers, as_input, figures, tally
+from netcarve.job import latency_checks
 from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
@@ -22,79 +20,117 @@ from netcarve.job.settings import Settings
 from netcarve.job.sheets import draw_reconstructions
 from netcarve.job.shipping import ship_onnx
 from netcarve.latency.measure import Deployment
-from netcarve.methods.context import Work
+from netcarve.methods.pipeline import Pipeline
 from netcarve.models import CapsNet
-from netcarve.models.catalogue import space_called
 from netcarve.space import cost
 from netcarve.storage.schemas import RESULT
-from netcarve.tasks import Classification
+from netcarve.tasks import Task
+from netcarve.training.prediction import as_input, input_batches, predict
 
-_EXAMPLES = 2
+_EXAMPLES = 2  # pictures on which an export is checked
+# Every result has these, if only as nulls. A task may report more.
+_METRICS = ("accuracy", "accuracy_interval", "balanced_accuracy", "balanced_accuracy_interval", "recall")
 
 
 def deliver(
-    folder: RunFolder, settings: Settings, data: Dataset, work: Work, network: nn.Module | None, journal: Journal
+    folder: RunFolder,
+    settings: Settings,
+    data: Dataset,
+    pipeline: Pipeline,
+    network: nn.Module | None,
+    journal: Journal,
 ) -> None:
-    facts, kind, findings = settings.data, space_called(settings.space), work.findings()
-    space = work.space
-    measured: dict[str, Any]
+    """Write the architecture, the model if one was trained, and last of all the result, which finishes the run."""
     journal.emit("phase", phase="export")
     host.release_memory()
-    work.architecture.save(
-        folder.architecture, space=settings.space, input_shape=facts.input_shape, classes=len(facts.classes)
-    )
-    if "genotype" in (spelling := kind.info.spelling(work.architecture)):
+    facts = settings.data
+    space = pipeline.space
+    winner = pipeline.winner
+    winner.save(folder.architecture, space=settings.space, input_shape=facts.input_shape, classes=len(facts.classes))
+    spelling = space.info.spelling(winner)
+    if "genotype" in spelling:
         write_bytes(folder.genotype, f"{spelling['genotype']}\n".encode())
+
+    measured: dict[str, Any]
     if network is None:
-        counted = space.cost(work.architecture)
-        measured = {**counted._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
+        measured = {**space.cost(winner)._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
     else:
         measured = _ship(folder, settings, data, network, journal)
     if settings.request.latency_table:
-        measured["predicted_latency_ms"] = float(f"{space.meter.latency(work.architecture):.4g}")
-    result: dict[str, Any] = {
+        measured["predicted_latency_ms"] = float(f"{space.meter.latency(winner):.4g}")
+    accuracy = measured["accuracy"]["validation"]
+    result = {
         "method": settings.method,
         "space": settings.space,
         "pretrained": settings.pretrained,
         "metric": facts.metric,
         "trained": network is not None,
-        "architecture": dict(work.architecture),
+        "architecture": dict(winner),
         **spelling,
         **measured,
         "seconds": round(journal.stopwatch.spent, 1),
-        "epochs": round(work.step * settings.recipe.batch_size / len(data.train), 2),
+        "epochs": round(pipeline.step * settings.recipe.batch_size / len(data.train), 2),
         "classes": facts.classes,
         "samples": facts.samples,
-        **findings,
-        "front": [
-            _estimated(point, measured["accuracy"]["validation"], len(facts.classes))
-            for point in findings.get("front", ())
-        ],
+        **pipeline.findings,
+        "front": [_with_estimate(point, accuracy, len(facts.classes)) for point in pipeline.findings.get("front", ())],
         "warnings": journal.warnings,
     }
-    journal.emit("finished", accuracy=result["accuracy"], **spelling)
-    storage.write(folder.result, RESULT, result)  # last of all: this file is what makes a run finished
+    journal.emit("finished", accuracy=measured["accuracy"], **spelling)
+    storage.write(folder.result, RESULT, result)
 
 
-def _estimated(point: dict[str, Any], accuracy: float | None, classes: int) -> dict[str, Any]:
-    """The winner's validation error, times the ratio of errors that the search's scores suggest."""
+def _with_estimate(point: dict[str, Any], winner_accuracy: float | None, classes: int) -> dict[str, Any]:
+    """Estimate a point's error as the winner's, times the ratio of errors that the search's scores suggest."""
+    point = dict(point)
     ratio = point.pop("error_ratio")
-    if ratio is None or accuracy is None:
+    if ratio is None or winner_accuracy is None:
         return point | {"estimated_accuracy": None}
-    return point | {"estimated_accuracy": round(max(1 - (1 - accuracy) * ratio, min(accuracy, 1 / classes)), 4)}
+    floor = min(winner_accuracy, 1 / classes)
+    return point | {"estimated_accuracy": round(max(1 - (1 - winner_accuracy) * ratio, floor), 4)}
 
 
-def _latency(
+def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
+    """Export the network, load the export, and return its cost, its latency and its metrics."""
+    facts = settings.data
+    task = settings.task
+    examples = as_input(data.train.some(_EXAMPLES).pixels())
+    about = {"resize": resize_rule(settings.request.resize), "scores": task.scores, "pretrained": settings.pretrained}
+    export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about)
+    if isinstance(network, CapsNet):
+        draw_reconstructions(folder.reconstructions, network, data.validation)
+    model = load_model(folder.model)
+    counted = cost(model, facts.input_shape)
+    if settings.limits.fraction_used(counted._asdict()) > 1:
+        raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
+    host.release_memory()
+    latency = _ship_onnx_and_time(folder, settings, model, examples, journal)
+
+    metrics: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
+    for name, split in (("validation", data.validation), ("test", data.test)):
+        if len(split):
+            outputs = predict(model, input_batches(split, settings.memory.micro_batch), settings.runtime.device)
+            if not metrics["validation"]:  # mistakes invite changes, which the test split must not choose
+                write_diagnosis(folder.diagnosis, task.decode(outputs), split, name)
+            metrics[name] = task.metrics(outputs, split.labels)
+    if metrics["validation"]:
+        _warn_if_near_chance(metrics["validation"], facts.metric, task, data.validation.labels, journal)
+    keys = dict.fromkeys([*_METRICS, *metrics["validation"], *metrics["test"]])
+    by_key = {key: {name: figures.get(key) for name, figures in metrics.items()} for key in keys}
+    return {**counted._asdict(), **latency, **by_key}
+
+
+def _ship_onnx_and_time(
     folder: RunFolder, settings: Settings, model: nn.Module, examples: Tensor, journal: Journal
 ) -> dict[str, Any]:
-    """It also writes the ONNX file. A network that has no such form is still shipped, as PyTorch."""
-    request, deployment = settings.request, settings.request.deployment
+    """Write the ONNX file and measure the latency. A network that has no such form is timed in PyTorch."""
+    request = settings.request
+    deployment = request.deployment
     limit = None if request.latency_table else request.max_latency
-    seconds = 2 * gauge.SECONDS if limit else 0.05
+    seconds = 2 * latency_checks.SECONDS if limit else 0.05
     try:
-        latency = ship_onnx(
-            folder, model, examples, deployment.threads, seconds, limit if deployment.runtime != "torch" else None
-        )
+        onnx_limit = None if deployment.runtime == "torch" else limit
+        latency = ship_onnx(folder, model, examples, deployment.threads, seconds, onnx_limit)
     except StorageError:
         raise
     except NetcarveError as error:
@@ -110,45 +146,18 @@ def _latency(
     return {"latency_ms": latency, "latency_runtime": deployment.runtime, "latency_threads": deployment.threads}
 
 
-def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
-    facts, device = settings.data, torch.device(settings.runtime.device)
-    examples, kind = as_input(data.train.some(_EXAMPLES).pixels()), space_called(settings.space)
-    about = {
-        "resize": resize_rule(settings.request.resize),
-        "scores": kind.info.scores,
-        "pretrained": settings.pretrained,
-    }
-    export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about)
-    if isinstance(network, CapsNet):
-        draw_reconstructions(folder.reconstructions, network, data.validation)
-    model = load_model(folder.model)
-    counted = cost(model, facts.input_shape)
-    if settings.limits.fraction_used(counted._asdict()) > 1:
-        raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
-    host.release_memory()
-    latency = _latency(folder, settings, model, examples, journal)
-    found: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
-    for name in found:
-        if len(split := getattr(data, name)):
-            scores = answers(model, split, device, settings.memory.micro_batch)
-            if not found["validation"]:  # mistakes invite changes, which the test split must not choose
-                write_diagnosis(
-                    folder.diagnosis, Classification(facts.classes, kind.info.scores).decode(scores), split, name
-                )
-            found[name] = figures(tally(scores, split.labels))
-    if found["validation"]:
-        _warn_if_near_chance(found["validation"], facts.metric, data, journal)
-    by_figure = {key: {name: found[name].get(key) for name in found} for key in FIGURES}
-    return {**counted._asdict(), **latency, **by_figure}
-
-
-def _warn_if_near_chance(found: dict[str, Any], metric: str, data: Dataset, journal: Journal) -> None:
-    counts = np.unique(data.validation.labels, return_counts=True)[1]
-    name, guess = (
-        ("accuracy", counts.max() / counts.sum()) if metric == "accuracy" else ("balanced_accuracy", 1 / len(counts))
-    )
-    if found[f"{name}_interval"][0] <= guess and found[name] < 1:
+def _warn_if_near_chance(
+    metrics: dict[str, Any], metric: str, task: Task, labels: np.ndarray, journal: Journal
+) -> None:
+    if metric == "balanced":
+        name = "balanced_accuracy"
+        chance = task.chance(np.unique(labels))
+    else:
+        name = "accuracy"
+        chance = task.chance(labels)
+    lowest, _ = metrics[f"{name}_interval"]
+    if lowest <= chance and metrics[name] < 1:
         journal.warn(
-            f"Validation {name.replace('_', ' ')} ({found[name]:.1%} of {counts.sum()}) is not clearly above "
-            f"always naming the largest class ({guess:.1%}). Check the labels, or give the run more pictures or time."
+            f"Validation {name.replace('_', ' ')} ({metrics[name]:.1%} of {len(labels)}) is not clearly above "
+            f"always naming the largest class ({chance:.1%}). Check the labels, or give the run more pictures or time."
         )

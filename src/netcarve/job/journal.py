@@ -14,8 +14,8 @@ import torch
 
 from netcarve.engine import host
 from netcarve.files import storing
-from netcarve.job.budget import Stopwatch
 from netcarve.storage.schemas import EVENT
+from netcarve.training.clock import Stopwatch
 
 _EVENTS_WITH_MEMORY = ("phase", "accuracy", "finished")
 Listener = Callable[[dict[str, Any]], None]

@@ -1,8 +1,9 @@
 """A finished run's data and search, for the commands that come back to them."""
 
-import dataclasses
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from netcarve.data.dataset import Dataset, fingerprint
@@ -11,28 +12,37 @@ from netcarve.data.sources import locate
 from netcarve.engine import host, single_process
 from netcarve.engine.runtime import Runtime, seed_torch
 from netcarve.errors import InputError
-from netcarve.job import resources
-from netcarve.job.budget import Budget, Stopwatch
+from netcarve.job import resources, splitting
+from netcarve.job.components import Components, create_context
 from netcarve.job.folder import RunFolder
-from netcarve.job.plans import planner_class, planner_for
 from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
-from netcarve.job.supervisor import kept_supernet
-from netcarve.methods.context import Context, Judge
-from netcarve.models.space import Space
+from netcarve.job.supervisor import load_supernet
+from netcarve.methods import Method
+from netcarve.methods.catalogue import TRAIN
+from netcarve.methods.scoreboard import as_score
+from netcarve.space import Architecture
+from netcarve.training.clock import Budget, Stopwatch
+from netcarve.training.context import Context
 
 
-class Search(NamedTuple):
+class FinishedSearch(NamedTuple):
     settings: Settings
     data: Dataset
     context: Context
-    space: Space
-    judge: Judge
+    method: Method
+
+    def rate(self, candidate: Architecture) -> dict[str, float]:
+        """Return the score that the search would have given a candidate, with the accuracy and loss behind it."""
+        score = as_score(self.method.score(candidate))
+        measured = {"supernet_accuracy": score.accuracy, "supernet_loss": score.loss}
+        combined = self.method.board.combined_score(candidate, score)
+        return {"score": combined} | {key: value for key, value in measured.items() if value is not None}
 
 
 def place_of(folder: RunFolder, request: Request, data: Any) -> Any:
-    """`data` is the new place of a run's data, if it has moved."""
+    """Return where a run's data is: `data` if that is given, and otherwise where it was."""
     try:
         return locate(request.data) if data is None else data
     except InputError as error:
@@ -42,32 +52,36 @@ def place_of(folder: RunFolder, request: Request, data: Any) -> Any:
 
 
 def own_data(folder: RunFolder, settings: Settings, data: Any, runtime: Runtime) -> Dataset:
-    """Split as it was."""
-    request, (channels, *size) = settings.request, settings.data.input_shape
-    place = place_of(folder, request, data)
-    wanted = ReadOptions((size[0], size[1]), channels, request.resize, request.group)
-    if fingerprint(source := resources.load(place, wanted, runtime, None)) != settings.data.fingerprint:
+    """Read a run's data again, and split it as the run did."""
+    request = settings.request
+    channels, height, width = settings.data.input_shape
+    options = ReadOptions((height, width), channels, request.resize, request.group)
+    source = resources.load(place_of(folder, request, data), options, runtime, None)
+    if fingerprint(source) != settings.data.fingerprint:
         raise InputError(f"That is not the data that {folder} was made from. Give it as it was then, with --data.")
-    return planner_class(request).split_for(source, request)
+    return splitting.split(source, request)
 
 
 @contextmanager
-def reopened(run: Run, data: Any, device: str, objects: dict[str, Any]) -> Iterator[Search]:
-    """This process works on it alone."""
-    settings = Settings.load((folder := RunFolder(run.path)).settings)
-    request = dataclasses.replace(settings.request, objects=live_objects(**objects))
-    with single_process(), host.keeping_memory(True), (runtime := resources.choose_runtime(device, True)).applied():
-        if settings.method == "train":
-            raise InputError(
-                f"{folder} trained one given network, so it has no search to check. Give a search's folder."
-            )
-        planner, pictures = planner_for(request, settings), own_data(folder, settings, data, runtime)
-        feeds = resources.feeds((pictures.train, pictures.validation), settings.data, runtime, None)
-        train, validation = (feed.balanced() if settings.data.metric == "balanced" else feed for feed in feeds)
-        clock, recipe = Budget(Stopwatch(), settings.recipe.steps, None, 0), settings.recipe
-        context = Context(
-            train, validation, runtime, recipe, settings.memory, request.seed, clock, stage_memory=settings.stage_memory
-        )
-        seed_torch(request.seed, train.device)
-        work = planner.work(settings, context, pictures)
-        yield Search(settings, pictures, context, work.space, work.judge(lambda: kept_supernet(folder.path)))
+def reopen_search(run: Run, data: Any, device: str, objects: dict[str, Any]) -> Iterator[FinishedSearch]:
+    """Restore a finished run's method, in this process alone, so that it can score further candidates."""
+    folder = RunFolder(run.path)
+    settings = Settings.load(folder.settings)
+    if settings.method == TRAIN:
+        raise InputError(f"{folder} trained one given network, so it has no search to check. Give a search's folder.")
+    request = replace(settings.request, objects=live_objects(**objects))
+    with single_process(), host.keeping_memory(True):
+        runtime = resources.choose_runtime(device, True)
+        settings = replace(settings, request=request, runtime=runtime)
+        with runtime.applied():
+            components = Components(request).after_planning(settings)
+            dataset = own_data(folder, settings, data, runtime)
+            feeds = resources.feeds((dataset.train, dataset.validation), settings.data, runtime, None)
+            context = create_context(settings, feeds, Budget(Stopwatch(), settings.recipe.steps))
+            context = replace(context, load_supernet=functools.partial(load_supernet, folder.path))
+            seed_torch(request.seed, context.train.device)
+            method = components.create_method(settings, context)
+            if not method.has_choice:
+                raise InputError(f"{folder} had one network to choose from, so it has no search to check.")
+            method.restore()
+            yield FinishedSearch(settings, dataset, context, method)

@@ -16,7 +16,7 @@ from netcarve.flags import SEARCH_FLAGS, one_of, whole_number, with_defaults
 from netcarve.job.tensorboard_log import require_tensorboard
 from netcarve.latency.measure import RUNTIMES, Deployment
 from netcarve.latency.tables import read_table
-from netcarve.methods.catalogue import DEFAULT, METHODS, TRANSFER
+from netcarve.methods.catalogue import METHODS, TRAIN, TRANSFER
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
 from netcarve.models.elastic.space import ElasticSpace
@@ -165,12 +165,12 @@ def _method_fields(arch: Any, flags: dict[str, Any]) -> dict[str, Any]:
     space = _name_of(flags["space"], SPACES, "space", "build")
     if isinstance(arch, Mapping):
         space = space or _built_in_space_of(arch)
-    method = _name_of(flags["method"], dict.fromkeys([DEFAULT, TRANSFER, *METHODS]), "method", "Method")
+    method = _name_of(flags["method"], METHODS, "method", "Method")
     if method is None:
-        method = _default_method(space, searcher) if arch is None else "train"
+        method = _default_method(space, searcher) if arch is None else TRAIN
     method_class = _method_class(method, flags["method"])
     space = space or getattr(method_class, "default_space", ElasticSpace.info.name)
-    fine_tunes = method == TRANSFER or METHODS.get(TRANSFER) in getattr(method_class, "__mro__", ())
+    fine_tunes = isinstance(method_class, type) and issubclass(method_class, METHODS[TRANSFER])
 
     pretrained = _pretrained(flags, arch, space, fine_tunes)
     if pretrained not in (None, "auto"):
@@ -213,7 +213,7 @@ def _built_in_space_of(arch: Mapping[str, Any]) -> str:
 def _default_method(space: str | None, searcher: str | None) -> str:
     """Return the space's own method, unless a searcher was asked for and that method takes none."""
     method = space_called(space or ElasticSpace.info.name).info.method
-    if searcher and method not in (DEFAULT, TRANSFER) and not METHODS[method].searcher:
+    if searcher and method != TRANSFER and not METHODS[method].searcher:
         return "spos"
     return method
 

@@ -2,30 +2,40 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import PIL
 import torch
 
 from netcarve import storage
-from netcarve.data.augmentation import Augmentation
+from netcarve.data.batches import Feed
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
-from netcarve.files import reading
 from netcarve.job.request import Request
-from netcarve.limits import Limits, Predictor
-from netcarve.methods.context import Recipe
+from netcarve.limits import Limits
+from netcarve.models.catalogue import space_called
 from netcarve.models.space import Shapes
+from netcarve.space import Architecture
 from netcarve.storage.schemas import SETTINGS
+from netcarve.tasks import Task
+from netcarve.tasks.catalogue import TASKS
+from netcarve.training.recipe import Recipe
 from netcarve.version import VERSION
+
+_UNPLANNED = MemoryPlan(1, False, 0, 0)
 
 
 def versions() -> dict[str, str]:
     libraries = {"torch": str(torch.__version__), "numpy": np.__version__, "pillow": PIL.__version__}
     return {"netcarve": VERSION, "python": platform.python_version(), **libraries}
+
+
+def create_task(request: Request, classes: Sequence[str], space: str) -> Task:
+    return request.part("task", TASKS, Task)(classes, space_called(space).info.scores)
 
 
 @dataclass(frozen=True)
@@ -40,31 +50,44 @@ class DataFacts:
     metric: str  # "balanced" trains and searches with every class as frequent as any other
 
     @property
-    def task(self) -> Shapes:
+    def shapes(self) -> Shapes:
         channels, height, width = self.input_shape
         return Shapes((channels, height, width), len(self.classes))
+
+    def weighted(self, feed: Feed) -> Feed:
+        """Return the feed with each class as frequent as the metric counts it."""
+        return feed.balanced() if self.metric == "balanced" else feed
 
 
 @dataclass(frozen=True)
 class Settings:
     request: Request
     data: DataFacts
-    method: str  # "carve" searches from the shortlist `architectures`; "train" trains the first of them
+    method: str  # "train" if there is no search
     space: str
     limits: Limits
     seconds: float | None  # of the whole command; None if `recipe.steps` is the budget
-    reserve: float  # seconds kept back for evaluation and export
     recipe: Recipe
     runtime: Runtime
-    memory: MemoryPlan  # of the last phase
-    notes: list[str]
+    architectures: list[dict[str, Any]]  # the plan's shortlist
+    options: dict[str, Any]  # the method's
+    space_options: dict[str, Any]
+    pretrained: dict[str, str] | None  # the weights' source, licence and checksum
     warnings: list[str]
-    architectures: list[dict[str, Any]]
-    options: dict[str, Any] = field(default_factory=dict)  # the method's
-    space_options: dict[str, Any] = field(default_factory=dict)
-    pretrained: dict[str, str] | None = None  # the weights' source, licence and checksum
-    stage_memory: list[MemoryPlan] = field(default_factory=list)  # of a search that comes before the last phase
+    notes: list[str] = field(default_factory=list)
+    reserve: float = 0.0  # seconds kept back for evaluation and export
+    memory: MemoryPlan = _UNPLANNED  # of the winner's training
+    stage_memory: list[MemoryPlan] = field(default_factory=list)  # of each stage of the search before that
     versions: dict[str, str] = field(default_factory=versions)
+
+    @property
+    def task(self) -> Task:
+        """The run's task. One from a user's file runs that file."""
+        return create_task(self.request, self.data.classes, self.space)
+
+    @property
+    def shortlist(self) -> list[Architecture]:
+        return [Architecture(values) for values in self.architectures]
 
     @property
     def plans(self) -> list[MemoryPlan]:
@@ -74,25 +97,16 @@ class Settings:
     def heaviest(self) -> MemoryPlan:
         return max(self.plans, key=lambda plan: (-plan.micro_batch, plan.recompute, plan.peak))
 
-    def planned(self, plans: Sequence[MemoryPlan]) -> "Settings":
+    def with_memory(self, plans: Sequence[MemoryPlan]) -> "Settings":
         return replace(self, stage_memory=list(plans[:-1]), memory=plans[-1])
 
-    @property
-    def stored(self) -> "Settings":
-        """Without the objects that were given from Python."""
+    def without_objects(self) -> "Settings":
+        """Return a copy without what was given as a Python object, which can be neither stored nor sent."""
         return replace(self, request=replace(self.request, objects={}))
 
     def save(self, path: Path) -> None:
-        storage.write(path, SETTINGS, asdict(self.stored))
+        storage.write(path, SETTINGS, asdict(self.without_objects()))
 
     @staticmethod
     def load(path: Path) -> "Settings":
-        stored = storage.read(path, SETTINGS)
-        with reading(path):
-            del stored["format"]
-            stored["recipe"]["augmentation"] = Augmentation(**stored["recipe"]["augmentation"])
-            stored["stage_memory"] = [MemoryPlan(**plan) for plan in stored["stage_memory"]]
-            if predictor := stored["limits"].get("predictor"):
-                stored["limits"]["predictor"] = Predictor(**predictor)
-            parts: Any = {part.name: part.type for part in fields(Settings) if is_dataclass(part.type)}
-            return Settings(**stored | {name: kind(**stored[name]) for name, kind in parts.items()})
+        return msgspec.convert(storage.read(path, SETTINGS), Settings)

@@ -1,27 +1,34 @@
-"""Stands between a method and its folder: progress, checkpoints, interruptions and audits."""
+"""Stands between a pipeline and its folder: progress, checkpoints, interruptions and audits."""
 
 import threading
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from netcarve import storage
 from netcarve.engine import Audit, Checkpoints, Engine, Events, audit_transfers, processes
 from netcarve.engine.checkpoints import load_state, save_state
 from netcarve.engine.recovery import is_out_of_memory
 from netcarve.errors import InputError
-from netcarve.job.budget import Budget
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
-from netcarve.methods.context import Supervisor, Work
+from netcarve.job.settings import Settings
+from netcarve.methods.pipeline import Pipeline
+from netcarve.storage.schemas import RUN_STATE
+from netcarve.training.clock import Budget
+from netcarve.training.context import Supervisor
 
 CHECKPOINT_SECONDS = 20
-_AUDITED = (3, 5)  # the first and last step; earlier ones create the optimizer's state
+_SUPERNET_FILE = "supernet.pt"
+_FIRST_AUDITED = 3  # earlier steps create the optimizer's state
+_LAST_AUDITED = 5
 
 
-def kept_supernet(run: str | Path) -> dict[str, Any]:
-    """As a search stored it."""
+def load_supernet(run: str | Path) -> dict[str, Any]:
+    """Return what the search of a run stored at its end."""
+    path = RunFolder(run).checkpoints / _SUPERNET_FILE
     try:
-        return load_state(path := RunFolder(run).checkpoints / "supernet.pt")
+        return load_state(path)
     except InputError:
         raise
     except Exception as error:  # a torn file can fail in any of the readers' ways
@@ -32,50 +39,68 @@ def kept_supernet(run: str | Path) -> dict[str, Any]:
 
 
 class RunSupervisor(Supervisor):
-    method: Work
+    pipeline: Pipeline
 
     def __init__(self, folder: RunFolder, journal: Journal, budget: Budget, stop: threading.Event, audit: bool) -> None:
-        self.folder, self.journal, self.budget, self.stop, self.audit = folder, journal, budget, stop, audit
+        self.folder = folder
+        self.journal = journal
+        self.budget = budget
+        self.stop = stop
+        self.audit = audit
         self.checkpoints = Checkpoints(folder.checkpoints, CHECKPOINT_SECONDS)
-        self.team, self._shared_warnings = processes.team(), 0
+        self.team = processes.team()
+        self._shared_warnings = 0
 
-    def take_charge(self, method: Work) -> None:
-        """Bring a fresh method to the newest checkpoint, if there is one."""
-        self.method = method
-        self.budget.begin = self.team.most([self.budget.stopwatch.spent])[0]
-        if (saved := self.checkpoints.load()) is not None:
-            try:
-                method.load_state_dict(saved["method"])
-            except (RuntimeError, ValueError, LookupError) as error:
-                if is_out_of_memory(error):
-                    raise
-                raise InputError(
-                    f"The checkpoint in {self.folder} does not fit the space and the method as they are now. "
-                    "Put their code back as it was, or start a new run."
-                ) from error
-            self.budget.load_state_dict(saved["budget"])
-            self.journal.warnings = list(dict.fromkeys(saved["warnings"] + self.journal.warnings))
-            self.emit("resumed", phase=method.phase, step=method.step)
-        self._agree()
+    def attach(self, pipeline: Pipeline, settings: Settings) -> None:
+        """Start the clock, and bring a fresh pipeline to the newest checkpoint if there is one."""
+        self.pipeline = pipeline
+        (self.budget.begin,) = self.team.most([self.budget.stopwatch.spent])
+        saved = self.checkpoints.load()
+        if saved is not None:
+            saved["settings"] = vars(settings)  # the migration of an old checkpoint reads them
+            self._restore(storage.migrate(RUN_STATE, saved, self.folder.checkpoints))
+        self._synchronise()
 
-    def _agree(self) -> bool:
-        """Whether any process has been asked to stop. They also share their clock and their warnings."""
-        journal, stopwatch = self.journal, self.budget.stopwatch
+    def _restore(self, saved: dict[str, Any]) -> None:
+        try:
+            self.pipeline.load_state_dict(saved["pipeline"])
+        except (RuntimeError, ValueError, LookupError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"The checkpoint in {self.folder} does not fit the space and the method as they are now. "
+                "Put their code back as it was, or start a new run."
+            ) from error
+        self.budget.load_state_dict(saved["budget"])
+        self.journal.warnings = list(dict.fromkeys(saved["warnings"] + self.journal.warnings))
+        self.emit("resumed", phase=self.pipeline.phase, step=self.pipeline.step)
+
+    def _synchronise(self) -> bool:
+        """Share the clock and new warnings among the processes, and return whether any was asked to stop."""
         if self.team.size == 1:
             return self.stop.is_set()
-        news = journal.warnings[self._shared_warnings :]
-        stop, self.budget.agreed, any_news = self.team.most([self.stop.is_set(), stopwatch.spent, bool(news)])
-        for rank, warnings in enumerate(self.team.gather(news) if any_news else ()):
-            for warning in warnings if self.team.leads else ():
-                journal.warn(warning if warning in journal.warnings else f"Process {rank}: {warning}")
-        self._shared_warnings = len(journal.warnings)
+        new = self.journal.warnings[self._shared_warnings :]
+        stop, self.budget.agreed, any_new = self.team.most([self.stop.is_set(), self.budget.stopwatch.spent, bool(new)])
+        if any_new:
+            self._collect_warnings(new)
+        self._shared_warnings = len(self.journal.warnings)
         return bool(stop)
+
+    def _collect_warnings(self, own: list[str]) -> None:
+        by_rank = self.team.gather(own)
+        if not self.team.leads:
+            return
+        for rank, warnings in enumerate(by_rank):
+            for warning in warnings:
+                if warning not in self.journal.warnings:
+                    self.journal.warn(f"Process {rank}: {warning}")
 
     def emit(self, event: str, **fields: Any) -> None:
         self.journal.emit(event, **fields)
 
     def pause(self) -> None:
-        step, stop = self.method.step, self._agree()
+        stop = self._synchronise()
+        step = self.pipeline.step
         self.journal.show("progress", fraction=self.budget.fraction(step), left=self.budget.seconds_left(step))
         if stop or self.checkpoints.due():
             self.save()
@@ -83,35 +108,45 @@ class RunSupervisor(Supervisor):
             self.team.raise_together(KeyboardInterrupt())  # so that none ends before the checkpoint is written
 
     def save(self) -> None:
-        if not self.team.leads:
-            return
-        state = {"method": self.method.state_dict(), "budget": self.budget.state_dict()}
-        self.checkpoints.save(state | {"warnings": self.journal.warnings})
-
-    def keep(self, name: str, state: dict[str, Any]) -> None:
         if self.team.leads:
-            save_state(self.folder.checkpoints / f"{name}.pt", state)
+            state = {"pipeline": self.pipeline.state_dict(), "budget": self.budget.state_dict()}
+            self.checkpoints.save({"format": RUN_STATE.format, **state, "warnings": self.journal.warnings})
+
+    def save_supernet(self, state: dict[str, Any]) -> None:
+        if self.team.leads:
+            save_state(self.folder.checkpoints / _SUPERNET_FILE, state)
 
     def watch(self, trainer: Engine) -> None:
-        if not self.audit:
-            return
-        stack, (first, last) = ExitStack(), _AUDITED
-        audits: list[Audit] = []
+        if self.audit:
+            _StepAuditor(self.journal, trainer)
 
-        @trainer.on(Events.GET_BATCH_STARTED(after=first - 1, before=last + 1))
-        def begin() -> None:
-            audits.append(stack.enter_context(audit_transfers()))
 
-        # This comes before the method's own handler, so scoring and checkpoints are not in the audit.
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: stack.close())
+class _StepAuditor:
+    """Audits a few of an engine's steps, and emits one report of them."""
 
-        @trainer.on(Events.EXCEPTION_RAISED)
-        def abandon(error: BaseException) -> None:
-            stack.close()
-            raise error
+    def __init__(self, journal: Journal, engine: Engine) -> None:
+        self.journal = journal
+        self.audits: list[Audit] = []
+        self.stack = ExitStack()
+        engine.add_event_handler(
+            Events.GET_BATCH_STARTED(after=_FIRST_AUDITED - 1, before=_LAST_AUDITED + 1), self.begin
+        )
+        # This comes before the trainer's own handler, so scoring and checkpoints are not in the audit.
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.end)
+        engine.add_event_handler(Events.EXCEPTION_RAISED, self.abandon)
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=_LAST_AUDITED) | Events.COMPLETED, self.report)
 
-        @trainer.on(Events.ITERATION_COMPLETED(once=last) | Events.COMPLETED)
-        def report() -> None:
-            if audits:
-                self.emit("audit", steps=len(audits), report=str(Audit.joined(audits)))
-                audits.clear()
+    def begin(self) -> None:
+        self.audits.append(self.stack.enter_context(audit_transfers()))
+
+    def end(self) -> None:
+        self.stack.close()
+
+    def abandon(self, error: BaseException) -> None:
+        self.end()
+        raise error
+
+    def report(self) -> None:
+        if self.audits:
+            self.journal.emit("audit", steps=len(self.audits), report=str(Audit.joined(self.audits)))
+            self.audits.clear()

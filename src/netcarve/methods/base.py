@@ -1,141 +1,246 @@
-"""What every search method is, apart from the default one, and the run that it is the first part of."""
+"""The interface of every search method."""
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from netcarve.engine import host
-from netcarve.methods.confirming import confirmed
-from netcarve.methods.context import Context, Judge
-from netcarve.methods.fixed import TrainOne
-from netcarve.methods.searchers import Searcher
+from netcarve.data.dataset import Shape
+from netcarve.data.read_options import DataPreview
+from netcarve.methods import default_plan, fronts
+from netcarve.methods.plan import Plan, Problem, Workload
+from netcarve.methods.scoreboard import Score, Scoreboard, ScoreFunction, Scores
+from netcarve.methods.searchers import DEFAULT_SEARCHER, Searcher
+from netcarve.models.hooks import heaviest_architecture, path_supernet
 from netcarve.models.space import Space, Values
-from netcarve.space import Architecture
+from netcarve.space import Architecture, choices
 from netcarve.space.paths import Options
+from netcarve.training.context import Context
+from netcarve.training.final import FinalTraining
+from netcarve.training.profiler import Profiler, weight_bytes
+from netcarve.training.trainer import Trainer
+
+_FEWEST_SCORED = 4  # however short the time
+_BYTES_PER_MODULE = 4000  # that a step needs beside the module's tensors: autograd's records, and tensors' headers
 
 
 class Method:
-    """Trains a supernet and picks from it. `run()` may be called on a fresh one, or after `load_state_dict`."""
+    """Plans a run, compares candidates, and sets up the training of the winner.
 
-    default_space: ClassVar[str]
-    defaults: ClassVar[Values] = {"share": 0.5}  # its options; `share` is its part of the budget
-    searcher: type[Searcher] | None = None  # of a method that scores candidates
-    phase = "supernet"
+    The simplest method overrides `score` alone. A searcher then proposes candidates within the limits, and the
+    best one trains from scratch. A candidate is an `Architecture` with a value for each label of `choices`.
+
+    Args:
+        space: The search space, sized to the data and the limits.
+        context: The data, the recipe and the clock of the whole run.
+        options: The values of `defaults`, as changed by --set.
+
+    Attributes:
+        default_space: The space that is searched if --space is left out.
+        defaults: The options that --set may change. They add to those of the base classes.
+        share: The default of the option "share", the search's part of the budget. At 0 there is no such option.
+        searcher: Proposes the candidates, unless --searcher replaces it. None for a method that uses none.
+        keeps_weights: Whether the winner trains on from weights that the search gave it.
+        phase: What the search is doing, for the display: "supernet" or "search".
+        context: The search's part of the run.
+        board: The scores so far. It is saved with every checkpoint.
+    """
+
+    default_space: ClassVar[str] = "elastic"
+    defaults: ClassVar[Values] = {}
+    share: float = 0.1
+    searcher: type[Searcher] | None = DEFAULT_SEARCHER
+    keeps_weights = False
+    phase = "search"
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
-        self.space, self.context, self.options = space, context, options
+        self.space = space
+        self.options = options
+        self.share = options.get("share", 0.0)
+        self.context = context.part(0, self.share) if self.share else context
+        self.board = Scoreboard(self.prior, parallel=True)
+
+    # Planning. These are called on the class, before anything is trained or written.
 
     @classmethod
-    def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
-        """The supernet of each stage, set to run as it would at worst. It refuses what does not suit the method."""
-        raise NotImplementedError
+    def all_defaults(cls) -> dict[str, Any]:
+        """Return every option of the method, with its default."""
+        defaults = {"share": float(cls.share)} if cls.share else {}
+        for ancestor in reversed(cls.__mro__):
+            defaults |= vars(ancestor).get("defaults", {})
+        return defaults
+
+    @classmethod
+    def input_shape(cls, problem: Problem, preview: DataPreview) -> Shape:
+        """Return the shape to decode the pictures at. `problem.shapes` has the usual one."""
+        # Latency cannot be judged yet, but other limits are refused before the slow decoding.
+        problem.typical_architecture(problem.limits.but(latency_ms=None, predictor=None))
+        return problem.shapes.input_shape
+
+    @classmethod
+    def plan(cls, problem: Problem, profiler: Profiler) -> Plan:
+        """Return the limits, the time and the recipe for `problem`. `profiler` can time networks, under --time only."""
+        plan = default_plan.plan_training(problem, profiler, runs_all_candidates=cls.searcher is None)
+        passes = cls.passes(problem.options)
+        if plan.seconds and passes:
+            default_plan.fit_search_to_time(plan, problem, profiler, cls.supernets, passes)
+        return plan
 
     @classmethod
     def passes(cls, options: Values) -> float:
-        """The forward and backward passes of one step."""
-        return 1
+        """Return the forward and backward passes in one step of the supernet, or 0 if the method trains none."""
+        return 0
+
+    @classmethod
+    def supernets(cls, space: Space, options: Values) -> Iterator[nn.Module]:
+        """Yield the heaviest network that each stage of the search runs. Refuse a space that does not suit it."""
+        yield space.network(heaviest_architecture(space))
+
+    @classmethod
+    def workloads(cls, space: Space, options: Values, shortlist: Sequence[Architecture]) -> Iterator[Workload]:
+        """Yield what memory must be planned for: each stage of the search, and then the winner's training."""
+        for supernet in cls.supernets(space, options):
+            yield cls.workload(supernet, options)
+        yield cls.workload(space.network(shortlist[0] if shortlist else heaviest_architecture(space)), options)
+
+    @classmethod
+    def workload(cls, network: nn.Module, options: Values) -> Workload:
+        """Return a network with the bytes that training it needs besides, such as a checkpoint's copy of it."""
+        return Workload(network, weight_bytes(network) + _BYTES_PER_MODULE * len(list(network.modules())))
+
+    # Searching.
+
+    @functools.cached_property
+    def choices(self) -> Options:
+        """The values that each label may take."""
+        return choices(path_supernet(self.space))
 
     @property
     def step(self) -> int:
-        raise NotImplementedError
+        """The training steps that the search has taken."""
+        return 0
 
-    def run(self) -> Values:
-        """The pick, which the space holds feasible."""
-        raise NotImplementedError
+    @property
+    def has_choice(self) -> bool:
+        """False if the network is settled before the search."""
+        return True
 
-    def runners_up(self) -> Iterable[Values]:
-        """Best first, in case the pick measures slower than was predicted."""
-        return ()
+    def search(self) -> Sequence[Architecture]:
+        """Compare candidates, and return them best first. After `load_state_dict` it must carry on where it was."""
+        clock = self.context.clock
+        evaluations = max(self.options.get("evaluations", 100), 1)
+        searcher = self.create_searcher(evaluations)
+        searcher.generation = self.context.runtime.processes
+
+        def is_over() -> bool:
+            is_late = clock.timed and clock.fraction() >= 1 and len(self.board) >= _FEWEST_SCORED
+            return is_late or len(self.board) >= evaluations
+
+        self.score_candidates(searcher.propose, stop=is_over)
+        if not self.board:
+            self.board.add(self.baseline_candidate(self.choices), -math.inf)
+        all_equal = len(set(self.board.values().values())) == 1
+        if len(self.board) > 1 and all_equal:
+            fronts.warn_of_flat_scores()
+        self.context.supervisor.emit("scored_all", candidates=len(self.board))
+        return self.board.ranking()
+
+    def score(self, candidate: Architecture) -> Score | float:
+        """Measure one candidate. Higher is better. `space.resolve(candidate)` is the architecture of its network."""
+        raise NotImplementedError(f"{type(self).__name__} must define score(candidate)")
+
+    def prior(self, candidate: Architecture) -> float:
+        """Return what is known of a candidate without measuring it. That is added to its score."""
+        return 0.0
+
+    def expected_error(self, combined_score: float) -> float | None:
+        """Return a number in proportion to the error that this score predicts, for the front's estimates."""
+        return None
+
+    def restore(self) -> None:
+        """Load what a finished search stored, so that `score` rates further candidates as that search would have."""
 
     def findings(self, winner: Architecture) -> dict[str, Any]:
-        """Further fields of the result."""
+        """Return further fields for result.json."""
+        if not self.board:
+            return {}
+        entries = [self.entry(candidate) for candidate, score in self.board.scores.items() if score.complete]
+        return {"front": fronts.front(entries, self.space, winner, self.expected_error), "candidates": len(self.board)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the search's state, as tensors and plain values. Extend this if the method has more."""
+        return {"phase": self.phase, "board": self.board.state_dict()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Bring a fresh method to the state `saved`."""
+        self.phase = saved["phase"]
+        self.board.load_state_dict(saved["board"])
+
+    # Finishing.
+
+    def network(self, architecture: Architecture) -> nn.Module:
+        """Build the network of an architecture, ready to train."""
+        return self.space.network(architecture)
+
+    def initial_weights(self, winner: Architecture) -> Mapping[str, Tensor]:
+        """Return the entries of the winner's state dict that the search has trained already."""
         return {}
 
-    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
-        raise NotImplementedError
+    def finish(self, network: nn.Module, context: Context) -> FinalTraining:
+        """Return the training of the winner's `network`. `context` has what is left of the budget."""
+        return FinalTraining(Trainer(network, context))
 
-    def new_searcher(self, options: Options, evaluations: int) -> Searcher:
-        context, space = self.context, self.space
-        return (context.searcher or self.searcher or Searcher)(
-            options,
-            context.seed,
+    # Helpers for subclasses.
+
+    def create_searcher(self, evaluations: int, feasible: Callable[[Architecture], bool] | None = None) -> Searcher:
+        """Return a searcher that expects `evaluations` scores. It keeps to `feasible`, or else to the limits."""
+        space = self.space
+        return (self.searcher or Searcher)(
+            self.choices,
+            self.context.seed,
             evaluations,
-            space.meter.fits,
+            feasible or space.meter.fits,
             space.canonical,
-            lambda pick: space.meter.limited_cost(space.resolve(pick)),
+            lambda candidate: space.meter.limited_cost(space.resolve(candidate)),
         )
 
-    def typical_pick(self, options: Options) -> Architecture:
-        """For when a searcher finds none within the limits."""
-        typical = self.space.baseline()
-        return self.space.canonical({label: typical[label] for label in options})
+    def score_candidates(
+        self,
+        propose: Callable[[Scores], Iterable[Architecture]],
+        score: ScoreFunction | None = None,
+        most: int | None = None,
+        stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Run the board's loop, with an event for each candidate and a pause after each round.
 
-    def state_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
+        The arguments are those of `Scoreboard.run`, and `score` defaults to the method's own.
+        """
+        self.phase = "search"
+        self.context.supervisor.emit("phase", phase=self.phase)
+        self.board.run(propose, score or self.score, most, stop, self._after_round)
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        raise NotImplementedError
+    def _after_round(self, candidates: list[Architecture]) -> None:
+        for candidate in candidates:
+            fields = self.event_fields(self.board.scores[candidate])
+            self.context.supervisor.emit("candidate", **self.entry(candidate), **fields)
+        self.context.supervisor.pause()
 
+    def event_fields(self, score: Score) -> dict[str, Any]:
+        """Return what a candidate's event says beyond its `entry`."""
+        return {} if score.loss is None else {"loss": score.loss}
 
-class SearchThenTrain:
-    """A method's search, and then its winner trained from scratch. With a `share` of one, only the search."""
+    def entry(self, candidate: Architecture) -> dict[str, Any]:
+        """Describe a scored candidate, as its event and the front do."""
+        score = self.board.scores[candidate]
+        architecture = self.space.resolve(candidate) if self.has_choice else candidate
+        number = list(self.board.scores).index(candidate)
+        return fronts.entry(
+            number, self.space, architecture, score.accuracy, self.board.combined_score(candidate, score)
+        )
 
-    def __init__(self, context: Context, space: Space, kind: type[Method], options: Values) -> None:
-        self.context, self.space, self.share = context, space, options["share"]
-        self.method: Method | None = kind(space, context.part(0, self.share), options)
-        self.winner: TrainOne | None = None
-        self.architecture = Architecture()
-        self.searched: dict[str, Any] = {"steps": 0, "fraction": self.share, "findings": {}}
-
-    @property
-    def phase(self) -> str:
-        return self.method.phase if self.method else "train"
-
-    @property
-    def step(self) -> int:
-        return self.searched["steps"] + sum(part.step for part in (self.method, self.winner) if part)
-
-    def run(self) -> nn.Module | None:
-        context = self.context
-        if self.method:
-            self.architecture = confirmed(context, self.space, [self.method.run(), *self.method.runners_up()])
-            spent = context.clock.fraction(0) if context.clock.timed else self.share
-            self.searched = {
-                "steps": self.method.step,
-                "fraction": min(spent, 0.99),
-                "findings": self.method.findings(self.architecture),
-            }
-            self.method = None
-            host.release_memory()
-            context.supervisor.emit(
-                "picked", architecture=dict(self.architecture), **self.space.cost(self.architecture)._asdict()
-            )
-            self._begin_training()
-            context.supervisor.save()
-        return self.winner.run() if self.winner else None
-
-    def _begin_training(self) -> None:
-        if self.share < 1:
-            self.winner = TrainOne(self.context.part(self.searched["fraction"], 1), self.space, self.architecture)
-
-    def findings(self) -> dict[str, Any]:
-        return self.searched["findings"]
-
-    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
-        assert self.method
-        return self.method.judge(kept)
-
-    def state_dict(self) -> dict[str, Any]:
-        if self.method:
-            return {"method": self.method.state_dict()}
-        winner = self.winner and self.winner.state_dict()
-        return {"architecture": dict(self.architecture), "searched": self.searched, "winner": winner}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if self.method and "method" in saved:
-            return self.method.load_state_dict(saved["method"])
-        self.method, self.architecture, self.searched = None, Architecture(saved["architecture"]), saved["searched"]
-        host.release_memory()
-        self._begin_training()
-        return self.winner.load_state_dict(saved["winner"]) if self.winner else None
+    def baseline_candidate(self, labels: Iterable[str]) -> Architecture:
+        """Return the candidate of the space's baseline, for when the search finds none within the limits."""
+        baseline = self.space.baseline()
+        return self.space.canonical({label: baseline[label] for label in labels})

@@ -1,26 +1,25 @@
-"""The candidates that a search has scored: as events, as the front, and as evidence that it has learnt anything."""
+"""What a search's scores show: the front of score against cost, and whether they say anything at all."""
 
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from netcarve.data.batches import Feed
-from netcarve.methods.scoring import Score
+from netcarve.methods.scoreboard import Scoreboard
 from netcarve.models.space import Space
 from netcarve.space import Architecture
+from netcarve.tasks import Task
 
 log = logging.getLogger(__name__)
 Entry = dict[str, Any]
 Item = TypeVar("Item")
-RUNGS = (2, 4, 8)  # a search also scores networks that are this many times cheaper than its limit, for the front
-_FLAT = 0.01  # of the loss, from the best candidate to the worst
+CHEAPER_BY = (2, 4, 8)  # a search also scores networks this many times cheaper than its limit, for the front
+_FLAT = 0.01  # losses that span less than this share of the largest cannot tell candidates apart
 
 
 def entry(number: int, space: Space, architecture: Architecture, accuracy: float | None, score: float) -> Entry:
-    """`score` is what the search ranks by."""
+    """Describe a candidate for events.jsonl and result.json."""
     costs: Entry = space.cost(architecture)._asdict()
     if latency := space.meter.latency(architecture):
         costs["latency_ms"] = float(f"{latency:.4g}")
@@ -28,44 +27,47 @@ def entry(number: int, space: Space, architecture: Architecture, accuracy: float
     return {"id": number, "architecture": dict(architecture), **costs, **scores}
 
 
-def unbeaten(items: Iterable[Item], cost: Callable[[Item], float], score: Callable[[Item], float]) -> list[Item]:
-    """Those that score higher than all cheaper ones, cheapest first."""
-    found: list[Item] = []
+def pareto_front(items: Iterable[Item], cost: Callable[[Item], float], score: Callable[[Item], float]) -> list[Item]:
+    """Return the items that score higher than all cheaper ones, cheapest first."""
+    unbeaten: list[Item] = []
     for item in sorted(items, key=lambda item: (cost(item), -score(item))):
-        if not found or score(item) > score(found[-1]):
-            found.append(item)
-    return found
+        if not unbeaten or score(item) > score(unbeaten[-1]):
+            unbeaten.append(item)
+    return unbeaten
 
 
 def front(
-    entries: Iterable[Entry], space: Space, winner: Mapping[str, Any], error: Callable[[Entry], float] | None
+    entries: Sequence[Entry], space: Space, winner: Mapping[str, Any], expected_error: Callable[[float], float | None]
 ) -> list[Entry]:
-    """The unbeaten candidates within the limits, and the winner. `error` is in proportion to the one to expect."""
+    """Return the Pareto front within the limits, and the winner, each with its expected error over the winner's."""
 
-    def cost(one: Entry) -> float:
-        return space.meter.limited_cost(one["architecture"])
+    def cost(point: Entry) -> float:
+        return space.meter.limited_cost(point["architecture"])
 
-    entries = list(entries)
-    picked = [one for one in entries if one["architecture"] == winner][:1]
-    eligible = (
-        one for one in entries if one["score"] is not None and space.meter.fraction_used(one["architecture"]) <= 1
-    )
-    kept = unbeaten(eligible, cost, lambda one: one["score"])
-    return [
-        one | {"picked": one in picked, "error_ratio": error(one) / error(picked[0]) if error and picked else None}
-        for one in sorted(kept + [one for one in picked if one not in kept], key=cost)
-    ]
+    eligible = [e for e in entries if e["score"] is not None and space.meter.fraction_used(e["architecture"]) <= 1]
+    points = pareto_front(eligible, cost, lambda point: point["score"])
+    picked = next((point for point in entries if point["architecture"] == winner), None)
+    if picked and picked not in points:
+        points = sorted([*points, picked], key=cost)
+    winner_error = expected_error(picked["score"] or 0) if picked else None
+    described = []
+    for point in points:
+        error = expected_error(point["score"] or 0)
+        ratio = error / winner_error if error is not None and winner_error else None
+        described.append(point | {"picked": point is picked, "error_ratio": ratio})
+    return described
 
 
-def warn_if_near_chance(accuracy: float, scored_on: Feed) -> bool:
-    chance = np.bincount(scored_on.split.labels).max() / len(scored_on)
-    if is_near := accuracy < min(1, chance + 2 * math.sqrt(chance * (1 - chance) / len(scored_on))):
+def warn_if_near_chance(accuracy: float, task: Task, pictures: Feed) -> bool:
+    """Warn if an accuracy on these pictures is within two standard errors of guessing, and return whether it is."""
+    chance = task.chance(pictures.split.labels)
+    is_near = accuracy < min(1, chance + 2 * math.sqrt(chance * (1 - chance) / len(pictures)))
+    if is_near:
         log.warning(
-            "The search's scores are near chance (%.0f%% at best, where guessing gives %.0f%%), so they say little "
-            "about which network is better. Give the run more time, and check it with netcarve verify.",
-            *(100 * accuracy, 100 * chance),
+            f"The search's scores are near chance ({accuracy:.0%} at best, where guessing gives {chance:.0%}), so they "
+            "say little about which network is better. Give the run more time, and check it with netcarve verify."
         )
-    return bool(is_near)
+    return is_near
 
 
 def warn_of_flat_scores() -> None:
@@ -75,9 +77,11 @@ def warn_of_flat_scores() -> None:
     )
 
 
-def warn_if_uninformative(scores: Sequence[Score], scored_on: Feed) -> None:
-    losses = [score.loss for score in scores if math.isfinite(score.loss)]
-    if warn_if_near_chance(max(score.accuracy for score in scores), scored_on):
+def warn_if_uninformative(board: Scoreboard, task: Task, pictures: Feed) -> None:
+    """Warn if the accuracies that were measured on these pictures are near chance, or the losses all alike."""
+    scores = board.scores.values()
+    if warn_if_near_chance(max(score.accuracy or 0 for score in scores), task, pictures):
         return
+    losses = [score.loss for score in scores if score.loss is not None and math.isfinite(score.loss)]
     if len(losses) > 1 and max(losses) - min(losses) <= _FLAT * max(losses):
         warn_of_flat_scores()

@@ -8,12 +8,16 @@ from typing import Any
 
 from netcarve.errors import InputError
 from netcarve.files import reading
-from netcarve.storage.schemas import FileKind
+from netcarve.storage import format1
+from netcarve.storage.schemas import RUN_STATE, SETTINGS, FileKind
 
 Content = dict[str, Any]
 
 # The name of a kind of file and a format, to the function that converts such content to the next format.
-MIGRATIONS: dict[tuple[str, int], Callable[[Content], Content]] = {}
+MIGRATIONS: dict[tuple[str, int], Callable[[Content], Content]] = {
+    (SETTINGS.name, 1): format1.settings,
+    (RUN_STATE.name, 1): format1.run_state,
+}
 
 
 def migrate(kind: FileKind, content: Content, source: object = "The file") -> Content:

@@ -198,7 +198,7 @@ class FileKind(NamedTuple):
     indent: int | None = 2  # None where indenting would give each of many numbers its own line
 
 
-SETTINGS = FileKind("settings", 1, Settings)
+SETTINGS = FileKind("settings", 2, Settings)
 RESULT = FileKind("result", 1, Result)
 ARCHITECTURE = FileKind("architecture", 1, Architecture)
 MODEL = FileKind("model", 1, Model)  # model.json, and the metadata of the files beside it
@@ -210,4 +210,4 @@ LATENCY_KIT = FileKind("latency kit", 1, LatencyKit, indent=None)
 LATENCY_TABLE = FileKind("latency table", 1, LatencyTable, indent=None)  # the kit's script repeats this number
 MEASUREMENT = FileKind("measurement", 1, Measurement)  # of one network's latency, in the cache
 CHECKPOINT = FileKind("checkpoint", 1, dict)  # the envelope around any state that the engine saves
-RUN_STATE = FileKind("run state", 1, dict)  # what a run puts in that envelope
+RUN_STATE = FileKind("run state", 2, dict)  # what a run puts in that envelope

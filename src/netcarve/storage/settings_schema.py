@@ -82,6 +82,15 @@ class Recipe(_Closed):
     steps: int
     augmentation: Augmentation
     label_smoothing: float
+    optimizer: str
+    schedule: str
+    rate: float
+    final_rate: float
+    filter_rate: float
+    momentum: float
+    weight_decay: float
+    max_grad_norm: float | None
+    calibration: int
 
 
 class Runtime(_Closed):

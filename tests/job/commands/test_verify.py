@@ -13,7 +13,10 @@ import netcarve
 from netcarve import InputError
 from netcarve.bench.table import read_table
 from netcarve.display import checks
-from netcarve.job import ranking, statistics, verifying
+from netcarve.job import statistics
+from netcarve.job.commands import ranking
+from netcarve.job.commands.trials import Trials
+from netcarve.job.commands.verify import conclusions
 from netcarve.limits import Limits
 from netcarve.models.macro import MacroSpace
 from netcarve.models.space import Shapes
@@ -49,23 +52,23 @@ def test_the_verdict(own, words):
         {"picked": False, "score": score, "accuracy": 0.8 + score / 100, "relative_cost": 0.9}
         for score in (-2, -1, 0, 1, 2)
     ]
-    found = verifying.conclusions(trials, 1000)
+    found = conclusions(trials, 1000)
     assert words in found["verdict"] and found["tau"] == 1 > found["tau_interval"][0]
     assert (
         "0.5 to 0.9 times its pick's cost"
-        in verifying.conclusions([*trials, trials[-1] | {"relative_cost": 0.5}], 1000)["verdict"]
+        in conclusions([*trials, trials[-1] | {"relative_cost": 0.5}], 1000)["verdict"]
     )
 
 
 def test_verify_trains_networks_of_like_cost_and_carries_on_where_it_stopped(finished, monkeypatch, capsys):
-    run, accuracy, calls = shutil.copytree(finished.path, "run"), verifying.Trials.accuracy, itertools.count(1)
+    run, accuracy, calls = shutil.copytree(finished.path, "run"), Trials.accuracy, itertools.count(1)
 
     def stopping(*arguments):
         if next(calls) == 4:
             raise KeyboardInterrupt
         return accuracy(*arguments)
 
-    monkeypatch.setattr(verifying.Trials, "accuracy", stopping)
+    monkeypatch.setattr(Trials, "accuracy", stopping)
     with pytest.raises(KeyboardInterrupt):
         netcarve.verify_run(run, epochs=1, networks=4)
     found = netcarve.verify_run(run, epochs=1, networks=4)

@@ -84,17 +84,19 @@ def test_the_cap_on_skips():
 
 def small(method, steps, **options):
     space = DartsSpace(Shapes((1, 8, 8), 3), Limits(), {"channels": 2, "layers": 3, "nodes": 2})
-    return method(space, context_for(*shapes(8, (8, 8)), 4, steps), {**method.defaults, **options})
+    return method(space, context_for(*shapes(8, (8, 8)), 4, steps), method.all_defaults() | {"share": 1} | options)
 
 
 def test_the_schedules_of_a_pdarts_stage():
     method, seen = small(PDarts, 75), []
     stage = method.stage
 
-    @stage.trainer.on(Events.ITERATION_COMPLETED)
+    @stage.trainer.engine.on(Events.ITERATION_COMPLETED)
     def note():
         edge = next(m for m in stage.model.modules() if isinstance(m, LayerChoice))
-        seen.append((f"{stage.optimizer.param_groups[0]['lr']:e}", edge.skip_dropout, stage.tuner.state.iteration))
+        seen.append(
+            (f"{stage.trainer.optimizer.param_groups[0]['lr']:e}", edge.skip_dropout, stage.tuner.state.iteration)
+        )
 
     stage.fit()
     rates, dropouts, tunings = zip(*seen)
@@ -120,7 +122,7 @@ def test_each_kind_of_step_moves_only_its_own_parameters(order):
 
     watch(stage.tuner)
     # The logits' step comes first in an iteration, so the weights' step is watched from behind it.
-    stage.trainer.add_event_handler(Events.STARTED, lambda: watch(stage.trainer))
+    stage.trainer.engine.add_event_handler(Events.STARTED, lambda: watch(stage.trainer.engine))
     stage.fit()
     assert moved[-4:] == [[False, True], [True, False]] * 2
 
@@ -160,7 +162,7 @@ def test_first_order_steps_equal_a_plain_loop():
 
 def test_the_second_order_gradient_is_that_of_the_unrolled_loss():
     stage, feeds = bilevel(model := smooth(), 1, order=2, rate=0.5, weight_decay=0.1)
-    for state in stage.optimizer.state.values():
+    for state in stage.trainer.optimizer.state.values():
         state["momentum_buffer"].normal_(std=0.1)
     exact, alpha = copy.deepcopy(model).double(), stage.rows[0].detach().double().requires_grad_()
 
@@ -171,7 +173,7 @@ def test_the_second_order_gradient_is_that_of_the_unrolled_loss():
 
     now = dict(exact.named_parameters())
     slopes = torch.autograd.grad(loss(now, feeds[0]), list(now.values()), create_graph=True)
-    momenta = [stage.optimizer.state[weight]["momentum_buffer"] for weight in model.parameters()]
+    momenta = [stage.trainer.optimizer.state[weight]["momentum_buffer"] for weight in model.parameters()]
     ahead = {name: w - 0.5 * (0.9 * m + g + 0.1 * w) for (name, w), m, g in zip(now.items(), momenta, slopes)}
     (wanted,), (direct,) = (
         torch.autograd.grad(loss(w, feeds[1]), alpha, retain_graph=True)
@@ -192,6 +194,6 @@ def test_a_tie_and_a_cell_without_weights_are_warned_of(caplog):
     for row in method.stage.rows:
         row.zero_()
     with caplog.at_level(logging.WARNING):
-        method.run()
+        method.search()
     assert "is a tie at 'normal.2.0'" in caplog.text
     assert "normal cell has no learned operation" in caplog.text and "reduce cell has no learned" in caplog.text

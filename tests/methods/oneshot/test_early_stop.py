@@ -1,4 +1,4 @@
-"""Fast scoring against plain scoring, and the searchers."""
+"""Fast scoring against plain scoring."""
 
 import copy
 
@@ -7,15 +7,14 @@ import torch
 from support import same_state
 from torch import nn
 
-from netcarve import InputError
 from netcarve.limits import Limits
-from netcarve.methods import Searcher, find_best
-from netcarve.methods.oneshot.early_stop import Race
-from netcarve.methods.searchers import SEARCHERS, Generations, ranked
+from netcarve.methods import Scoreboard
+from netcarve.methods.oneshot.early_stop import EarlyStopScorer
 from netcarve.models import darts_supernet, elastic, shufflenet
 from netcarve.models.elastic import scaling
 from netcarve.models.space import Shapes
 from netcarve.space import Architecture, Conv2d, LayerChoice, ValueChoice, extract, sample
+from netcarve.tasks import Classification
 
 
 def choice(label=None):
@@ -66,19 +65,22 @@ def test_scores_equal_plain_ones_and_the_supernet_is_left_as_it_was(space, memor
     before = copy.deepcopy(model := SPACES[space]())
     calibration = list(torch.randn(2, 12, 1, 8, 8))
     validation = [(torch.randn(size, 1, 8, 8), torch.randint(3, (size,))) for size in (9, 9, 5)]
-    race, first = Race(model, calibration, validation, 4, memory), sample(model, 0)
+    board, first = Scoreboard(), sample(model, 0)
+    scorer = EarlyStopScorer(model, Classification("abc"), board, calibration, validation, 4, memory)
     labels = list(first)
     paths = [first | {label: sample(model, k)[label] for label in labels[k * len(labels) // 8 :]} for k in range(8)]
-    with race.running() as score, torch.no_grad():
-        for path in race.in_order(paths):
-            laps = race.laps[score([path])[0]]
-            assert score([path]) == [path] and race.laps[path] is laps
-            if len(laps) > 1:  # it got past its heat
-                wanted = plain_score(before, path, calibration, validation[: len(laps) - 1])
-                assert laps[-1] == pytest.approx(wanted, rel=2e-3)
-            assert sum(kept.nbytes for lane in race.prefixes.lanes.values() for _, kept, _ in lane) <= memory
+    with scorer.running(), torch.no_grad():
+        for path in scorer.in_order(dict.fromkeys(paths)):
+            board.score_all([path], scorer.score)
+            partial_scores = board.scores[path].details
+            if len(partial_scores) > 1:  # it got past its first batch
+                wanted = plain_score(before, path, calibration, validation[: len(partial_scores) - 1])
+                assert partial_scores[-1] == pytest.approx(wanted, rel=2e-3)
+            assert sum(kept.nbytes for lane in scorer.prefixes.lanes.values() for _, kept, _ in lane) <= memory
     same_state(model, before)
-    assert all(m.training for m in model.modules()) and (race.prefixes.skipped > 0) == (memory > 0 and space != "twice")
+    assert all(m.training for m in model.modules()) and (scorer.prefixes.skipped > 0) == (
+        memory > 0 and space != "twice"
+    )
 
 
 def test_weak_paths_are_dropped_early_and_the_best_is_not():
@@ -86,39 +88,10 @@ def test_weak_paths_are_dropped_early_and_the_best_is_not():
     for index, layer in enumerate(model.candidates):  # the smaller the turn, the better
         turn = torch.tensor(0.25 * (index * 5 % 12))
         layer.weight.data = torch.stack([turn.cos(), turn.sin(), -turn.sin(), turn.cos()]).view(2, 2)
-    race = Race(model, [], [(x, x.argmax(1)) for x in torch.randn(4, 100, 2)], 3, 1e6)
-    with race.running() as score:
-        laps = [len(race.laps[score([Architecture(gain=index)])[0]]) for index in reversed(range(12))]
-    assert ranked(race.scores())[0] == {"gain": 0} and laps[:3] == [5] * 3 and laps.count(1) >= 4
-
-
-@pytest.mark.parametrize("name", SEARCHERS)
-def test_no_searcher_scores_twice_or_hangs_in_a_small_space(name):
-    calls = []
-    find_best(
-        {"a": "xyz", "b": (0, 1)}, lambda a: calls.append(a) or 0, 1000, 0, lambda a: a["a"] != "z", SEARCHERS[name]
-    )
-    assert len(calls) == len(set(calls)) == 4
-
-
-def test_the_papers_evolution_breeds_from_the_ten_best_of_all_time():
-    options = {f"layer{index}": range(4) for index in range(20)}
-    searcher, scores = Generations(options, 0, 1050, lambda a: a["layer0"] != 2), {}
-    for generation in range(21):
-        best, new = ranked(scores)[:10], searcher.propose(scores)
-        assert len(new) == 50 and not set(new) & set(scores)
-        if generation == 1:
-            changes = [min(sum(a[k] != b[k] for k in a) for b in best) for a in new]
-            assert 1.3 < sum(changes[:25]) / 25 < 2.6  # 20 x 0.1 x 3/4, given that it is not 0
-            assert all(any(all(c[k] in (a[k], b[k]) for k in c) for a in best for b in best) for c in new[25:])
-        scores |= {a: sum(value == 2 for value in a.values()) for a in new}
-    assert max(scores.values()) == 19
-
-
-def test_a_searchers_faulty_candidate_is_named():
-    class Wild(Searcher):
-        def candidates(self, scores, dice):
-            yield {"a": 7}
-
-    with pytest.raises(InputError, match=r"'a' is 7. Allowed: \[0, 1\]"):
-        find_best({"a": [0, 1]}, len, searcher=Wild)
+    board, validation = Scoreboard(), [(x, x.argmax(1)) for x in torch.randn(4, 100, 2)]
+    scorer = EarlyStopScorer(model, Classification("ab"), board, [], validation, 3, 1e6)
+    with scorer.running():
+        board.score_all([Architecture(gain=index) for index in reversed(range(12))], scorer.score)
+    lengths = [len(score.details) for score in board.scores.values()]
+    assert board.ranking()[0] == {"gain": 0} and lengths[:3] == [5] * 3 and lengths.count(1) >= 4
+    assert len(board.ranking()) == lengths.count(5)

@@ -109,7 +109,7 @@ class Picky(nn.Module):
 
 def test_code_that_cannot_be_traced_ships_as_a_program_with_the_reason(shapes_npz, brief):
     run = netcarve.search(shapes_npz, space=Picky, **brief | {"epochs": 2})
-    assert any("torch.export program" in text and "test_own.py, line" in text for text in run.warnings)
+    assert any("torch.export program" in text and "test_own_code.py, line" in text for text in run.warnings)
     x = torch.rand(1, 1, 12, 12)
     torch.testing.assert_close(run_shipped(run.path / "model", x), netcarve.open_run(run.path).model(x))
     assert (run.params, run.macs) in [(30, 27 * 144), (78, 75 * 144)]
@@ -165,10 +165,10 @@ def headed(*layers):
         ({"space": Mine, "max_macs": 1000}, "The least has"),
         ({"space": Picky(on_values=True)}, "neither as code"),
         ({"space": lambda size: 1}, "needs 'size'"),
-        ({"space": lambda: 1 / 0}, r"test_own.py, line \d+: ZeroDivisionError"),
+        ({"space": lambda: 1 / 0}, r"test_own_code.py, line \d+: ZeroDivisionError"),
         ({"space": "absent.py:build"}, "no file"),
         ({"space": f"{EXAMPLES}/own_space.py:make"}, "It defines: unit, Block, build"),
-        ({"method": dict}, "derives from netcarve.methods.SinglePath"),
+        ({"method": dict}, "derives from netcarve.methods.Method"),
         ({"method": "darts", "searcher": "random"}, "no use for --searcher"),
     ],
 )

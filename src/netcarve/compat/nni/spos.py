@@ -20,10 +20,12 @@ from netcarve.engine import host, nested, processes
 from netcarve.engine.placement import own_device
 from netcarve.errors import InputError
 from netcarve.files import write_json
-from netcarve.methods.oneshot.early_stop import Race
+from netcarve.methods.oneshot.early_stop import EarlyStopScorer
+from netcarve.methods.scoreboard import Scoreboard, ScoreFunction, Scores
 from netcarve.methods.searchers import Generations, ranked
 from netcarve.space import Architecture
 from netcarve.space.numbering import relabelled
+from netcarve.tasks import Classification
 
 _CACHE = 256_000_000  # bytes
 
@@ -189,22 +191,27 @@ class SPOSEvolution:
     def run(
         self, trial: Callable[[], Any], search_space: Mapping[str, Any] | nn.Module | None = None
     ) -> dict[str, Any]:
-        """Call a legacy trial for each candidate, and return the best. A trial may also return its result."""
+        """Call a legacy trial for each candidate, and return the best candidate.
 
-        def score(generation: list[Architecture]) -> None:
-            for path in generation:
-                classic_nas.running.append(current := classic_nas.Trial(self._candidate(path)))
-                try:
-                    returned = trial()
-                finally:
-                    classic_nas.running.pop()
-                if (result := returned if current.result is None else current.result) is None:
-                    raise InputError("The trial gave no result. Let it call report_final_result, or return one.")
-                self.scores[path] = float(result["default"] if isinstance(result, Mapping) else result)
-
+        Args:
+            trial: Reads its candidate and reports its result through `classic_nas`. It may also return the result.
+            search_space: As for `update_search_space`, if that has not been called.
+        """
         if search_space is not None:
             self.update_search_space(search_space)
-        return self._evolve(score)
+        return self._evolve(Scoreboard(), lambda path: self._run_trial(trial, path))
+
+    def _run_trial(self, trial: Callable[[], Any], path: Architecture) -> float:
+        current = classic_nas.Trial(self._candidate(path))
+        classic_nas.running.append(current)
+        try:
+            returned = trial()
+        finally:
+            classic_nas.running.pop()
+        result = returned if current.result is None else current.result
+        if result is None:
+            raise InputError("The trial gave no result. Let it call report_final_result, or return one.")
+        return float(result["default"] if isinstance(result, Mapping) else result)
 
     def search(
         self,
@@ -216,44 +223,57 @@ class SPOSEvolution:
     ) -> dict[str, Any]:
         """Score a trained supernet's paths by accuracy with netcarve's fast scoring, and return the best.
 
-        Each has its batch norm recalibrated on the same `train_iters` batches, and sees the same `test_iters`.
+        Args:
+            model: The supernet.
+            train_loader: Every path's batch norms are recalibrated on the same batches of it.
+            valid_loader: Every path is scored on the same batches of it.
+            train_iters: How many batches recalibrate.
+            test_iters: How many batches score.
         """
         self.update_search_space(model)
         counts = ((train_loader, train_iters), (valid_loader, test_iters))
         batches = processes.team().first(lambda: [list(itertools.islice(*pair)) for pair in counts])  # the same for all
         calibration, validation = nested.to_device(batches, own_device(model))
-        race = Race(model, [batch[0] for batch in calibration], validation, self.num_select, _CACHE)
-
-        def score(generation: list[Architecture]) -> None:
-            pending = race.in_order(generation)
-            while pending:
-                run(pending)
-            self.scores = race.scores()
-
+        board = Scoreboard(parallel=True)
+        inputs = [batch[0] for batch in calibration]
+        scorer = EarlyStopScorer(model, Classification([]), board, inputs, validation, self.num_select, _CACHE)
         before = {module: module.direct for module in model.modules() if isinstance(module, Mutable)}
         try:
-            with host.keeping_memory(True), race.running() as run:
-                return self._evolve(score)
+            with host.keeping_memory(True), scorer.running():
+                return self._evolve(board, scorer.score, scorer.in_order)
         finally:
             for module, direct in before.items():
                 module.direct = direct
 
-    def _evolve(self, score: Callable[[list[Architecture]], None]) -> dict[str, Any]:
+    def _evolve(
+        self, board: Scoreboard, score: ScoreFunction, order: Callable[[list[Architecture]], list[Architecture]] = list
+    ) -> dict[str, Any]:
         if not self._options:
             raise InputError("The search has no space. Pass the model, or NNI's search space, as search_space.")
         show_log()
         searcher = Generations(self._options, self.seed, feasible=self._allowed)
-        searcher.generation, searcher.parents, searcher.mutation = self.num_population, self.num_select, self.m_prob
-        searcher.mutants, searcher.children, self.scores = self.num_mutation, self.num_crossover, {}
-        for epoch in range(1, self.max_epochs + 2):
-            if not (generation := searcher.propose(self.scores)):
-                break
-            score(generation)
-            self.epoch, best = epoch, ranked(self.scores)[: self.num_select]
-            log.info(
-                "Generation %d: %d candidates so far, the best at %f", epoch, len(self.scores), self.scores[best[0]]
-            )
-            self.export_results([self._candidate(path) for path in best])
-        if not self.scores or math.isnan(self.scores[best[0]]):
+        searcher.generation = self.num_population
+        searcher.parents = self.num_select
+        searcher.mutation = self.m_prob
+        searcher.mutants = self.num_mutation
+        searcher.children = self.num_crossover
+        self.epoch = 0
+        self.scores = {}
+
+        def propose(scores: Scores) -> list[Architecture]:
+            return order(searcher.propose(scores)) if self.epoch <= self.max_epochs else []
+
+        board.run(propose, score, after_round=lambda _: self._after_round(board))
+        ranking = ranked(self.scores)
+        if not ranking or math.isnan(self.scores[ranking[0]]):
             raise InputError("No legal candidate got a score. Loosen _is_legal, or mend the trial.")
-        return self._candidate(best[0])
+        return self._candidate(ranking[0])
+
+    def _after_round(self, board: Scoreboard) -> None:
+        self.scores = board.values()
+        if board.pending:  # the generation goes on
+            return
+        self.epoch += 1
+        best = ranked(self.scores)[: self.num_select]
+        log.info("Generation %d: %d candidates so far, the best at %f", self.epoch, len(board), self.scores[best[0]])
+        self.export_results([self._candidate(path) for path in best])

@@ -13,9 +13,8 @@ from netcarve.data.names import listing
 from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import relabel
 from netcarve.errors import InputError
-from netcarve.job import resources
+from netcarve.job import resources, splitting
 from netcarve.job.commands.predict import open_model
-from netcarve.job.plans import planner_class
 from netcarve.job.request import live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
@@ -61,7 +60,7 @@ def _splits(source: Source, classes: Sequence[str], settings: Settings | None) -
     """Return the splits, labelled by the model's classes, and any warnings."""
     if settings and settings.data.fingerprint == fingerprint(source):
         # The run's own data is split as it was then, so that pictures it trained on do not pass for new ones.
-        data = planner_class(settings.request).split_for(source, settings.request)
+        data = splitting.split(source, settings.request)
         return {name: getattr(data, name) for name in SPLITS}, list(data.warnings)
     warnings = list(source.warnings)
     splits = {

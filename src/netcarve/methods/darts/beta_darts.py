@@ -11,16 +11,17 @@ from netcarve.models.space import Space, Values
 
 
 class Decayed(Logits):
-    weight = 0.0  # at the end of the search
+    weight = 0.0  # of the penalty, at the end of the search
 
     def penalty(self) -> Tensor:
         return self.weight * self.fraction * torch.stack([row.logsumexp(0) for row in self.rows]).mean()
 
 
 class BetaDarts(Darts):
-    defaults: ClassVar[Values] = {**Darts.defaults, "beta_weight": 50.0}
+    defaults: ClassVar[Values] = {"beta_weight": 50.0}
 
     @classmethod
-    def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
-        (logits := Decayed(model)).weight = options["beta_weight"]
+    def create_logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
+        logits = Decayed(model)
+        logits.weight = options["beta_weight"]
         return logits

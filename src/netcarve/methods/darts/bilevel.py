@@ -8,17 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.data.batches import Batch, Feed
-from netcarve.engine import create_supervised_trainer
-from netcarve.methods.context import Context
 from netcarve.methods.darts.relaxation import Logits, learning
 from netcarve.methods.darts.unrolled import Backward, first_order, second_order
-from netcarve.methods.scoring import SCORED, Curve, batches, glanced
-from netcarve.methods.sgd import SgdTraining
-from netcarve.methods.training import loss_for
 from netcarve.models.space import Values
+from netcarve.training.context import Context
+from netcarve.training.epochs import EpochLoop
+from netcarve.training.evaluation import CURVE_PICTURES, CurveTimer, evaluate_with_batch_stats, fixed_batches
+from netcarve.training.optimizers import can_fuse, trainable
+from netcarve.training.trainer import create_engine, loss_for
+
+_LOGGED_PERIODS = 4  # the paper's log validates only a stage's last epochs
 
 
-class Bilevel(SgdTraining):
+class Bilevel(EpochLoop):
+    """Before a step of the weights on `feeds[0]`, takes a step of the logits on `feeds[1]`.
+
+    `skip_dropout` gives each period's rate of dropout after skip connections.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -28,21 +35,23 @@ class Bilevel(SgdTraining):
         options: Values,
         skip_dropout: Callable[[int], float],
     ) -> None:
-        """`skip_dropout` is a function of the period."""
         super().__init__(model, context, feeds[0], options)
-        self.logits, self.held, self.skip_dropout = logits.to(self.device), feeds[1], skip_dropout
-        self.rows = list(logits.requires_grad_(False).parameters())
+        self.held_out = feeds[1]
+        self.skip_dropout = skip_dropout
+        self.weights = trainable(model)
+        self.logits = logits.to(self.feed.device).requires_grad_(False)
+        self.rows = list(logits.parameters())
         self.adam = torch.optim.Adam(
-            self.rows, options["arch_rate"], logits.betas, weight_decay=options["arch_decay"], fused=self.fused
+            self.rows, options["arch_rate"], logits.betas, weight_decay=options["arch_decay"], fused=can_fuse(self.rows)
         )
-        self.tuner = create_supervised_trainer(
+        self.tuner = create_engine(
             model,
             self.adam,
-            loss_for(model),
+            context,
+            loss_fn=loss_for(model, context.task),
             model_fn=self.forward,
             max_grad_norm=options["arch_clip"] or None,
             differentiate=self._differentiate,
-            **self._fitting(),
         )
         self.tuned_at = -1  # the last step whose logits have been updated
         self.accuracy: float | None = None
@@ -53,7 +62,7 @@ class Bilevel(SgdTraining):
         return model(x)
 
     def fit(self) -> None:
-        self._curve = Curve(self.context, self.step)
+        self._curve = CurveTimer(self.context, self.step)
         with self.tuner.stepping() as self._tune:
             super().fit()
 
@@ -65,7 +74,7 @@ class Bilevel(SgdTraining):
         if self.period >= self.options["warmup"] and is_due:
             self._begin(tuning=True)
             with self.logits.updating():
-                self._tune(self.batch(self.held, 1))
+                self._tune(self.batch(self.held_out, 1))
             self.tuned_at = self.step
         self._begin(tuning=False)
 
@@ -79,39 +88,46 @@ class Bilevel(SgdTraining):
     def after_period(self) -> None:
         self.logits.begin(None, self.logits.fraction, False)
         if self.options["report_every"]:
-            self.accuracy = self.score(self.held) if self.options["periods"] - self.period < 5 else self.accuracy
+            if self.options["periods"] - self.period <= _LOGGED_PERIODS:
+                self.accuracy = self.validate(self.validation)
         elif self.done or self._curve.is_due(self.step):
-            self.accuracy = self._glance() if self.logits.one_path else self.score(self.scored_on)
+            self.accuracy = self._validate_likeliest_path() if self.logits.one_path else self.validate(self.validation)
 
     @property
-    def scored_on(self) -> Feed:
-        return self.held if self.options["report_every"] else self.context.validation.some(SCORED // 4)
+    def validation(self) -> Feed:
+        """The pictures that `accuracy` is measured on."""
+        return self.held_out if self.options["report_every"] else self.context.validation.some(CURVE_PICTURES)
 
-    def _glance(self) -> float:
-        """At the most probable path."""
+    def _validate_likeliest_path(self) -> float:
         self.logits.mix()
-        parts = list(batches(self.scored_on, SCORED, self.context.memory.micro_batch))
-        (found,) = glanced(self.model, self.context, [None], parts)
-        self.context.supervisor.emit("accuracy", step=self.step, **found._asdict())
-        return found.accuracy
+        batches = list(fixed_batches(self.validation, CURVE_PICTURES, self.context.memory.micro_batch))
+        (evaluation,) = evaluate_with_batch_stats(self.model, self.context, [None], batches)
+        self.context.supervisor.emit("accuracy", step=self.step, **evaluation._asdict())
+        return evaluation.accuracy
 
-    def _differentiate(self, backward: Backward, held: Batch) -> Tensor:
+    def _differentiate(self, backward: Backward, held_out: Batch) -> Tensor:
         if self.options["order"] == 1:
-            loss = first_order(backward, held, self.rows, self.weights)
+            loss = first_order(backward, held_out, self.rows, self.weights)
         else:
-            self.optimizer.param_groups[0]["lr"] = self.rate(self.period)
-            loss = second_order(backward, held, self.rows, self.trainer.state.batch, self.model, self.optimizer)
+            sgd = self.trainer.optimizer
+            sgd.param_groups[0]["lr"] = self.rate
+            loss = second_order(backward, held_out, self.rows, self.trainer.engine.state.batch, self.model, sgd)
         with learning(self.rows, True):
-            if (penalty := self.logits.penalty()) is not None:
+            penalty = self.logits.penalty()
+            if penalty is not None:
                 penalty.backward()
         return loss
 
     def _parts(self) -> dict[str, Any]:
-        return super()._parts() | {"logits": self.logits, "adam": self.adam, "tuner": self.tuner.process_function}
+        return {"logits": self.logits, "adam": self.adam, "tuner": self.tuner.process_function}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"tuned_at": self.tuned_at, "accuracy": self.accuracy}
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return super().state_dict() | parts | {"tuned_at": self.tuned_at, "accuracy": self.accuracy}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
-        self.tuned_at, self.accuracy = saved["tuned_at"], saved["accuracy"]
+        for name, part in self._parts().items():
+            part.load_state_dict(saved[name])
+        self.tuned_at = saved["tuned_at"]
+        self.accuracy = saved["accuracy"]

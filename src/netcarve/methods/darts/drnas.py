@@ -17,20 +17,22 @@ class Concentrations(Logits):
     """Adam's weight decay on the logits pulls each concentration towards one."""
 
     def mean(self, row: Tensor) -> Tensor:
-        return (concentration := F.elu(row) + 1) / concentration.sum()
+        concentration = F.elu(row) + 1
+        return concentration / concentration.sum()
 
     def mixtures(self) -> dict[str, Tensor]:
         if self.seed is None:
             return super().mixtures()
-        with scratch_random(device := self.ones.device):  # every piece of a batch, in every process, draws alike
+        device = self.ones.device
+        with scratch_random(device):  # every piece of a batch, in every process, draws alike
             seed_torch(self.seed, device)
             rows = zip(self.labels, self.rows)
             return {label: Dirichlet(F.elu(row) + 1, validate_args=False).rsample() for label, row in rows}
 
 
 class DrNas(Darts):
-    defaults: ClassVar[Values] = {**Darts.defaults, "arch_rate": 6e-4}
+    defaults: ClassVar[Values] = {"arch_rate": 6e-4}
 
     @classmethod
-    def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
+    def create_logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
         return Concentrations(model)

@@ -11,7 +11,8 @@ from netcarve.methods.darts.method import Darts
 from netcarve.methods.darts.relaxation import Logits
 from netcarve.models.space import Space, Values
 
-_HOTTEST, _COLDEST = 10.0, 0.1
+_FIRST_TEMPERATURE = 10.0
+_LAST_TEMPERATURE = 0.1
 
 
 class GumbelGates(Gates):
@@ -19,19 +20,20 @@ class GumbelGates(Gates):
         super().__init__(model)
         self.noise = {label: np.zeros(len(row)) for label, row in zip(self.labels, self.rows)}
 
-    def draw(self, label: str, logits: np.ndarray, random: np.random.Generator) -> list[int]:
-        self.noise[label] = random.gumbel(size=len(logits))
+    def draw(self, label: str, logits: np.ndarray, rng: np.random.Generator) -> list[int]:
+        self.noise[label] = rng.gumbel(size=len(logits))
         return [int((logits + self.noise[label]).argmax())]
 
     def soft(self, label: str, row: Tensor) -> Tensor:
-        temperature, (place,) = _HOTTEST + (_COLDEST - _HOTTEST) * self.fraction, self.drawn[label]
+        temperature = _FIRST_TEMPERATURE + (_LAST_TEMPERATURE - _FIRST_TEMPERATURE) * self.fraction
+        (index,) = self.drawn[label]
         noise = torch.from_numpy(self.noise[label]).float().to(row.device)
-        return ((row.log_softmax(0) + noise) / temperature).softmax(0)[place : place + 1]
+        return ((row.log_softmax(0) + noise) / temperature).softmax(0)[index : index + 1]
 
 
 class Gdas(Darts):
-    defaults: ClassVar[Values] = {**Darts.defaults, "periods": 250, "weight_decay": 5e-4}
+    defaults: ClassVar[Values] = {"periods": 250, "weight_decay": 5e-4}
 
     @classmethod
-    def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
+    def create_logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
         return GumbelGates(model)

@@ -17,7 +17,6 @@ class PcDarts(Darts):
     """Only one in `partial` of the channels goes through an edge, and a node learns a weight for each edge."""
 
     defaults: ClassVar[Values] = {
-        **Darts.defaults,
         "rate": 0.1,
         "final_rate": 0.0,
         "warmup": 15,
@@ -26,26 +25,30 @@ class PcDarts(Darts):
     }
 
     @classmethod
-    def rebuilds(cls, space: Space, options: Values) -> list[dict[str, Any]]:
-        super().rebuilds(space, options)
+    def stage_options(cls, space: Space, options: Values) -> list[dict[str, Any]]:
+        super().stage_options(space, options)
         if options["partial"] < 1:
             raise InputError("partial is the number of parts that the channels are cut into, so it is at least 1.")
         return [{"partial": options["partial"]} if "partial" in space.info.defaults else {}]
 
     @classmethod
-    def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
-        """A space that cannot be built with partial channels has them masked, wherever a choice keeps its shape."""
+    def create_logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
         logits = Logits(model, weigh_edges=True)
         if "partial" not in space.info.defaults:
-
-            def note(choice: Any, inputs: tuple, output: Any) -> None:
-                keeps = len(inputs) == 1 and getattr(inputs[0], "shape", 0) == getattr(output, "shape", None)
-                logits.shares[choice] = max(logits.shares.get(choice, 0), 1 / options["partial"] if keeps else 1)
-
-            hooks = [c.register_forward_hook(note) for _, c in logits.choices if isinstance(c, LayerChoice)]
-            with mode(model, training=False), torch.no_grad():
-                logits.mix()
-                model(torch.zeros(2, *space.shapes.input_shape))
-            for hook in hooks:
-                hook.remove()
+            _mask_channels(model, logits, space, 1 / options["partial"])
         return logits
+
+
+def _mask_channels(model: nn.Module, logits: Logits, space: Space, share: float) -> None:
+    """Sample channels by a mask, in a space that cannot be built with fewer, wherever a choice keeps its shape."""
+
+    def set_share(choice: Any, inputs: tuple, output: Any) -> None:
+        keeps_shape = len(inputs) == 1 and getattr(inputs[0], "shape", 0) == getattr(output, "shape", None)
+        logits.shares[choice] = max(logits.shares.get(choice, 0), share if keeps_shape else 1)
+
+    hooks = [choice.register_forward_hook(set_share) for _, choice in logits.choices if isinstance(choice, LayerChoice)]
+    with mode(model, training=False), torch.no_grad():
+        logits.mix()
+        model(torch.zeros(2, *space.shapes.input_shape))
+    for hook in hooks:
+        hook.remove()

@@ -11,23 +11,24 @@ from torch import Tensor, nn
 from netcarve.methods.darts.gates import Gates
 from netcarve.methods.darts.method import Darts
 from netcarve.methods.darts.relaxation import Logits
-from netcarve.models import hooks
+from netcarve.models.hooks import heaviest_choices
 from netcarve.models.space import Space, Values
 
 
 class BinaryGates(Gates):
-    paths, betas = 2, (0.0, 0.999)
+    paths = 2
+    betas = (0.0, 0.999)
     prices: Tensor | None = None  # of every candidate, row after row
 
-    def draw(self, label: str, logits: np.ndarray, random: np.random.Generator) -> list[int]:
-        order = np.argsort(-(logits + random.gumbel(size=len(logits))))  # a draw without replacement
+    def draw(self, label: str, logits: np.ndarray, rng: np.random.Generator) -> list[int]:
+        order = np.argsort(-(logits + rng.gumbel(size=len(logits))))  # a draw without replacement
         if not self.tuning:
             return [int(order[0])]
         pair = order[:2]
-        return pair[np.argsort(-(logits[pair] + random.gumbel(size=len(pair))))].tolist()
+        return pair[np.argsort(-(logits[pair] + rng.gumbel(size=len(pair))))].tolist()
 
     def _pair(self, label: str, row: Tensor) -> Tensor:
-        return torch.stack([row[place] for place in self.drawn[label]])
+        return torch.stack([row[index] for index in self.drawn[label]])
 
     def soft(self, label: str, row: Tensor) -> Tensor:
         return self._pair(label, row).softmax(0)
@@ -46,8 +47,8 @@ class BinaryGates(Gates):
         yield
         for label, row in rows.items():
             gain = self._pair(label, row).logsumexp(0) - before[label]
-            for place in self.drawn[label]:
-                row[place] -= gain
+            for index in self.drawn[label]:
+                row[index] -= gain
 
 
 class Proxyless(Darts):
@@ -55,7 +56,6 @@ class Proxyless(Darts):
 
     default_space = "shufflenet"
     defaults: ClassVar[Values] = {
-        **Darts.defaults,
         "rate": 0.05,
         "weight_decay": 4e-5,
         "periods": 160,
@@ -68,17 +68,17 @@ class Proxyless(Darts):
     }
 
     @classmethod
-    def logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
+    def create_logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
         gates = BinaryGates(model)
-        if space.limits and not space.info.sizes_picks:
-            base = hooks.heaviest_choices(space)  # a price is what a candidate adds there, whatever the others are
-            shares = [
-                0.0
-                if decision.inputs
-                else space.meter.fraction_used(space.resolve(base | {label: decision.values[place]}))
-                for label, row in zip(gates.labels, gates.rows)
-                for decision in [gates.decisions[label]]
-                for place in range(len(row))
-            ]
-            gates.prices = options["cost_weight"] * torch.tensor(shares)
+        if not space.limits or space.info.sizes_picks:
+            return gates
+        heaviest = heaviest_choices(space)  # a price is what a candidate adds there, whatever the others are
+        shares = []
+        for label, row in zip(gates.labels, gates.rows):
+            decision = gates.decisions[label]
+            if decision.inputs:
+                shares += [0.0] * len(row)
+            else:
+                shares += [space.meter.fraction_used(space.resolve(heaviest | {label: v})) for v in decision.values]
+        gates.prices = options["cost_weight"] * torch.tensor(shares)
         return gates

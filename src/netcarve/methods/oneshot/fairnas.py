@@ -1,5 +1,6 @@
 """FairNAS (Chu et al., 2021): every step trains every candidate of every choice, and NSGA-II searches."""
 
+import math
 import random
 from collections.abc import Iterator
 
@@ -18,12 +19,11 @@ class FairNas(SeveralPaths):
     def passes(cls, options: Values) -> float:
         return 4
 
-    def passes_over(self, batch: Batch, dice: random.Random) -> Iterator[tuple[Values, Batch]]:
-        """A choice of fewer values than there are paths deals further shuffled decks."""
+    def paths_of_step(self, batch: Batch, rng: random.Random) -> Iterator[tuple[Values, Batch]]:
         count = min(max(map(len, self.choices.values())), _MOST_PATHS)
-        decks = {
-            label: [value for _ in range(-(-count // len(values))) for value in dice.sample(values, len(values))]
-            for label, values in self.choices.items()
-        }
+        turns: dict[str, list] = {label: [] for label in self.choices}
+        for label, values in self.choices.items():
+            for _ in range(math.ceil(count / len(values))):  # a choice of few values goes round again
+                turns[label] += rng.sample(values, len(values))
         for turn in range(count):
-            yield {label: deck[turn] for label, deck in decks.items()}, batch
+            yield {label: values[turn] for label, values in turns.items()}, batch

@@ -4,21 +4,24 @@ Each step trains the largest path on the labels. The smallest and some random on
 """
 
 import functools
+import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from netcarve.data.batches import Batch
 from netcarve.methods.oneshot.several_paths import SeveralPaths
-from netcarve.methods.training import loss_for
-from netcarve.models import hooks
+from netcarve.models.hooks import heaviest_choices
 from netcarve.models.space import Values
 from netcarve.outputs import class_scores
 from netcarve.space import Architecture, LayerChoice, Zero
 from netcarve.space.layers import Elastic
 from netcarve.space.paths import live_modules, select
+from netcarve.training.trainer import has_own_loss
+
+_MOST_VALUES = 16  # of one choice, that are tried for the largest and the smallest path
 
 
 class Sandwich(SeveralPaths):
@@ -29,42 +32,43 @@ class Sandwich(SeveralPaths):
     def passes(cls, options: Values) -> float:
         return 2 + options["random_paths"]
 
-    def _weights_on(self, path: Values) -> int:
-        select(self._found, path)
+    def _count_weights(self, path: Values) -> int:
+        select(self._choice_modules, path)
         layers: set[Any] = set(live_modules(self.model))
-        sliced = (layer.live().weight for layer in layers if isinstance(layer, Elastic))
-        whole = (parameter for layer in layers for parameter in layer.parameters(recurse=False))
-        return sum(weight.numel() for weight in (*sliced, *whole) if isinstance(weight, Tensor))
+        sliced = [layer.live().weight for layer in layers if isinstance(layer, Elastic)]
+        whole = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
+        return sum(weight.numel() for weight in sliced + whole if isinstance(weight, Tensor))
+
+    def _extreme_path(self, best: Callable[..., Architecture]) -> Architecture:
+        """Find the path with the `max` or `min` number of weights, one choice at a time. No edge of it is cut."""
+        cuts = set()
+        for label, choice in self._choice_modules:
+            if isinstance(choice, LayerChoice):
+                cuts |= {
+                    (label, value) for value, layer in zip(choice.values, choice.candidates) if isinstance(layer, Zero)
+                }
+        path = heaviest_choices(self.space)
+        for _, (label, values) in itertools.product(range(2), self.choices.items()):
+            neighbours = [path | {label: value} for value in values[:_MOST_VALUES] if (label, value) not in cuts]
+            path = best([path, *neighbours], key=self._count_weights)
+        return path
 
     @functools.cached_property
-    def _ends(self) -> list[Architecture]:
-        """The uncut paths with the most and the fewest weights, as changing one choice at a time finds them."""
-        ends, layers = [], ((label, c) for label, c in self._found if isinstance(c, LayerChoice))
-        absent = {
-            (label, v) for label, c in layers for v, layer in zip(c.values, c.candidates) if isinstance(layer, Zero)
-        }
-        for best in (max, min):
-            path = hooks.heaviest_choices(self.space)
-            for label, values in [*self.choices.items()] * 2:
-                path = best(
-                    [path, *(path | {label: value} for value in values[:16] if (label, value) not in absent)],
-                    key=self._weights_on,
-                )
-            ends.append(path)
-        return ends
+    def _largest_and_smallest(self) -> tuple[Architecture, Architecture]:
+        return self._extreme_path(max), self._extreme_path(min)
 
-    def _trainer_options(self) -> dict[str, Any]:
-        return super()._trainer_options() | {"output_transform": self._listen}
+    def _engine_options(self) -> dict[str, Any]:
+        return super()._engine_options() | {"output_transform": self._keep_outputs}
 
-    def _listen(self, x: Tensor, y: Tensor, outputs: Any, loss: Tensor) -> Tensor:
-        self._answers = class_scores(outputs)
+    def _keep_outputs(self, x: Tensor, y: Tensor, outputs: Any, loss: Tensor) -> Tensor:
+        self._outputs = class_scores(outputs)
         return loss
 
-    def passes_over(self, batch: Batch, dice: random.Random) -> Iterator[tuple[Values, Batch]]:
-        """A model with a loss of its own may need labels, so all its paths get those."""
-        largest, smallest = self._ends
+    def paths_of_step(self, batch: Batch, rng: random.Random) -> Iterator[tuple[Values, Batch]]:
+        largest, smallest = self._largest_and_smallest
         yield largest, batch
-        lesson = (batch[0], self._answers.float().softmax(1)) if loss_for(self.model) else batch
-        yield smallest, lesson
+        if not has_own_loss(self.model):  # which may need the true labels
+            batch = (batch[0], self.context.task.probabilities(self._outputs.float()))
+        yield smallest, batch
         for _ in range(self.options["random_paths"]):
-            yield self.path(dice), lesson
+            yield self.path(rng), batch

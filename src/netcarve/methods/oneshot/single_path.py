@@ -2,228 +2,221 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from netcarve.engine import host
 from netcarve.errors import InputError
-from netcarve.methods import fronts, scoring
+from netcarve.methods import fronts
 from netcarve.methods.base import Method
-from netcarve.methods.context import Context, Judge
-from netcarve.methods.oneshot.early_stop import Race, by_accuracy
-from netcarve.methods.scoring import CALIBRATION, SCORED, Score
-from netcarve.methods.searchers import Generations, Searcher, ranked
-from netcarve.methods.training import Training, loss_for
-from netcarve.models import hooks
+from netcarve.methods.oneshot.early_stop import EarlyStopScorer, by_accuracy
+from netcarve.methods.scoreboard import Score, Scores
+from netcarve.methods.searchers import Generations, Searcher
+from netcarve.models.hooks import heaviest_choices, path_supernet, start_alike
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, activate, choices
 from netcarve.space.paths import labelled, select
+from netcarve.training.context import Context
+from netcarve.training.evaluation import (
+    CALIBRATION_PICTURES,
+    CURVE_PICTURES,
+    VALIDATION_PICTURES,
+    CurveTimer,
+    Evaluation,
+    cost_in_pictures,
+    evaluate,
+    fixed_batches,
+)
+from netcarve.training.trainer import Trainer
 
-_TRAINING_SHARE = 0.8  # of the method's budget
-_FEWEST = 12  # candidates scored
-_FINALISTS, _LAPS, _CHEAP = 10, 8, 5
-_CACHE = 512_000_000  # bytes of shared activations, at most
-
-
-class _PaperTraining(Training):
-    """SGD under a straight line from 0.5 for 1,024 pictures, with decay on convolutions and linear layers alone."""
-
-    def _optimizer(self) -> torch.optim.Optimizer:
-        groups = [
-            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == decays], "weight_decay": 4e-5 * decays}
-            for decays in (True, False)
-        ]
-        return torch.optim.SGD(groups, 0.0, 0.9)
-
-    def _trainer_options(self) -> dict[str, Any]:
-        rate, clock = 0.5 * self.context.recipe.batch_size / 1024, self.context.clock
-        return {
-            "loss_fn": loss_for(self.model, 0.1),
-            "schedule": lambda _: rate * max(0, 1 - clock.fraction(self.step)),
-        }
+_TRAINING_SHARE = 0.8  # of the search's time
+_FEWEST_SCORED = 12
+_MOST_FINALISTS = 10
+_VALIDATION_BATCHES = 8  # after each of which a lagging path may be dropped
+_CHEAP_POINTS = 5  # dropped paths that are scored in full for the front
+_CACHE_BYTES = 512_000_000  # of shared activations, at most
 
 
 class SinglePath(Method):
-    """For a method of your own, override `path`, and perhaps `after_step`, `defaults` and `searcher`.
+    """Trains a supernet on one path at each step, and then scores paths with the supernet's weights.
 
-    They may read `model`, `choices`, `options`, `step` and `fraction`. `state` is saved with every checkpoint,
-    so it may hold only tensors and plain values.
+    For a method of your own, override `path`, and perhaps `after_step`, `defaults` and `searcher`. They may read
+    `model`, `choices`, `options`, `step` and `fraction`. The arguments are those of `Method`.
+
+    Attributes:
+        model: The supernet.
+        state: A dict for your own use. It is saved with every checkpoint, so it holds tensors and plain values only.
     """
 
-    default_space, most_evaluations = "shufflenet", 1050
-    defaults: ClassVar[Values] = {**Method.defaults, "evaluations": 0, "recipe": "netcarve"}
+    default_space = "shufflenet"
+    defaults: ClassVar[Values] = {"evaluations": 0, "recipe": "netcarve"}
+    share = 0.5
     searcher: type[Searcher] | None = Generations
+    phase = "supernet"
+    most_evaluations = 1050
 
     def path(self, dice: random.Random) -> Values:
-        """The path that this step trains. `dice` is seeded by the run and the step."""
+        """Return the path that this step trains. `dice` is a random generator, seeded by the run and the step."""
         return {label: dice.choice(values) for label, values in self.choices.items()}
 
-    def after_step(self, path: Values, loss: torch.Tensor) -> None:
-        """The loss is on the device: reading it makes a GPU wait."""
-
-    def __init__(self, space: Space, context: Context, options: Values) -> None:
-        super().__init__(space, context, options)
-        self.model = hooks.path_supernet(space)
-        self.choices, self._found = choices(self.model), labelled(self.model)
-        self.state: dict[str, Any] = {}
-        self._part = context.part(0, _TRAINING_SHARE if context.clock.timed else 1, 0)
-        if options["recipe"] == "paper":
-            self._training: Training = _PaperTraining(self.model, self._part, **self._trainer_options())
-        else:
-            gentler = hooks.start_alike(space, self.model)
-            self._training = Training(self.model, self._part, **self._trainer_options())
-            self._training.optimizer.param_groups[0]["lr_scale"] *= gentler  # Muon's first group is the filters
-        self._laps: dict[Architecture, list[Score]] = {}
-        self._pending: list[Architecture] = []
-        self._ranking: dict[Architecture, float] = {}
-
-    def _trainer_options(self) -> dict[str, Any]:
-        return {}
-
-    def _dice(self, *purpose: str) -> random.Random:
-        return random.Random(" ".join([str(self.context.seed), str(self.step), *purpose]))
+    def after_step(self, path: Values, loss: Tensor) -> None:
+        """Called with the `path` that a step trained and its `loss`. Reading the loss makes the host wait for a GPU."""
 
     @classmethod
-    def heaviest(cls, space: Space, options: Values) -> Iterator[nn.Module]:
+    def passes(cls, options: Values) -> float:
+        return 1
+
+    @classmethod
+    def supernets(cls, space: Space, options: Values) -> Iterator[nn.Module]:
         if options["recipe"] not in ("netcarve", "paper"):
             raise InputError(f"The recipe is {options['recipe']!r}, but must be netcarve or paper.")
-        model = hooks.path_supernet(space)
+        model = path_supernet(space)
         if all(len(values) == 1 for values in choices(model).values()):
             raise InputError(
                 "The space has no choice to make. Put a LayerChoice in it, or train it with --arch default."
             )
-        activate(model, hooks.heaviest_choices(space))
+        activate(model, heaviest_choices(space))
         yield model
+
+    def __init__(self, space: Space, context: Context, options: Values) -> None:
+        super().__init__(space, context, options)
+        self.model = path_supernet(space)
+        self.choices = choices(self.model)
+        self.state: dict[str, Any] = {}
+        self._choice_modules = labelled(self.model)
+        training = self.context.part(0, _TRAINING_SHARE if context.clock.timed else 1, stage=0)
+        if options["recipe"] == "paper":
+            rate = 0.5 * context.recipe.batch_size / 1024
+            training = training.with_recipe(
+                optimizer="sgd_no_bias_decay", schedule="linear", rate=rate, weight_decay=4e-5, label_smoothing=0.1
+            )
+        else:
+            training = training.with_recipe(filter_rate=start_alike(space, self.model))
+        self._trainer = Trainer(self.model, training, **self._engine_options())
+
+    def _engine_options(self) -> dict[str, Any]:
+        return {}
+
+    def _rng(self, *purpose: str) -> random.Random:
+        return random.Random(" ".join([str(self.context.seed), str(self.step), *purpose]))
 
     @property
     def step(self) -> int:
-        return self._training.step
+        return self._trainer.step
 
     @property
     def fraction(self) -> float:
-        """Of the supernet's training that is done."""
-        return self._part.clock.fraction(self.step)
+        """The share of the supernet's training that is done."""
+        return self._trainer.fraction
 
-    def run(self) -> Values:
-        if self.phase == "supernet":
-            self._train()
-            self.phase = "search"
-            host.release_memory()
-        return self._search()
-
-    def _train(self) -> None:
-        supervisor, curve = self.context.supervisor, scoring.Curve(self._part, self.step)
-
-        def before_step() -> None:
-            self._path = self.path(self._dice())
-            select(self._found, self._path)
-
-        def after_step() -> None:
-            self.after_step(self._path, self._training.trainer.state.output)
-            if curve.is_due(self.step):
-                found = scoring.score(self.model, self.context, self._path, SCORED // 4)
-                supervisor.emit("accuracy", step=self.step, **found._asdict())
-            supervisor.pause()
-
-        supervisor.emit("phase", phase=self.phase)
-        self._training.run(1, after_step, before_step)
-
-    def _evaluations(self) -> int:
-        """As many as take about a quarter of the time that the training took."""
+    def search(self) -> Sequence[Architecture]:
         context = self.context
-        each = scoring.cost_in_pictures(len(context.train), len(context.validation)) / 4
-        return self.options["evaluations"] or min(
-            self.most_evaluations, max(_FEWEST, round(self.step * context.recipe.batch_size / 4 / each))
+        if self.phase == "supernet":
+            self._train_supernet()
+            host.release_memory()
+        self._score_paths()
+        fronts.warn_if_uninformative(self.board, context.task, context.validation.some(VALIDATION_PICTURES))
+        context.supervisor.save_supernet({"model": self.model.state_dict(), "board": self.board.state_dict()})
+        context.supervisor.emit("scored_all", candidates=len(self.board))
+        return self.board.ranking()
+
+    def _train_supernet(self) -> None:
+        self._curve = CurveTimer(self.context, self.step)
+        self.context.supervisor.emit("phase", phase=self.phase)
+        self._trainer.train(before_step=self._choose_path, after_step=self._finish_step)
+
+    def _choose_path(self) -> None:
+        self._path = self.path(self._rng())
+        select(self._choice_modules, self._path)
+
+    def _finish_step(self) -> None:
+        self.after_step(self._path, self._trainer.engine.state.output)
+        if self._curve.is_due(self.step):
+            evaluation = evaluate(self.model, self.context, self._path, CURVE_PICTURES)
+            self.context.supervisor.emit("accuracy", step=self.step, **evaluation._asdict())
+
+    def _affordable_evaluations(self) -> int:
+        """Return as many as take about a quarter of the time that the training took."""
+        context = self.context
+        each = cost_in_pictures(len(context.train), len(context.validation)) / 4  # as most paths stop early
+        count = round(self.step * context.recipe.batch_size / 4 / each)
+        return min(self.most_evaluations, max(_FEWEST_SCORED, count))
+
+    def _create_scorer(self, finalists: int) -> EarlyStopScorer:
+        context = self._trainer.context
+        memory = context.memory
+        calibration = [x for x, _ in fixed_batches(context.train, CALIBRATION_PICTURES, memory.micro_batch)]
+        size = min(memory.micro_batch, VALIDATION_PICTURES // _VALIDATION_BATCHES)
+        return EarlyStopScorer(
+            self.model,
+            context.task,
+            self.board,
+            calibration,
+            validation=list(fixed_batches(context.validation, VALIDATION_PICTURES, size)),
+            finalists=finalists,
+            cache_bytes=min(_CACHE_BYTES, (memory.budget - memory.peak) / 2),
+            value=self._value,
+            amp_mode=context.runtime.amp_mode,
         )
 
-    def _race(self, finalists: int) -> Race:
-        context, plan = self.context, self._part.memory
-        size = plan.micro_batch
-        calibration = [x for x, _ in scoring.batches(context.train, CALIBRATION, size)]
-        validation = list(scoring.batches(context.validation, SCORED, min(size, SCORED // _LAPS)))
-        room = min(_CACHE, (plan.budget - plan.peak) / 2)
-        race = Race(self.model, calibration, validation, finalists, room, context.runtime.amp_mode)
-        race.laps = self._laps
-        return race
+    def _score_paths(self) -> None:
+        evaluations = self.options["evaluations"] or self._affordable_evaluations()
+        searcher = self.create_searcher(evaluations)
+        searcher.generation = max(searcher.generation, self.context.runtime.processes)
+        scorer = self._create_scorer(min(_MOST_FINALISTS, max(3, evaluations // 30)))
 
-    def _search(self) -> Values:
-        context, evaluations = self.context, self._evaluations()
-        searcher = self.new_searcher(self.choices, evaluations)
-        searcher.generation = max(searcher.generation, context.runtime.processes)
-        race = self._race(min(_FINALISTS, max(3, evaluations // 30)))
+        def propose(scores: Scores) -> list[Architecture]:
+            paths = scorer.in_order(searcher.propose(scores))
+            return paths if paths or scores else [self.baseline_candidate(self.choices)]
 
-        def enough() -> bool:
-            if context.clock.timed and not self.options["evaluations"]:
-                return len(self._laps) >= (2 if context.clock.fraction(0) >= 1 else self.most_evaluations)
-            return len(self._laps) >= evaluations
+        with scorer.running():
+            if self.context.clock.timed and not self.options["evaluations"]:
+                self.score_candidates(propose, scorer.score, stop=self._is_late)
+            else:
+                self.score_candidates(propose, scorer.score, most=evaluations)
+            self._complete_cheap_paths(scorer)
 
-        context.supervisor.emit("phase", phase=self.phase)
-        with race.running() as score:
-            while not enough():
-                self._pending = self._pending or race.in_order(searcher.propose(race.scores(self._merit)))
-                if not (self._pending or self._laps):
-                    self._pending = [self.typical_pick(self.choices)]
-                if not self._pending:
-                    break
-                if self.options["evaluations"] or not context.clock.timed:
-                    del self._pending[evaluations - len(self._laps) :]
-                for path in score(self._pending):
-                    loss, whole = self._laps[path][-1].loss, race.finished(path)
-                    context.supervisor.emit("candidate", **self._entry(path), loss=loss, dropped=not whole)
-                context.supervisor.pause()
-            self._finish_the_cheap(race, score)
-        self._ranking = {path: score for path, score in race.scores(self._merit).items() if race.finished(path)}
-        fronts.warn_if_uninformative([laps[-1] for laps in self._laps.values()], context.validation.some(SCORED))
-        context.supervisor.keep("supernet", {"model": self.model.state_dict(), "laps": self.state_dict()["laps"]})
-        context.supervisor.emit("scored_all", candidates=len(self._laps))
-        return ranked(self._ranking)[0]
+    def _is_late(self) -> bool:
+        return len(self.board) >= (2 if self.context.clock.fraction() >= 1 else self.most_evaluations)
 
-    def _finish_the_cheap(self, race: Race, score: Callable[[list[Architecture]], object]) -> None:
-        """A race drops all but the best, whatever they cost. The front needs some of those that led for their cost."""
-        space = self.space
-        leaders = fronts.unbeaten(
-            self._laps, lambda p: space.meter.limited_cost(space.resolve(p)), lambda p: -self._laps[p][0].loss
+    def _complete_cheap_paths(self, scorer: EarlyStopScorer) -> None:
+        """Score in full some dropped paths that led for their cost, since early stopping takes no note of cost."""
+        scores = self.board.scores
+        leaders = fronts.pareto_front(
+            scores,
+            cost=lambda path: self.space.meter.limited_cost(self.space.resolve(path)),
+            score=lambda path: -Evaluation(*scores[path].details[0]).loss,
         )
-        dropped = [path for path in leaders if not race.finished(path)]
-        pending = dropped[:: math.ceil(len(dropped) / _CHEAP) or 1]
-        self._laps.update({path: [] for path in pending})
-        race.finalists = len(self._laps) + 1
-        while pending:
-            score(pending)
+        dropped = [path for path in leaders if not scores[path].complete]
+        if dropped:
+            scorer.finalists = len(scores) + 1
+            self.board.score_all(dropped[:: math.ceil(len(dropped) / _CHEAP_POINTS)], scorer.score)
 
-    def _merit(self, score: Score) -> float:
-        return by_accuracy(score) if self.options["recipe"] == "paper" else score.likelihood
+    def _value(self, evaluation: Evaluation) -> float:
+        """Return the likelihood, which ranks paths with less noise than the paper's accuracy does."""
+        if self.options["recipe"] == "paper":
+            return by_accuracy(evaluation)
+        return 0.0 if math.isnan(evaluation.loss) else math.exp(-max(evaluation.loss, 0))
 
-    def runners_up(self) -> list[Architecture]:
-        return ranked(self._ranking)[1:]
+    def score(self, candidate: Architecture) -> Score:
+        evaluation = evaluate(self.model, self._trainer.context, candidate)
+        return Score(self._value(evaluation), evaluation.accuracy, evaluation.loss)
 
-    def _entry(self, path: Architecture) -> dict[str, Any]:
-        found, number = self._laps[path][-1], list(self._laps).index(path)
-        return fronts.entry(number, self.space, self.space.resolve(path), found.accuracy, self._merit(found))
+    def expected_error(self, combined_score: float) -> float:
+        return 1.01 - combined_score
 
-    def findings(self, winner: Architecture) -> dict[str, Any]:
-        entries = map(self._entry, self._ranking)
-        front = fronts.front(entries, self.space, winner, lambda one: 1.01 - one["score"])
-        return {"front": front, "candidates": len(self._laps)}
+    def event_fields(self, score: Score) -> dict[str, Any]:
+        return super().event_fields(score) | {"dropped": not score.complete}
 
-    def judge(self, kept: Callable[[], dict[str, Any]]) -> Judge:
-        self.model.load_state_dict(kept()["model"])
-
-        def opinion(pick: Architecture) -> dict[str, float]:
-            found = scoring.score(self.model, self._part, pick)
-            return {"score": self._merit(found), "supernet_accuracy": found.accuracy, "supernet_loss": found.loss}
-
-        return Judge(self.choices, opinion)
+    def restore(self) -> None:
+        self.model.load_state_dict(self.context.load_supernet()["model"])
 
     def state_dict(self) -> dict[str, Any]:
-        laps = [(dict(path), [tuple(lap) for lap in laps]) for path, laps in self._laps.items()]
-        search = {"laps": laps, "pending": [*map(dict, self._pending)], "state": self.state}
-        return {"phase": self.phase, "training": self._training.state_dict(), **search}
+        return super().state_dict() | {"trainer": self._trainer.state_dict(), "state": self.state}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.phase, self.state, self._pending = saved["phase"], saved["state"], [*map(Architecture, saved["pending"])]
-        self._laps = {Architecture(path): [Score(*lap) for lap in laps] for path, laps in saved["laps"]}
-        self._training.load_state_dict(saved["training"])
+        super().load_state_dict(saved)
+        self._trainer.load_state_dict(saved["trainer"])
+        self.state = saved["state"]

@@ -1,7 +1,8 @@
 """Searchers propose architectures, and see nothing but their scores."""
 
+from netcarve.methods.scoreboard import Scores, ranked
 from netcarve.methods.searchers.aging import Aging
-from netcarve.methods.searchers.base import Scores, Searcher, crossed, mutated, ranked
+from netcarve.methods.searchers.base import Searcher, crossed, mutated
 from netcarve.methods.searchers.catalogue import DEFAULT_SEARCHER, SEARCHERS
 from netcarve.methods.searchers.evolution import Evolution
 from netcarve.methods.searchers.generations import Generations

@@ -4,7 +4,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from netcarve.methods.searchers.base import ATTEMPTS, Scores, Searcher, ranked
+from netcarve.methods.scoreboard import Scores, ranked
+from netcarve.methods.searchers.base import ATTEMPTS, Searcher
 from netcarve.models.space import Values
 
 

@@ -3,9 +3,10 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from netcarve.methods.scoreboard import Scores
 from netcarve.models.space import Values
 from netcarve.space import Architecture
 from netcarve.space.architecture import plain_value
@@ -13,12 +14,6 @@ from netcarve.space.paths import Options, check
 
 ATTEMPTS = 300  # draws for each candidate that is needed
 MAX_ENUMERATED = 50_000  # a space up to this size is listed, to find the last candidates that draws miss
-Scores = Mapping[Architecture, float]
-
-
-def ranked(scores: Scores) -> list[Architecture]:
-    """Return the architectures of `scores`, a mapping to their scores, with the highest first and NaN last."""
-    return [a for a, _ in sorted(scores.items(), key=lambda item: math.inf if math.isnan(item[1]) else -item[1])]
 
 
 def mutated(parent: Values, options: Options, rate: float, dice: random.Random) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterator
 
-from netcarve.methods.searchers.base import ATTEMPTS, Scores, Searcher, crossed, mutated, ranked
+from netcarve.methods.scoreboard import Scores, ranked
+from netcarve.methods.searchers.base import ATTEMPTS, Searcher, crossed, mutated
 from netcarve.models.space import Values
 
 

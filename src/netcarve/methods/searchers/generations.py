@@ -5,7 +5,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from netcarve.methods.searchers.base import Scores, Searcher, crossed, mutated, ranked
+from netcarve.methods.scoreboard import Scores, ranked
+from netcarve.methods.searchers.base import Searcher, crossed, mutated
 from netcarve.models.space import Values
 
 

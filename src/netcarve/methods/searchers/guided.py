@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from netcarve.methods.searchers.base import Scores, Searcher, ranked
+from netcarve.methods.scoreboard import Scores, ranked
+from netcarve.methods.searchers.base import Searcher
 from netcarve.methods.searchers.gaussian_process import Embedding, GaussianProcess
 from netcarve.space import Architecture
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from netcarve.methods.searchers.base import ATTEMPTS, Scores, Searcher, crossed, mutated
+from netcarve.methods.scoreboard import Scores
+from netcarve.methods.searchers.base import ATTEMPTS, Searcher, crossed, mutated
 from netcarve.models.space import Values
 from netcarve.space import Architecture
 

@@ -4,32 +4,33 @@ from collections.abc import Callable
 
 from netcarve import own_code
 from netcarve.errors import InputError
-from netcarve.methods.searchers.base import Searcher, ranked
+from netcarve.methods.scoreboard import Scoreboard, ranked
+from netcarve.methods.searchers.base import Searcher
 from netcarve.methods.searchers.catalogue import DEFAULT_SEARCHER, SEARCHERS
 from netcarve.space import Architecture
 from netcarve.space.paths import Options
 
 
 def searcher_class(given: str | type[Searcher]) -> type[Searcher]:
-    """From a name, FILE.py:CLASS or the class itself."""
-    found: object = given
-    if isinstance(given, str):
-        is_own = own_code.is_reference(given)
-        found = own_code.load(own_code.reference_to(given, "Searcher"), "searcher") if is_own else SEARCHERS.get(given)
-    if not (isinstance(found, type) and issubclass(found, Searcher)):
+    """Return the searcher of a name or of FILE.py:CLASS. A class is returned as it is."""
+    searcher: object = given
+    if isinstance(given, str) and own_code.is_reference(given):
+        searcher = own_code.load(own_code.reference_to(given, "Searcher"), "searcher")
+    elif isinstance(given, str):
+        searcher = SEARCHERS.get(given)
+    if not (isinstance(searcher, type) and issubclass(searcher, Searcher)):
         raise InputError(
             f"{given!r} is not a searcher. Give one of {', '.join(SEARCHERS)}, or a subclass of "
             "netcarve.methods.Searcher as FILE.py:CLASS."
         )
-    return found
+    return searcher
 
 
-def explore(search: Searcher, evaluate: Callable[[Architecture], float]) -> dict[Architecture, float]:
-    """Every score, in the order of scoring."""
-    scores: dict[Architecture, float] = {}
-    while (left := search.evaluations - len(scores)) > 0 and (generation := search.propose(scores)):
-        scores |= {new: float(evaluate(new)) for new in generation[:left]}
-    return scores
+def explore(searcher: Searcher, evaluate: Callable[[Architecture], float]) -> dict[Architecture, float]:
+    """Run a searcher for its number of evaluations, and return every score in the order of scoring."""
+    board = Scoreboard()
+    board.run(searcher.propose, evaluate, most=searcher.evaluations)
+    return board.values()
 
 
 def find_best(
@@ -41,10 +42,16 @@ def find_best(
     searcher: str | type[Searcher] = DEFAULT_SEARCHER,
     cost: Callable[[Architecture], float] | None = None,
 ) -> Architecture:
-    """The highest-scoring architecture found among `options`, a mapping from label to allowed values.
+    """Search for the architecture with the highest score, by any function of your own.
 
-    `evaluate` is called at most `evaluations` times, never twice for one architecture, and only for
-    those that are `feasible`. `cost` is the second objective of the searcher "nsga2".
+    Args:
+        options: The allowed values of each label.
+        evaluate: Scores an architecture. It is never called twice for the same one.
+        evaluations: The most times that `evaluate` is called.
+        seed: The seed of the searcher's random draws.
+        feasible: Says whether an architecture may be scored. By default any may.
+        searcher: A searcher's name, FILE.py:CLASS, or a subclass of `Searcher`.
+        cost: The second objective of the searcher "nsga2", which keeps it low.
     """
     if evaluations < 1 or not all(map(len, options.values())):
         raise InputError("find_best needs at least one evaluation, and at least one value for each label.")

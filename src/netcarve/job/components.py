@@ -1,0 +1,119 @@
+"""Finds the method, the space and the searcher that a run names, and builds them and their context."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from netcarve.data.batches import Feed
+from netcarve.errors import InputError
+from netcarve.job.request import Request
+from netcarve.job.settings import Settings
+from netcarve.limits import Limits
+from netcarve.methods import Method, Searcher
+from netcarve.methods.carve.method import GivenElasticNetwork
+from netcarve.methods.catalogue import METHODS, TRAIN
+from netcarve.methods.darts.paper import PaperSearch, PaperTraining
+from netcarve.methods.given import GivenNetwork
+from netcarve.methods.options import split_options
+from netcarve.methods.searchers import SEARCHERS
+from netcarve.methods.transfer.method import Transfer
+from netcarve.models import own
+from netcarve.models.catalogue import SPACES
+from netcarve.models.elastic.space import ElasticSpace
+from netcarve.models.resnet.space import ResNetSpace
+from netcarve.models.resnet.weights import Weights, fetch
+from netcarve.models.space import Shapes, Space
+from netcarve.training.clock import Clock
+from netcarve.training.context import Context
+
+
+class Components:
+    """The classes and the options of a run. Creating this refuses what can be refused without the data."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.weights_source = None if request.pretrained == "auto" else request.pretrained
+        self.space_class = SPACES.get(request.space) or own.space_class(request.own("space"))
+        self.method_class = self._find_method()
+        self.searcher = request.part("searcher", SEARCHERS, Searcher) if request.searcher else None
+        if self.searcher and not self.method_class.searcher:
+            raise InputError(
+                f"The method {request.method} learns its pick, and has no use for --searcher. Leave it out."
+            )
+        self.options, self.space_options = self._split_options()
+        self._spaces: dict[str, Space] = {}
+
+    def after_planning(self, settings: Settings) -> "Components":
+        """Return those that the plan ended with. It may have chosen pretrained weights, or not to search."""
+        if settings.method == self.request.method:
+            return self
+        pretrained = settings.pretrained["source"] if settings.pretrained else None
+        return Components(
+            replace(self.request, method=settings.method, space=settings.space, searcher=None, pretrained=pretrained)
+        )
+
+    def _find_method(self) -> type[Method]:
+        request = self.request
+        if request.paper:
+            return PaperTraining if request.method == TRAIN else PaperSearch
+        if request.method == TRAIN:
+            if self.weights_source:
+                return Transfer
+            return GivenElasticNetwork if self.space_class is ElasticSpace else GivenNetwork
+        return request.part("method", METHODS, Method)
+
+    def _split_options(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return all the method's options, and those that were given for the space."""
+        info = self.space_class.info
+        space_defaults = info.defaults
+        if isinstance(self.request.arch, dict):
+            space_defaults = {key: value for key, value in space_defaults.items() if key not in info.for_search}
+        defaults = self.method_class.all_defaults()
+        given, space_options = split_options(self.request.options, defaults, space_defaults)
+        if not 0 < given.get("share", 1) <= 1:
+            raise InputError(f"share is the search's part of the budget, above 0 and at most 1, not {given['share']}.")
+        return defaults | given, space_options
+
+    @functools.cached_property
+    def weights(self) -> Weights | None:
+        return fetch(self.weights_source) if self.weights_source else None
+
+    def create_space(self, shapes: Shapes, limits: Limits, options: dict[str, Any]) -> Space:
+        """Return the same object for the same arguments, since a space remembers what it has measured."""
+        key = repr((shapes, limits, options))
+        if key not in self._spaces:
+            if self.weights:
+                self._spaces[key] = ResNetSpace(shapes, limits, options, self.weights)
+            else:
+                self._spaces[key] = self.space_class(shapes, limits, options)
+        return self._spaces[key]
+
+    def space(self, settings: Settings) -> Space:
+        if settings.pretrained and self.weights and settings.pretrained["sha256"] != self.weights.digest:
+            raise InputError(
+                f"The weights {self.weights_source} have changed since the run began. Put them back, or start anew."
+            )
+        return self.create_space(settings.data.shapes, settings.limits, settings.space_options)
+
+    def create_method(self, settings: Settings, context: Context) -> Method:
+        method = self.method_class(self.space(settings), context, settings.options)
+        method.searcher = self.searcher or method.searcher
+        return method
+
+
+def create_context(settings: Settings, feeds: Sequence[Feed], clock: Clock) -> Context:
+    """Return the context of a whole run, from its training and validation feeds."""
+    train, validation = (settings.data.weighted(feed) for feed in feeds)
+    return Context(
+        train=train,
+        validation=validation,
+        task=settings.task,
+        runtime=settings.runtime,
+        recipe=settings.recipe,
+        memory=settings.memory,
+        seed=settings.request.seed,
+        clock=clock,
+        stage_memory=settings.stage_memory,
+        shortlist=settings.shortlist,
+    )

@@ -1,0 +1,247 @@
+"""From a request and its data to settings. Every automatic choice is made here or in `Method.plan`, once."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from netcarve.data import augmentation
+from netcarve.data.batches import Feed
+from netcarve.data.dataset import Dataset, Shape, imbalance
+from netcarve.data.read_options import DataPreview
+from netcarve.engine import MemoryPlan, host
+from netcarve.engine.runtime import Runtime
+from netcarve.errors import InputError
+from netcarve.export.bundle import require_exportable
+from netcarve.job import latency_checks, paper_protocol, resources
+from netcarve.job.components import Components
+from netcarve.job.folder import RunFolder
+from netcarve.job.request import Request
+from netcarve.job.settings import DataFacts, Settings, create_task
+from netcarve.job.supervisor import load_supernet
+from netcarve.limits import Limits
+from netcarve.methods.catalogue import DEFAULT, TRAIN, TRANSFER
+from netcarve.methods.plan import Plan, Problem
+from netcarve.methods.transfer import plan as transfer
+from netcarve.models.resnet import weights
+from netcarve.models.resnet.space import ResNetSpace
+from netcarve.models.space import Shapes
+from netcarve.training import prediction
+from netcarve.training.clock import Stopwatch
+from netcarve.training.profiler import Profiler
+
+_IMBALANCED = 3  # times as many pictures in the largest class as in the smallest
+_FEWEST_STEPS = 5  # of the winner's training
+
+
+class Planner:
+    """Plans a new run in three steps: `input_shape` before decoding, `data_facts` after splitting, and `settings`.
+
+    Attributes:
+        components: The method and the space. A preview of the data may replace the default ones.
+        limits: The limits that were asked for, with the latency predictor if there is one.
+    """
+
+    def __init__(self, components: Components, limits: Limits, runtime: Runtime, stopwatch: Stopwatch) -> None:
+        self.components = components
+        self.request = components.request
+        self.limits = limits
+        self.runtime = runtime
+        self.stopwatch = stopwatch
+        self._notes: list[str] = []
+
+    def _problem(self, components: Components, shapes: Shapes, pictures: int, validation_pictures: int = 0) -> Problem:
+        request = self.request
+        return Problem(
+            shapes=shapes,
+            pictures=pictures,
+            validation_pictures=validation_pictures,
+            limits=self.limits,
+            time=request.time,
+            epochs=request.epochs,
+            image_size=request.image_size,
+            memory=request.memory,
+            seed=request.seed,
+            searches=request.arch is None,
+            architecture=request.arch if isinstance(request.arch, dict) else None,
+            options=components.options,
+            space_options=components.space_options,
+            runtime=self.runtime,
+            stopwatch=self.stopwatch,
+            create_space=components.create_space,
+        )
+
+    def input_shape(self, preview: DataPreview) -> Shape:
+        """Decide whether to use pretrained weights, and return the shape to decode the pictures at."""
+        height, width = self.request.image_size or preview.usual_size
+        shapes = Shapes((preview.channels, height, width), preview.classes)
+        if self.request.pretrained == "auto" and transfer.is_small_set_of_photographs(preview):
+            self._try_pretrained(shapes, preview.count)
+        return self.components.method_class.input_shape(self._problem(self.components, shapes, preview.count), preview)
+
+    def _try_pretrained(self, shapes: Shapes, pictures: int) -> None:
+        request = replace(self.request, method=TRANSFER, space=ResNetSpace.info.name, pretrained=weights.DEFAULT)
+        components = Components(request)
+        try:
+            transfer.require_suitable(self._problem(components, shapes, pictures))
+        except InputError as error:
+            note = f"Searching from scratch, although pretrained weights would suit so few photographs. {error}"
+        else:
+            note = (
+                "These are few photographs, which do best on pretrained weights. --pretrained none would not use any."
+            )
+            self.components = components
+        self._notes.append(note)
+
+    def data_facts(self, data: Dataset, layout: str, fingerprint: str) -> DataFacts:
+        mean, std = self._normalisation(data)
+        return DataFacts(
+            layout=layout,
+            fingerprint=fingerprint,
+            input_shape=list(data.shape),
+            classes=list(data.classes),
+            samples=data.samples,
+            mean=mean,
+            std=std,
+            metric=self._metric(data),
+        )
+
+    def _normalisation(self, data: Dataset) -> tuple[list[float], list[float]]:
+        channels = data.shape[0]
+        if self.request.paper:
+            return paper_protocol.statistics(data, self.request)
+        if self.components.weights and channels == 3:
+            return weights.MEAN, weights.STD
+        if not self.components.space_class.info.standardised:
+            return [0.0] * channels, [1.0] * channels
+        return data.statistics()
+
+    def _metric(self, data: Dataset) -> str:
+        ratio = imbalance(data.train.labels)
+        if self.request.metric or self.request.paper or ratio < _IMBALANCED:
+            return self.request.metric or "accuracy"
+        self._notes.append(
+            f"The largest class is {ratio:.3g} times the smallest, so the run trains and searches for balanced "
+            "accuracy. --metric accuracy would not."
+        )
+        return "balanced"
+
+    def settings(self, data: Dataset, facts: DataFacts, train: Feed) -> Settings:
+        """Ask the method for its plan, and complete that with the memory plans, the steps and the augmentation."""
+        components = self.components
+        problem = self._problem(components, facts.shapes, len(data.train), len(data.validation))
+        problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem))
+        task = create_task(self.request, facts.classes, components.request.space)
+        plan = components.method_class.plan(problem, Profiler(train, task, self.runtime))
+        settings = Settings(
+            request=self.request,
+            data=facts,
+            method=components.request.method,
+            space=components.request.space,
+            limits=plan.limits,
+            seconds=plan.seconds,
+            recipe=plan.recipe,
+            runtime=replace(self.runtime, precision=plan.precision or self.runtime.precision),
+            warnings=[*data.warnings, *plan.warnings],
+            architectures=[dict(architecture) for architecture in plan.shortlist],
+            options=components.options | plan.options | _inheritance(self.request),
+            space_options=components.space_options | plan.space_options,
+            pretrained=components.weights.about if components.weights else None,
+        )
+        space = components.space(settings)
+        typical = plan.shortlist[0] if plan.shortlist else space.baseline()
+        if not space.info.scales:  # it may be a user's code, which is better refused now than after the training
+            examples = torch.rand(2, *facts.input_shape, generator=torch.Generator().manual_seed(0))
+            require_exportable(space.network(typical), examples)
+        settings = settings.with_memory(plan_memory(components, settings, train))
+
+        samples = float((self.request.epochs or 0) * len(data.train))
+        if plan.seconds:
+            samples, reserve = self._spend_time(plan, settings, space.network(typical), train)
+            settings = replace(settings, reserve=reserve)
+        if not plan.recipe_is_final:
+            epochs = (1 - settings.options.get("share", 0.0)) * samples / len(data.train)
+            steps = max(1, math.ceil(samples / plan.recipe.batch_size))
+            recipe = replace(plan.recipe, steps=steps, augmentation=self._augmentation(data, epochs))
+            settings = replace(settings, recipe=recipe)
+        if settings.recipe.steps < plan.least_steps_to_search:
+            settings = _without_search(settings)
+        departures = paper_protocol.departures(data, settings) if self.request.paper else []
+        return replace(settings, notes=[*self._notes, *plan.notes, *departures])
+
+    def _spend_time(self, plan: Plan, settings: Settings, network: torch.nn.Module, train: Feed) -> tuple[float, float]:
+        """Time a typical network. Return the samples that the run can train on, and the seconds to keep for the end."""
+        seconds = plan.seconds or 0
+        runtime = settings.runtime
+        memory = settings.memory
+        batch_size = plan.recipe.batch_size
+        profiler = Profiler(train, settings.task, runtime)
+        with host.keeping_memory(resources.has_spare_memory(memory, runtime, settings.space)):
+            size = min(memory.micro_batch, max(16, prediction.batch_size(settings.data.input_shape)))
+            inference = profiler.seconds_per_picture(network, size, backward=False)
+            if settings.pretrained:  # its steps are too slow to spend any on measuring, and its first layers are frozen
+                speed = 1 / (2 * inference)
+            else:
+                speed = profiler.training_speed(network, batch_size, memory, min(0.5, seconds / 100))
+
+        share = settings.options.get("share", 0.0)
+        samples = settings.data.samples
+        evaluated = min(plan.recipe.calibration, samples["train"]) + samples["validation"] + samples["test"]
+        reserve = 1.0 if share == 1 else _export_seconds(network, self.request) + inference * evaluated
+        least_pictures = plan.least_pictures + _FEWEST_STEPS * batch_size / (1 - share or 1)
+        _require_time(seconds, self.stopwatch.spent + reserve, max(plan.least_seconds, least_pictures / speed))
+        return runtime.processes * speed * (seconds - self.stopwatch.spent - reserve), reserve
+
+    def _augmentation(self, data: Dataset, epochs: float) -> augmentation.Augmentation:
+        kinds = None if self.request.augment is None else tuple(self.request.augment)
+        is_fine_tuning = self.components.weights is not None
+        chosen = augmentation.choose(data, 0 if is_fine_tuning else epochs, kinds)
+        if is_fine_tuning and chosen.shift:  # a short run too gains from wide shifts, since it has little to learn
+            chosen = replace(chosen, shift=min(data.shape[1:]) // 8)
+        if kinds is None and not chosen.mirror:
+            self._notes.append(
+                "Not mirroring: mirrored pictures look less like their own class. --augment overrides that."
+            )
+        return chosen
+
+
+def plan_memory(components: Components, settings: Settings, train: Feed) -> list[MemoryPlan]:
+    """Return a plan for each stage of the search, if it has any, and then for the winner's training."""
+    profiler = Profiler(train, settings.task, settings.runtime)
+    workloads = components.method_class.workloads(components.space(settings), settings.options, settings.shortlist)
+    return [
+        profiler.plan_memory(network, settings.recipe.batch_size, settings.request.memory, extra_bytes)
+        for network, extra_bytes in workloads
+    ]
+
+
+def _inheritance(request: Request) -> dict[str, bool]:
+    """Return the option by which a point of the default method's front keeps its weights, as the winner did."""
+    if not request.parent or Settings.load(RunFolder(request.parent).settings).method != DEFAULT:
+        return {}
+    load_supernet(request.parent)  # a damaged one is refused before anything is written
+    return {"inherits": True}
+
+
+def _without_search(settings: Settings) -> Settings:
+    warning = (
+        "The budget is too short to search, so one network that fits the limit is trained instead. "
+        f"Give more {'--time' if settings.seconds else '--epochs'} to search."
+    )
+    warnings = [*settings.warnings, warning]
+    return replace(settings, method=TRAIN, architectures=settings.architectures[:1], warnings=warnings)
+
+
+def _export_seconds(network: torch.nn.Module, request: Request) -> float:
+    """Estimate the time to write, check and time a network, and to write the report."""
+    fixed = 2.0 if request.max_latency else 1.7
+    return fixed + 0.005 * len(list(network.modules())) + 2.5e-7 * sum(p.numel() for p in network.parameters())
+
+
+def _require_time(seconds: float, overhead: float, least_training: float) -> None:
+    if seconds < overhead + least_training:
+        raise InputError(
+            f"--time {seconds:g}s is too short: starting, loading, evaluating and exporting take {overhead:.0f}s "
+            f"here, and the least training {least_training:.0f}s. "
+            f"Give at least {math.ceil(1.2 * (overhead + least_training) + 1)}s."
+        )

@@ -1,0 +1,68 @@
+"""Fits the settings of an interrupted run to the machine and the command that carry it on."""
+
+from dataclasses import replace
+
+import torch
+
+from netcarve import kernels
+from netcarve.engine import MemoryPlan, devices, processes
+from netcarve.engine.runtime import Runtime
+from netcarve.errors import InputError
+from netcarve.job import resources
+from netcarve.job.folder import RunFolder
+from netcarve.job.journal import Journal
+from netcarve.job.request import Request
+from netcarve.job.settings import Settings, versions
+
+_MAY_CHANGE = ("device", "devices", "memory", "objects", "tensorboard", "parent")
+
+
+def require_same_request(stored: Request, repeated: Request, folder: RunFolder) -> None:
+    """Refuse a command that is not the run's own. An unfinished run's data is checked by its content instead."""
+    for name, value in vars(repeated).items():
+        may_change = name in _MAY_CHANGE or (name == "data" and not folder.finished)
+        if not may_change and value != getattr(stored, name):
+            raise InputError(
+                f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "
+                f"Repeat its command exactly, or {'add --overwrite' if repeated.parent else 'choose another --out'}."
+            )
+
+
+def nearest_runtime(settings: Settings, device: str | None, process_count: int, journal: Journal) -> Runtime:
+    """Return the stored runtime as far as this machine has it, and warn of what differs."""
+    stored = settings.runtime
+    stored_type = torch.device(stored.device).type
+    runtime = resources.choose_runtime(device or settings.request.device, stored.deterministic)
+    runtime = replace(runtime, processes=process_count)
+    if stored_type == "cpu" and device in (None, "auto"):
+        runtime = replace(runtime, device="cpu")
+    if torch.device(runtime.device).type == stored_type:
+        precision = stored.precision if devices.has_bfloat16(torch.device(runtime.device)) else "fp32"
+        runtime = replace(runtime, precision=precision)
+        if runtime.processes == stored.processes:
+            runtime = replace(runtime, threads=min(stored.threads, resources.own_cores()))
+        with kernels.using(stored.kernels):
+            if kernels.instruction_set() == stored.kernels:
+                runtime = replace(runtime, kernels=stored.kernels)
+
+    before = vars(stored) | settings.versions
+    now = vars(runtime) | versions()
+    local_rank, _ = processes.place()
+    if local_rank:  # only the first process's card is stored
+        before["device"] = now["device"]
+    if changes := [f"{key} {now[key]}, not {before.get(key)}" for key in now if now[key] != before.get(key)]:
+        _warn_inexact("; ".join(changes), journal)
+    return runtime
+
+
+def nearest_memory_plan(stored: MemoryPlan, fresh: MemoryPlan, is_same_budget: bool, journal: Journal) -> MemoryPlan:
+    """Keep the stored micro-batch unless it must change, since it decides the batch norms' statistics."""
+    if is_same_budget and fresh.micro_batch >= stored.micro_batch:
+        return replace(stored, recompute=stored.recompute or fresh.recompute, budget=fresh.budget)
+    if fresh.micro_batch != stored.micro_batch:
+        _warn_inexact(f"a micro-batch of {fresh.micro_batch}, not {stored.micro_batch}", journal)
+    return fresh
+
+
+def _warn_inexact(change: str, journal: Journal) -> None:
+    journal.warn(f"Resumed with {change}, so the weights may differ from those of an unbroken run.")

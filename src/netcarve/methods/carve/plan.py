@@ -1,0 +1,140 @@
+"""Plans a run in the elastic space, whose speed is known by formula: a search by `carve`, or one given network."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from netcarve.engine import devices
+from netcarve.errors import InputError
+from netcarve.limits import Limits
+from netcarve.methods import sizing
+from netcarve.methods.carve.prior import PriorScore, step_seconds
+from netcarve.methods.carve.shortlist import shortlist
+from netcarve.methods.plan import Plan, Problem, Workload
+from netcarve.models import elastic
+from netcarve.models.elastic.space import ElasticSpace
+from netcarve.models.space import Space
+from netcarve.space import Architecture
+from netcarve.space.layers import Elastic
+from netcarve.space.paths import activate, live_modules
+from netcarve.training.evaluation import cost_in_pictures
+from netcarve.training.profiler import weight_bytes
+from netcarve.training.recipe import Recipe
+from netcarve.units import format_count
+
+FEWEST_SCORED = 7
+_FEWEST_STEPS_TO_SEARCH = 10
+_DEFAULT_EPOCHS = 40  # that a run without a budget gets the time for
+_BF16_FROM_MACS = 100e6  # on a CPU, an estimate of where PyTorch's bfloat16 overtakes the float32 kernels
+
+
+def require_elastic(space: Space) -> ElasticSpace:
+    if not isinstance(space, ElasticSpace):
+        raise InputError(
+            "The method carve predicts speed and capacity from the layers of the elastic space, so it searches no "
+            "other. Leave --method out, or give another, such as spos."
+        )
+    return space
+
+
+def plan(problem: Problem) -> Plan:
+    notes: list[str] = []
+    limits, seconds = _limits_and_time(problem, notes)
+    space = require_elastic(problem.space(limits))
+    centre = problem.typical_architecture(limits)
+
+    if seconds:
+        samples = _pictures_per_second(problem, centre) * (seconds - problem.stopwatch.spent)
+    else:
+        samples = float((problem.epochs or 0) * problem.pictures)
+    batch_size = sizing.batch_size(problem.pictures, samples, problem.shapes, problem.runtime)
+    precision = _precision(problem, space.cost(centre).macs)
+    expected_epochs = max(0, samples / problem.pictures) if seconds else None
+    result = Plan(limits, seconds, Recipe(batch_size), [centre], precision=precision, notes=notes)
+    if problem.searches:
+        runtime = dataclasses.replace(problem.runtime, precision=precision)
+        result.shortlist = shortlist(centre, PriorScore(space, runtime, batch_size, expected_epochs), problem.seed)
+        result.options = {"expected_epochs": expected_epochs}
+        result.least_steps_to_search = _FEWEST_STEPS_TO_SEARCH
+        if seconds:  # the least scoring must not take more than a twelfth of the time
+            least_scoring = FEWEST_SCORED * cost_in_pictures(problem.pictures, problem.validation_pictures)
+            result.least_steps_to_search = max(_FEWEST_STEPS_TO_SEARCH, 12 * least_scoring / batch_size)
+    return result
+
+
+def _precision(problem: Problem, macs: int) -> str:
+    runtime = problem.runtime
+    if runtime.device != "cpu" or not devices.has_bfloat16(torch.device("cpu")):
+        return runtime.precision
+    return "bf16" if runtime.kernels == "plain" or macs >= _BF16_FROM_MACS else "fp32"
+
+
+def _pictures_per_second(problem: Problem, architecture: Architecture) -> float:
+    batch_size = sizing.batch_size(problem.pictures, math.inf, problem.shapes, problem.runtime)
+    layers = require_elastic(problem.space(problem.limits)).layout(architecture)
+    return batch_size / step_seconds(layers, batch_size, problem.runtime)
+
+
+def _limits_and_time(problem: Problem, notes: list[str]) -> tuple[Limits, float | None]:
+    """Return the limits to aim at and the seconds of the whole run, and explain them in `notes`."""
+    asked = limits = problem.limits
+    is_free = problem.architecture is None  # to take any size
+    if is_free and not (asked.macs or asked.latency_ms):
+        problem.typical_architecture(asked)  # refuses in the user's own terms
+        usual = sizing.default_macs(problem.shapes) * (4 if asked.params else 1)
+        limits = asked.but(macs=max(usual, _least_macs(problem)))
+
+    seconds = problem.time
+    if not (problem.time or problem.epochs):
+        needed = (
+            _DEFAULT_EPOCHS * problem.pictures / _pictures_per_second(problem, problem.typical_architecture(limits))
+        )
+        minutes = min(max(round(needed / 60), 1), 10)
+        seconds = 60 * minutes + problem.seconds_for_loading()
+        notes.append(sizing.default_budget_note(seconds))
+
+    if is_free:
+        if seconds:
+            limits = _affordable_limits(problem, limits, seconds - problem.stopwatch.spent)
+        if not (asked.macs or asked.latency_ms):
+            missing = "limit on MACs" if asked.params else "limit"
+            notes.append(f"No {missing} given: using --max-macs {format_count(limits.macs or 0)}.")
+        elif limits != asked:
+            notes.append(sizing.lower_aim_note(limits))
+    return limits, seconds
+
+
+def _least_macs(problem: Problem) -> int:
+    """Return the MACs that allow the smallest network of every kind of stem."""
+    space = require_elastic(problem.space(problem.limits))
+    return max(space.cost(architecture).macs for architecture in space.smallest())
+
+
+def _affordable_limits(problem: Problem, limits: Limits, seconds: float) -> Limits:
+    """Lower the limits until their network can learn in this time, since a small one that has learnt does better."""
+    floor = max(sizing.default_macs(problem.shapes) / 8, _least_macs(problem))
+    while True:
+        centre = problem.typical_architecture(limits)
+        can_learn = _pictures_per_second(problem, centre) * seconds >= sizing.enough_samples(problem.pictures)
+        lower = sizing.two_digits(0.8 * problem.space(limits).cost(centre).macs)
+        if can_learn or lower < floor:
+            return limits
+        limits = limits.but(macs=lower)
+
+
+def workload(space: ElasticSpace, paths: Sequence[Architecture]) -> Workload:
+    """Return the heaviest of the paths, with the bytes of the supernet that holds them all."""
+    heaviest = max(paths, key=lambda path: elastic.activations(space.layout(path)))
+    if len(paths) == 1:
+        return Workload(space.network(heaviest), 0)
+    with torch.device("meta"):
+        supernet = elastic.build(space.shapes.input_shape, space.shapes.classes, elastic.options_around(paths[0]))
+    trained: set[nn.Parameter] = set()  # only these get a gradient and a momentum
+    for path in paths:
+        activate(supernet, path)
+        for module in live_modules(supernet):
+            trained.update(module.parameters(recurse=isinstance(module, Elastic)))
+    return Workload(space.network(heaviest), weight_bytes(supernet) + 2 * sum(p.nbytes for p in trained))

@@ -1,0 +1,1 @@
+"""The method for pretrained weights."""

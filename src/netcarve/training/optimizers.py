@@ -1,0 +1,57 @@
+"""The optimizers that a recipe can name. The trainer sets their learning rate before every step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from netcarve.training.muon import Muon
+from netcarve.training.recipe import Recipe
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def can_fuse(parameters: list[nn.Parameter]) -> bool:
+    """Return whether to use PyTorch's fused optimizers on the device of these parameters."""
+    return parameters[0].device.type in ("cpu", "cuda")
+
+
+def _muon(model: nn.Module, recipe: Recipe) -> Optimizer:
+    optimizer = Muon(model)
+    filters = optimizer.param_groups[0]
+    filters["lr_scale"] *= recipe.filter_rate
+    return optimizer
+
+
+def _adam(model: nn.Module, recipe: Recipe) -> Optimizer:
+    return torch.optim.Adam(trainable(model), betas=(0.9, 0.99), fused=True)
+
+
+def _sgd(model: nn.Module, recipe: Recipe) -> Optimizer:
+    weights = trainable(model)
+    optimizer = torch.optim.SGD(
+        weights, recipe.rate, recipe.momentum, weight_decay=recipe.weight_decay, fused=can_fuse(weights)
+    )
+    for weight in weights:  # the fused form needs a buffer for all or for none
+        optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return optimizer
+
+
+def _sgd_no_bias_decay(model: nn.Module, recipe: Recipe) -> Optimizer:
+    """SGD whose weight decay spares biases and batch norms."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.SGD(groups, recipe.rate, recipe.momentum)
+
+
+OPTIMIZERS: dict[str, Callable[[nn.Module, Recipe], Optimizer]] = {
+    "muon": _muon,
+    "adam": _adam,
+    "sgd": _sgd,
+    "sgd_no_bias_decay": _sgd_no_bias_decay,
+}
