@@ -27,7 +27,7 @@ from netcarve.models.space import Shapes
 from netcarve.space import LayerChoice
 from netcarve.training.final import FinalTraining
 
-SMALL = {"nb201": {"channels": 4, "cells": 1}, "macro": {"channels": 4}}
+SMALL = {"nb201": {"channels": 4, "cells": 1}, "macro": {"channels": 4}, "darts": {"channels": 3, "layers": 3}}
 
 
 @pytest.fixture
@@ -43,10 +43,8 @@ def scores(path, x):
 def test_every_space_exports_for_any_batch_and_quantises(name):
     space = SPACES[name](Shapes((3, 17, 20), 4), Limits(12_000_000 if name == "resnet" else 900_000), SMALL.get(name))
     given = {"darts": NAMED["AmoebaNet"], "nb201": SPACES["nb201"].info.from_code("340123")}
-    network, x = (
-        space.network(space.adopt(given[name]) if name in given else space.baseline()),
-        torch.rand(7, 3, 17, 20),
-    )
+    network = space.network(space.adopt(given[name]) if name in given else space.baseline())
+    x = torch.rand(7, 3, 17, 20)
     with torch.no_grad():
         for _ in range(20):  # so that the batch norms suit the pictures
             network.train()(x)

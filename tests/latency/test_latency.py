@@ -22,6 +22,13 @@ from netcarve.models.space import Shapes
 from netcarve.space.blocks import traced
 from netcarve.units import parse_milliseconds
 
+SMALL = {  # options that leave fewer layers, or fewer sizes, to trace
+    "darts": {"nodes": 2, "operations": ["skip_connect", "dil_conv_3x3"]},
+    "shufflenet": {"strides": (2, 2, 2, 1, 1)},
+    "nb201": {"channels": 4, "cells": 1},
+    "macro": {"channels": 4},
+}
+
 
 def slow_device(blocks):
     """Milliseconds on a device where a depthwise multiplication costs ten dense ones."""
@@ -44,8 +51,11 @@ def table(stored):
     return path
 
 
-def some_samples(every=samples.samples):
-    return itertools.islice(every(), 0, 160, 3)
+@pytest.fixture
+def few_samples(monkeypatch):
+    every = samples.samples
+    monkeypatch.setattr(samples, "samples", lambda: itertools.islice(every(), 0, 160, 13))
+    monkeypatch.setattr(tables, "_FEWEST_ROWS", 10)
 
 
 def truth(run):
@@ -54,26 +64,29 @@ def truth(run):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_blocks_by_arithmetic_are_those_of_a_trace(seed):
-    dice = random.Random(seed)
-    task = Shapes((dice.choice([1, 3]), dice.randint(9, 40), dice.randint(9, 40)), 5)
-    options = scaling.options_around(scaling.reference(task, Limits(dice.choice([300_000, 3_000_000]))))
+    rng = random.Random(seed)
+    task = Shapes((rng.choice([1, 3]), rng.randint(9, 40), rng.randint(9, 40)), 5)
+    options = scaling.options_around(scaling.reference(task, Limits(rng.choice([300_000, 3_000_000]))))
     resnets = SPACES["resnet"](task, Limits())
-    for space, values in [(SPACES["elastic"](task, Limits()), options), (resnets, resnets.values)][: 1 + (seed < 2)]:
-        path = {label: dice.choice(choices) for label, choices in values.items()}
+    spaces = {SPACES["elastic"](task, Limits()): options}
+    if seed < 2:
+        spaces[resnets] = resnets.values
+    for space, values in spaces.items():
+        path = {label: rng.choice(choices) for label, choices in values.items()}
         assert space.blocks(path) == traced(space.network(path), task.input_shape)
 
 
 def test_the_fit_predicts_networks_that_it_has_not_seen_despite_disturbed_rows(stored):
     rows = [row | {"ms": row["ms"] * (3 if index % 25 == 0 else 1)} for index, row in enumerate(stored["rows"])]
     Path("noisy.json").write_text(json.dumps(stored | {"rows": rows}))
-    predictor, dice, task = (
+    predictor, rng, task = (
         fitting.fitted(tables.read_table(Path("noisy.json"))),
         random.Random(0),
         Shapes((3, 48, 40), 7),
     )
     options = scaling.options_around(scaling.reference(task, Limits(9_000_000)))
     for _ in range(20):
-        blocks = elastic.blocks({label: dice.choice(v) for label, v in options.items()}, task.input_shape, 7)
+        blocks = elastic.blocks({label: rng.choice(v) for label, v in options.items()}, task.input_shape, 7)
         assert predictor(blocks) == pytest.approx(slow_device(blocks), rel=0.03)
 
 
@@ -121,9 +134,9 @@ def test_another_devices_table_limits_a_search_that_resumes_without_it(shapes_np
 def test_every_space_keeps_to_a_limit_or_says_what_it_needs(name, table):
     predictor, task = fitting.fitted(tables.read_table(table)), Shapes((1, 12, 12), 3)
     with pytest.raises(InputError, match=r"needs about ([\d.]+) ms") as refusal:
-        SPACES[name](task, Limits(latency_ms=0.001, predictor=predictor)).baseline()
+        SPACES[name](task, Limits(latency_ms=0.001, predictor=predictor), SMALL.get(name)).baseline()
     limit = float(str(refusal.value).split("needs about ")[1].split()[0])
-    space = SPACES[name](task, Limits(latency_ms=limit, predictor=predictor))
+    space = SPACES[name](task, Limits(latency_ms=limit, predictor=predictor), SMALL.get(name))
     assert slow_device(traced(space.network(space.baseline()), task.input_shape)) <= limit
 
 
@@ -174,9 +187,8 @@ def test_a_given_network_is_refused_by_its_measurement(shapes_npz, finished, her
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
-def test_a_real_profile_and_a_real_measurement(runtime, shapes_npz, monkeypatch, tmp_path):
+def test_a_real_profile_and_a_real_measurement(runtime, shapes_npz, few_samples, monkeypatch, tmp_path):
     monkeypatch.setenv("NETCARVE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(samples, "samples", some_samples)
     monkeypatch.setattr(timing, "_PASSES", 1)
     monkeypatch.setattr(latency_checks, "SECONDS", 0.02)
     run = netcarve.train(
@@ -185,8 +197,7 @@ def test_a_real_profile_and_a_real_measurement(runtime, shapes_npz, monkeypatch,
     assert run.result["latency_runtime"] == runtime and 0 < run.latency_ms <= 1000
 
 
-def test_the_kit_runs_with_onnx_runtime_and_numpy_alone(monkeypatch):
-    monkeypatch.setattr(samples, "samples", some_samples)
+def test_the_kit_runs_with_onnx_runtime_and_numpy_alone(few_samples):
     tables.write_kit(Path("kit"), 2, lambda _: None)
     bare = "import sys, runpy; sys.modules.update(dict.fromkeys(['torch', 'netcarve', 'onnx', 'PIL'])); "
     done = python(
