@@ -5,12 +5,20 @@ Importing this registers it for the whole process, before any backward pass, so 
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("sim")
 torch.sim.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
 aten, DEVICE = torch.ops.aten, torch.device("sim:0")
+
+
+def tree_map(function, value):
+    """PyTorch's own is several times slower, and this runs for every operation."""
+    if isinstance(value, list | tuple):
+        return type(value)([tree_map(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: tree_map(function, item) for key, item in value.items()}
+    return function(value)
 
 
 class OnDevice(torch.Tensor):

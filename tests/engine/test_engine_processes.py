@@ -1,6 +1,7 @@
 """The engine alone, in real processes on loopback."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -8,10 +9,20 @@ import pytest
 from support import ROOT, python, torchrun
 
 SCENARIOS = Path(__file__).parent.parent / "scenarios.py"
+# This is torchrun, but with the slow imports done once, before it forks.
+PRELOADED_TORCHRUN = """
+import gc, pytest, torch._dynamo, torch.distributed.run, netcarve.compat.nni.darts
+gc.freeze()
+torch.distributed.run.main()
+"""
 
 
 def test_every_scenario_holds_in_every_process():
-    done = python(*torchrun(3), SCENARIOS, 3, env={"PYTHONPATH": str(ROOT / "tests")}, timeout=200)
+    launcher = torchrun(3)
+    if sys.platform == "linux":
+        launcher[:2] = ["-c", PRELOADED_TORCHRUN, "--start-method", "fork", "--run-path"]
+    path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
+    done = python(*launcher, SCENARIOS, 3, env={"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("passed:") == SCENARIOS.read_text().count("@scenario")
 

@@ -122,13 +122,14 @@ def test_evaluation_recovers_and_counts_every_sample():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit")
 def test_a_real_allocation_failure_is_survived():
     done = python("-c", """
-import resource, psutil, torch
+import gc, resource, psutil, torch
 from netcarve.engine import create_supervised_trainer
 from torch import nn
-model = nn.Sequential(nn.Upsample(1000), nn.PReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+model = nn.Sequential(nn.Upsample(600), nn.PReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 trainer = create_supervised_trainer(model, torch.optim.SGD(model.parameters(), 0.1), torch.nn.functional.mse_loss)
 trainer.run([(-torch.ones(2, 1, 2, 2), torch.zeros(2, 1))])
-resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 400_000_000, -1))
+gc.freeze()  # or each retry's collection would look through all of PyTorch
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 150_000_000, -1))
 trainer.run([(-torch.ones(128, 1, 2, 2), torch.zeros(128, 1))])
 print(round(model[1].weight.item(), 3))
 """)  # fmt: skip

@@ -39,12 +39,12 @@ def everything(y, upstream, leaves, model):
 
 
 @st.composite
-def nodes(draw):
+def nodes(draw, most_threads=3):
     count, kept = draw(st.integers(1, 3)), draw(st.integers(2, 8))
     pruned = st.lists(st.sampled_from(NAMES), min_size=kept, max_size=kept, unique=True)
     edges = [(draw(pruned), draw(st.integers(1, 2)), draw(st.integers(0, 1))) for _ in range(count)]
     sizes = draw(st.tuples(st.integers(3, 5), st.integers(2, 35), st.integers(2, 11), st.integers(1, 11)))
-    return edges, sizes, *(draw(st.booleans()) for _ in range(2)), draw(st.integers(1, 3))
+    return edges, sizes, *(draw(st.booleans()) for _ in range(2)), draw(st.integers(1, most_threads))
 
 
 def check_node(case):
@@ -78,7 +78,7 @@ def test_a_native_node_equals_the_textbook_one(native, case):
 
 
 @settings(max_examples=25)
-@given(nodes())
+@given(nodes(most_threads=1))  # it is all PyTorch's own operations
 def test_a_stacked_node_equals_the_textbook_one(monkeypatch, case):
     stack(monkeypatch)
     check_node(case)

@@ -18,9 +18,11 @@ sides, batches, threads = st.integers(1, 13), st.integers(1, 5), st.integers(1, 
 def agree(fast, plain, tensors, kernel):
     mine = fast(*tensors)
     assert type(mine.grad_fn).__name__.startswith(f"{kernel}Backward")
-    exact = [x.detach().double().requires_grad_(x.requires_grad) for x in tensors]
-    theirs, upstream = plain(*exact), torch.randn_like(mine)
+    upstream = torch.randn_like(mine)
     found = [mine, *torch.autograd.grad(mine, [x for x in tensors if x.requires_grad], upstream)]
+    torch.set_num_threads(1)  # with more threads than free cores, the reference's many small steps mostly wait
+    exact = [x.detach().double().requires_grad_(x.requires_grad) for x in tensors]
+    theirs = plain(*exact)
     wanted = [theirs, *torch.autograd.grad(theirs, [x for x in exact if x.requires_grad], upstream.double())]
     for a, b in zip(found, wanted):
         torch.testing.assert_close(a.double(), b, rtol=0, atol=1e-4 * max(1, b.abs().max().item()))
@@ -118,6 +120,7 @@ def test_batch_norm_and_its_statistics(native, batch, height, width, channels, a
         "_BatchNorm",
     )
     torch.testing.assert_close(mine, [statistic.float() for statistic in theirs])
+    torch.set_num_threads(threads)
     with torch.no_grad():
         found = kernels.batch_norm(x * 50 - 250, *mine, None, None, False, activation=activation)
         torch.testing.assert_close(found, act(F.batch_norm(x * 50 - 250, *mine)), atol=1e-4, rtol=1e-5)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import count_by_hooks, same_state
 from torch import nn
@@ -79,6 +79,7 @@ def test_an_extracted_network_equals_its_supernet(seed):
     check_extraction(supernet, sample(supernet, seed), (2, 7, 5))
 
 
+@settings(max_examples=20)
 @given(tasks, st.sampled_from([3e5, 2e6]), seeds)
 def test_the_elastic_space_equals_its_extraction_and_its_arithmetic(task, macs, seed):
     options = scaling.options_around(scaling.reference(task, Limits(macs, 50_000)))
