@@ -45,7 +45,7 @@ def test_cuda_itself_sees_no_wait_in_a_step(device):
 
 
 def test_orthogonalise_agrees_with_the_cpus_form(device):
-    matrix = torch.randn(24, 100)
+    matrix = torch.randn(1, 24, 100)
     torch.testing.assert_close(orthogonalise(matrix.to(device)).cpu(), orthogonalise(matrix), atol=2e-3, rtol=0)
 
 
