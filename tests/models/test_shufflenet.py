@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import context_for, count_by_hooks, oracles, shapes, weights
+from support import context_for, count_by_hooks, oracles, shapes, weights, write_npz
 from torch import nn
 
 import netcarve
@@ -113,12 +113,14 @@ def test_the_paths_of_a_young_supernet_agree_unless_the_papers_recipe_is_asked_f
     assert likeness["netcarve"] > 0.7 > 0.3 > likeness["paper"]
 
 
-def test_a_search_ends_in_an_affine_network_within_the_limit_and_resumes(shapes_npz, quick, broken_up):
-    arguments = quick | {"method": "spos", "max_macs": "2M", "epochs": 3, "options": {"share": 0.3}}
-    run = netcarve.search(shapes_npz, **arguments)
+def test_a_search_ends_in_an_affine_network_within_the_limit_and_resumes(tmp_path, quick, broken_up):
+    data = write_npz(tmp_path / "few.npz", *shapes(60))  # twenty layers make every step slow, however small
+    arguments = quick | {"method": "spos", "max_macs": "2M", "epochs": 3, "options": {"share": 0.3, "evaluations": 6}}
+    run = netcarve.search(data, **arguments)
     assert count_by_hooks(run.model, (1, 12, 12)) == (run.params, run.macs) and 1e6 < run.macs <= 2e6
     assert all(m.affine for m in run.model.modules() if isinstance(m, nn.BatchNorm2d))
-    assert netcarve.train(shapes_npz, run.path, **quick | {"max_macs": None, "epochs": 16}).accuracy["test"] > 0.7
     assert [entry["architecture"] for entry in run.front if entry["picked"]] == [run.result["architecture"]]
-    again, phases = broken_up(14, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
+    more = write_npz(tmp_path / "more.npz", *shapes(120))
+    assert netcarve.train(more, run.path, **quick | {"max_macs": None, "epochs": 16}).accuracy["test"] > 0.7
+    again, phases = broken_up(6, netcarve.search, data, out="again", resume="auto", **arguments)
     assert weights(again.path) == weights(run.path) and "search" in phases and again.front == run.front
