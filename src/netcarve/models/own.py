@@ -21,7 +21,7 @@ class _CheckingHooks:
     """Hooks that test a user's space for what a built-in one is known to satisfy."""
 
     def require_mixable(self: Any, supernet: nn.Module) -> None:
-        check_space(supernet, *self.shapes, mixed=True)
+        check_space(supernet, self.shapes.input_shape, self.shapes.classes, mixed=True)
 
     def keeps_labels(self: Any, options: Values) -> bool:
         with torch.random.fork_rng(devices=[]):
