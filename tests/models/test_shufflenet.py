@@ -99,7 +99,7 @@ def test_paths_are_uniform_and_blocks_off_the_path_do_not_change(recipe):
             seen.append((path, now))
 
     space = ShuffleNetSpace(Shapes((1, 8, 8), 3), Limits(), {"width": 0.0625})
-    Watching(space, context_for(*shapes(8, (8, 8)), 4, 8), {**SinglePath.defaults, "recipe": recipe})._train()
+    Watching(space, context_for(*shapes(8, (8, 8)), 4, 8), {**SinglePath.defaults, "recipe": recipe})._train_supernet()
     drawn = [block for path, _ in seen for block in path.values()]
     assert len(drawn) == 160 and all(25 <= drawn.count(block) <= 55 for block in BLOCKS)
 

@@ -45,6 +45,9 @@ def _list_values(architecture: Values) -> list[tuple[str, str]]:
 class SpaceInfo:
     """A space's entry in the catalogue: what is known of it without data. Only the name is required.
 
+    A class outside the catalogue goes without `method`, `scores`, `describe`, `spelling` and the last three fields,
+    which a run looks up by the space's name.
+
     Args:
         name: What `--space` calls it.
         defaults: The options that it takes from `--set`, with their defaults.
