@@ -49,7 +49,7 @@ def export_run(
         overwrite: With `pick`: finish that point anew.
         progress: Show the progress and what was written.
         format: The name of an export format, FILE.py:CLASS, or a subclass of `Target`. By default "onnx".
-        task: With `pick`: the run's task again, if that was a class.
+        task: With `pick` or `int8`: the run's task again, if that was a class.
 
     Returns:
         The run whose model was exported: with `pick`, that point's own.
@@ -67,7 +67,7 @@ def export_run(
             )
         shipped = Run(point.path, point.result)
     if format or int8 or shipped.path == parent.path:  # a point that has just finished is exported already
-        about = team().first(lambda: export_files(shipped, int8, data, format))
+        about = team().first(lambda: export_files(shipped, int8, data, format, task))
         printer(progress and team().leads)(checks.exported(about, shipped.path / "model", targets))
     return shipped
 

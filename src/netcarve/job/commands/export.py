@@ -1,5 +1,6 @@
 """netcarve export: writes a finished run's model in a deployment format."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -19,10 +20,11 @@ from netcarve.job import resources, shipping
 from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
 from netcarve.job.reopening import own_data
+from netcarve.job.request import live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
 from netcarve.latency import measure
-from netcarve.tasks import Classification, Task
+from netcarve.tasks import Task
 from netcarve.training.prediction import as_input, input_batches, predict
 
 _TIMING_SECONDS = 0.3
@@ -44,7 +46,9 @@ def targets_to_write(format: Any, int8: bool) -> list[type[Target]]:
     return list(dict.fromkeys(targets))
 
 
-def export_files(run: Run, int8: bool = False, data: Any = None, format: Any = None) -> dict[str, Any]:
+def export_files(
+    run: Run, int8: bool = False, data: Any = None, format: Any = None, task: Any = None
+) -> dict[str, Any]:
     """Write the run's model in a format, and return what model.json then holds.
 
     Args:
@@ -52,22 +56,24 @@ def export_files(run: Run, int8: bool = False, data: Any = None, format: Any = N
         int8: Whether to write model.int8.onnx as well.
         data: The run's data, if it has moved. Only a quantised format reads it.
         format: A name in the catalogue, FILE.py:CLASS, or a subclass of `Target`. The default is ONNX.
+        task: The run's task again, if that was a class. Only a quantised format needs it, for its accuracy.
     """
     targets = targets_to_write(format, int8)
     model = run.model
     folder = RunFolder(run.path)
     settings = Settings.load(folder.settings)
+    request = dataclasses.replace(settings.request, objects=live_objects(task=task))
+    settings = dataclasses.replace(settings, request=request)
     runtime = resources.choose_runtime("cpu", True)
     threads = settings.request.deployment.threads
     examples = random_pictures(2, settings.data.input_shape)
     with folder.locked(), single_process(), runtime.applied():
         needs_data = any(target.quantised for target in targets)
         dataset = own_data(folder, settings, data, runtime) if needs_data else None
-        task = Classification(run.classes, shipping.read_description(folder)["scores"])
         for target in targets:
             if target.quantised:
                 assert dataset
-                _ship_quantised(folder, target, model, dataset, task, threads)
+                _ship_quantised(folder, target, model, dataset, settings.task, threads)
             else:
                 shipping.ship(folder, shipping.create_target(folder, target), model, examples, threads, _TIMING_SECONDS)
         write_report(folder)
