@@ -44,7 +44,7 @@ FAMILIES = {
         {"supernet": 2, "search": 3, "finish": 20},
     ),
     "spos": (
-        f"search {SHAPES} {OWN} --method spos --epochs 6 --set evaluations=8",
+        f"search {SHAPES} {OWN} --method spos --epochs 3 --set evaluations=8",
         {"supernet": 3, "search": 3, "train": 3},
     ),
     "pdarts": (
@@ -53,8 +53,8 @@ FAMILIES = {
         {"supernet": 6, "train": 4},
     ),
     "synflow": (
-        f"search {SHAPES} --method synflow --space macro --epochs 2 --set channels=1 --set evaluations=6",
-        {"search": 3, "train": 4},
+        f"search {SHAPES} --method synflow --max-macs 30k --epochs 1 --set evaluations=6",
+        {"search": 3, "train": 2},
     ),
     "transfer": (
         "search inputs/photos.npz --device cpu --pretrained inputs/resnet.safetensors --epochs 4 --max-macs 10M"
@@ -65,6 +65,7 @@ FAMILIES = {
         f"search {SHAPES} {OWN} --method inputs/user_code.py:TakingTurns --epochs 4 --set evaluations=6",
         {"supernet": 2},
     ),
+    "macro": (f"search {SHAPES} --space macro --epochs 1 --set channels=1 --set evaluations=4 --set share=1", {}),
     "train": (f"train {SHAPES} --arch default --max-macs 20k --epochs 2", {"train": 4}),
     "paper_search": (
         f"pdarts search {PAPER} --epochs 2 --warmup_epochs 1 --add_layers 0 --add_layers 0 --train_portion 0.5",

@@ -30,7 +30,7 @@ JSON_COMMANDS = [
     "doctor",
     "verify spos-finished --epochs 1 --networks 3 --device cpu --data inputs/shapes.npz",
     "bench table.csv --searcher random --evaluations 3 --seeds 2",
-    "bench table.csv --run synflow-finished --samples 5 --data inputs/shapes.npz",
+    "bench table.csv --run macro-finished --samples 5 --data inputs/shapes.npz",
 ]
 
 
@@ -70,13 +70,13 @@ def key_paths(value, prefix=""):
 
 
 def prepare_json_commands(folder):
-    unpack(folder, "carve", "spos", "synflow")
+    unpack(folder, "carve", "spos", "macro")
     Image.new("L", (8, 8)).save(folder / "picture.png")
     for number in range(20):
         path = folder / "pictures" / "ab"[number % 2] / f"{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (8, 8), 10 * number).save(path)
-    pick = read_json(folder, "synflow-finished/result.json")["code"]
+    pick = read_json(folder, "macro-finished/result.json")["code"]
     codes = dict.fromkeys([pick, *("1" * count + "2" * (8 - count) for count in range(8))])
     rows = [f"{code},{80 + number}" for number, code in enumerate(codes)]
     (folder / "table.csv").write_text("\n".join(["arch,test", *rows]))

@@ -20,12 +20,12 @@ CUT_SHORT = {
     "carve-search": 5,
     "carve-finish": 25,
     "spos-supernet": 3,
-    "spos-search": 13,
-    "spos-train": 16,
+    "spos-search": 6,
+    "spos-train": 9,
     "pdarts-supernet": 6,
     "pdarts-train": 15,
     "synflow-search": 0,
-    "synflow-train": 4,
+    "synflow-train": 2,
     "transfer-search": 0,
     "transfer-finish": 2,
     "own-supernet": 2,
@@ -33,8 +33,10 @@ CUT_SHORT = {
     "paper_search-supernet": 5,
     "paper_train-train": 3,
 }
-# The distance between two runs' weights, over their norm, that another processor's rounding may cause.
+# The distance allowed between two runs' weights, over their norm. Other kernels, threads or libraries round
+# differently, which mostly stays within the first, but gives far more if it tips one activation over zero.
 TOLERANCE = 1e-3
+TOLERANCE_ELSEWHERE = 0.1
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +141,8 @@ def test_a_run_that_was_cut_short_ends_as_the_releases_unbroken_run_did(name, st
     assert key_paths(run.result) >= key_paths(expected) and event_keys("run") >= event_keys(unbroken)
     assert key_paths(read_json("run/architecture.json")) >= key_paths(read_json(unbroken, "architecture.json"))
     if expected["trained"]:
-        assert distance("run", unbroken) < TOLERANCE
+        is_elsewhere = any(warning.startswith("Resumed with") for warning in run.warnings)
+        assert distance("run", unbroken) < (TOLERANCE_ELSEWHERE if is_elsewhere else TOLERANCE)
     else:
         ours, theirs = (read_events(folder, "probabilities")[-1]["probabilities"] for folder in ("run", unbroken))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
