@@ -1,0 +1,164 @@
+"""A worse score makes a worse pick, for every method. Nothing here is patched: the data and the spaces are rigged."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import shapes
+from torch import nn
+from torch.nn import functional as F
+
+import netcarve
+from netcarve.methods.catalogue import METHODS
+from netcarve.space import LayerChoice
+
+QUIET = {"device": "cpu", "progress": False}
+LEARNT = {"arch_rate": 0.05, "periods": 4, "warmup": 0}
+# The options with which each method that trains a supernet is sure of its pick in a few dozen steps.
+TRAINED = {
+    **{name: {"evaluations": 27} for name in ("spos", "fairnas", "sandwich")},
+    "enas": {"arch_rate": 0.05, "arch_every": 1, "arch_samples": 8, "evaluations": 4},
+    **dict.fromkeys(("darts", "pcdarts", "dartspt", "drnas", "gdas"), LEARNT),
+    "pdarts": LEARNT | {"add_layers": [0, 0, 0], "keep": [3, 2, 2]},
+    "betadarts": LEARNT | {"beta_weight": 0.5},
+    "proxyless": LEARNT | {"arch_every": 1, "portion": 0.5},
+}
+ZERO_COST = ["naswot", "synflow", "params", "macs"]
+
+
+def colours(count=192, side=4):
+    """Return pictures whose brightest channel is mostly their class, so that each channel adds to the accuracy."""
+    rng, labels = np.random.default_rng(0), np.arange(count) % 3
+    means = rng.integers(0, 120, (count, 1, 1, 3)) + 80 * np.eye(3, dtype=int)[labels, None, None]
+    return (means + rng.integers(0, 40, (count, side, side, 3))).astype(np.uint8), labels
+
+
+class InEveryPlace(nn.ModuleList):
+    """The sum of three choices, in whose lists each candidate comes first, second and third in turn."""
+
+    def __init__(self, candidates_for):
+        super().__init__()
+        for place, label in enumerate("abc"):
+            named = list(candidates_for(place).items())
+            self.append(LayerChoice(dict(named[place:] + named[:place]), label))
+
+    def forward(self, x):
+        return sum(choice(x) for choice in self)
+
+
+class Reader(nn.Module):
+    """Scores one class by its channel, times a sign that no training can change."""
+
+    def __init__(self, channel, sign):
+        super().__init__()
+        self.channel, self.sign = channel, sign
+        self.bias = nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        brightness = x[:, self.channel].mean((1, 2))[:, None]
+        return self.sign * F.pad(brightness, (self.channel, 2 - self.channel)) + 0.01 * self.bias
+
+
+def readers(layers=1):
+    """P-DARTS needs a depth to grow, which is ignored."""
+    signs = {"best": 1, "blind": 0, "wrong": -1}
+    return InEveryPlace(lambda channel: {name: Reader(channel, sign) for name, sign in signs.items()})
+
+
+def widths():
+    """The widest candidate has the most weights, MACs, flow and activations."""
+
+    def unit(width):
+        return nn.Sequential(nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 3, 1))
+
+    body = InEveryPlace(lambda _: {"best": unit(24), "narrow": unit(6), "starved": unit(1)})
+    return nn.Sequential(body, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def candidates(run):
+    """Return the event of each candidate that the run scored, by its architecture."""
+    events = map(json.loads, (run.path / "events.jsonl").read_text().splitlines())
+    return {json.dumps(e["architecture"], sort_keys=True): e for e in events if e["event"] == "candidate"}
+
+
+def assert_that_scores_fall_as_losses_rise(run, other):
+    """The runs differ only in their losses, so the rest of a candidate's score is the same in both."""
+    first, second = candidates(run), candidates(other)
+    shared = first.keys() & second.keys()
+    assert len(shared) >= 3
+    for key in shared:
+        better, worse = sorted([first[key], second[key]], key=lambda event: event["loss"])
+        assert better["score"] >= worse["score"]
+        assert better["score"] > worse["score"] or better["loss"] == worse["loss"]
+    assert any(first[key]["loss"] != second[key]["loss"] for key in shared)
+
+
+def test_every_method_has_a_test_here():
+    assert set(METHODS) <= {*TRAINED, *ZERO_COST, "carve", "transfer"}
+
+
+@pytest.mark.parametrize("method", TRAINED)
+def test_a_supernets_method_picks_the_candidate_that_helps_wherever_it_stands(method):
+    options = TRAINED[method] | {"share": 1}
+    run = netcarve.search(colours(), method=method, space=readers, options=options, epochs=6, augment="none", **QUIET)
+    assert dict(run.architecture) == dict.fromkeys("abc", "best")
+
+
+def test_spos_does_so_by_the_papers_accuracy_too():
+    options = {"recipe": "paper", "evaluations": 27, "share": 1}
+    run = netcarve.search(colours(900), method="spos", space=readers, options=options, epochs=1, **QUIET)
+    assert dict(run.architecture) == dict.fromkeys("abc", "best")
+
+
+@pytest.mark.parametrize("method", ZERO_COST)
+def test_a_zero_cost_method_picks_the_widest_candidate_wherever_it_stands(method):
+    options = {"evaluations": 27, "share": 1}
+    run = netcarve.search(colours(), method=method, space=widths, options=options, epochs=1, **QUIET)
+    assert dict(run.architecture) == dict.fromkeys("abc", "best")
+
+
+def test_carve_scores_a_higher_loss_lower_and_picks_the_highest_score():
+    images, labels = shapes(240, (8, 8))
+    rigged = np.random.default_rng(0).permutation(labels)
+    runs = [
+        netcarve.search((images, y), out=out, epochs=2, max_macs="30k", augment="none", **QUIET)
+        for out, y in (("true", labels), ("rigged", rigged))
+    ]
+    assert_that_scores_fall_as_losses_rise(*runs)
+    for run in runs:
+        best = max(candidates(run).values(), key=lambda event: event["score"])
+        assert run.result["architecture"] == best["architecture"]
+
+
+def write_resnet(path, last_gain):
+    """Write the weights of a narrow ResNet with timm's names. A `last_gain` of 0 blinds its fourth stage."""
+    generator, tensors = torch.Generator().manual_seed(0), {}
+
+    def add(conv, norm, shape, gain=1.0):
+        tensors[f"{conv}.weight"] = torch.randn(shape, generator=generator) / math.sqrt(math.prod(shape[1:]))
+        for name, value in {"weight": gain, "bias": 0.1, "running_mean": 0.0, "running_var": 1.0}.items():
+            tensors[f"{norm}.{name}"] = torch.full(shape[:1], value)
+
+    add("conv1", "bn1", (64, 3, 7, 7))
+    for stage, (inputs, outputs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        block, gain = f"layer{stage}.0", last_gain if stage == 4 else 1.0
+        add(f"{block}.conv1", f"{block}.bn1", (4, inputs, 3, 3))
+        add(f"{block}.conv2", f"{block}.bn2", (outputs, 4, 3, 3), gain)
+        if inputs != outputs:
+            add(f"{block}.downsample.0", f"{block}.downsample.1", (outputs, inputs, 1, 1), gain)
+    save_file(tensors, path)
+    return path
+
+
+def test_transfer_cuts_off_the_stage_that_destroys_the_signal():
+    def search(name, last_gain):
+        weights = write_resnet(f"{name}.safetensors", last_gain)
+        return netcarve.search(colours(60, 12), out=name, pretrained=weights, epochs=1, max_macs="1G", **QUIET)
+
+    sound, blind = search("sound", 1.0), search("blind", 0.0)
+    assert_that_scores_fall_as_losses_rise(sound, blind)
+    favourite = next(iter(candidates(blind).values()))  # the guess, before any measurement
+    assert favourite["architecture"]["stages"] == 4 and blind.architecture["stages"] < 4
