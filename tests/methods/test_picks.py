@@ -31,7 +31,8 @@ ZERO_COST = ["naswot", "synflow", "params", "macs"]
 
 def colours(count=192, side=4):
     """Return pictures whose brightest channel is mostly their class, so that each channel adds to the accuracy."""
-    rng, labels = np.random.default_rng(0), np.arange(count) % 3
+    rng = np.random.default_rng(0)
+    labels = np.arange(count) % 3
     means = rng.integers(0, 120, (count, 1, 1, 3)) + 80 * np.eye(3, dtype=int)[labels, None, None]
     return (means + rng.integers(0, 40, (count, side, side, 3))).astype(np.uint8), labels
 
@@ -86,7 +87,8 @@ def candidates(run):
 
 def assert_that_scores_fall_as_losses_rise(run, other):
     """The runs differ only in their losses, so the rest of a candidate's score is the same in both."""
-    first, second = candidates(run), candidates(other)
+    first = candidates(run)
+    second = candidates(other)
     shared = first.keys() & second.keys()
     assert len(shared) >= 3
     for key in shared:
@@ -135,7 +137,8 @@ def test_carve_scores_a_higher_loss_lower_and_picks_the_highest_score():
 
 def write_resnet(path, last_gain):
     """Write the weights of a narrow ResNet with timm's names. A `last_gain` of 0 blinds its fourth stage."""
-    generator, tensors = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
 
     def add(conv, norm, shape, gain=1.0):
         tensors[f"{conv}.weight"] = torch.randn(shape, generator=generator) / math.sqrt(math.prod(shape[1:]))
@@ -144,7 +147,8 @@ def write_resnet(path, last_gain):
 
     add("conv1", "bn1", (64, 3, 7, 7))
     for stage, (inputs, outputs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
-        block, gain = f"layer{stage}.0", last_gain if stage == 4 else 1.0
+        block = f"layer{stage}.0"
+        gain = last_gain if stage == 4 else 1.0
         add(f"{block}.conv1", f"{block}.bn1", (4, inputs, 3, 3))
         add(f"{block}.conv2", f"{block}.bn2", (outputs, 4, 3, 3), gain)
         if inputs != outputs:
@@ -158,7 +162,8 @@ def test_transfer_cuts_off_the_stage_that_destroys_the_signal():
         weights = write_resnet(f"{name}.safetensors", last_gain)
         return netcarve.search(colours(60, 12), out=name, pretrained=weights, epochs=1, max_macs="1G", **QUIET)
 
-    sound, blind = search("sound", 1.0), search("blind", 0.0)
+    sound = search("sound", 1.0)
+    blind = search("blind", 0.0)
     assert_that_scores_fall_as_losses_rise(sound, blind)
     favourite = next(iter(candidates(blind).values()))  # the guess, before any measurement
     assert favourite["architecture"]["stages"] == 4 and blind.architecture["stages"] < 4

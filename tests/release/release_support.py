@@ -116,7 +116,8 @@ def parameters(function):
 def commands(command=None, name="netcarve"):
     """Return the arguments, in order, and the flags of every command."""
     command = command or typer.main.get_command(app)
-    arguments, flags = [], {}
+    arguments = []
+    flags = {}
     for parameter in command.params:
         about = {"default": parameter.default, "required": parameter.required}
         if parameter.param_type_name == "argument":

@@ -64,7 +64,8 @@ def test_every_name_is_there_with_its_parameters():
 
 @pytest.mark.parametrize("name", SURFACE["commands"])
 def test_every_command_has_its_arguments_and_flags(name):
-    old, new = SURFACE["commands"][name], commands()[name]
+    old = SURFACE["commands"][name]
+    new = commands()[name]
     count = len(old["arguments"])
     assert new["arguments"][:count] == old["arguments"]
     assert {flag: new["flags"].get(flag) for flag in old["flags"]} == old["flags"]
@@ -86,7 +87,9 @@ def test_every_json_key_is_printed(command, json_folder, monkeypatch):
 
 
 def test_a_method_and_a_searcher_written_for_the_release_run_and_resume(shapes_npz):
-    steps, proposals, stops = [], [], []
+    steps = []
+    proposals = []
+    stops = []
 
     class Watched(user_code.Climber):
         def candidates(self, scores, dice):
