@@ -1,6 +1,7 @@
 """Data and helpers that the tests share."""
 
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 ROOT = Path(__file__).parent.parent
@@ -70,6 +72,28 @@ def write_folders(root, images, labels, names=("across", "block", "down")):
         (folder := Path(root, names[label])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(folder / f"{index:04}.png")
     return Path(root)
+
+
+def write_resnet(path, last_gain=1.0):
+    """Write the weights of a narrow ResNet with timm's names. A `last_gain` of 0 blinds its fourth stage."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+
+    def add(conv, norm, shape, gain=1.0):
+        tensors[f"{conv}.weight"] = torch.randn(shape, generator=generator) / math.sqrt(math.prod(shape[1:]))
+        for name, value in {"weight": gain, "bias": 0.1, "running_mean": 0.0, "running_var": 1.0}.items():
+            tensors[f"{norm}.{name}"] = torch.full(shape[:1], value)
+
+    add("conv1", "bn1", (64, 3, 7, 7))
+    for stage, (inputs, outputs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        block = f"layer{stage}.0"
+        gain = last_gain if stage == 4 else 1.0
+        add(f"{block}.conv1", f"{block}.bn1", (4, inputs, 3, 3))
+        add(f"{block}.conv2", f"{block}.bn2", (outputs, 4, 3, 3), gain)
+        if inputs != outputs:
+            add(f"{block}.downsample.0", f"{block}.downsample.1", (outputs, inputs, 1, 1), gain)
+    save_file(tensors, path)
+    return path
 
 
 def command(*arguments):

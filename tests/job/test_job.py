@@ -34,7 +34,7 @@ def test_a_search_learns_within_its_limit_and_fills_its_folder(finished):
     assert Architecture.load(finished.path / "architecture.json") == finished.architecture
     assert [entry["architecture"] for entry in finished.front if entry["picked"]] == [finished.architecture]
     for name in ("result.json", "settings.json", "architecture.json", "model/model.json", "model/graph.json"):
-        assert stored(finished, name)["format"] == 1
+        assert stored(finished, name)["format"] == (2 if name == "settings.json" else 1)
     for checkpoint in (finished.path / "checkpoints").iterdir():
         assert torch.load(checkpoint, weights_only=True)["format"] == 1
     events = [json.loads(line) for line in (finished.path / "events.jsonl").read_text().splitlines()]

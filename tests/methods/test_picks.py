@@ -1,13 +1,11 @@
 """A worse score makes a worse pick, for every method. Nothing here is patched: the data and the spaces are rigged."""
 
 import json
-import math
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
-from support import shapes
+from support import shapes, write_resnet
 from torch import nn
 from torch.nn import functional as F
 
@@ -133,28 +131,6 @@ def test_carve_scores_a_higher_loss_lower_and_picks_the_highest_score():
     for run in runs:
         best = max(candidates(run).values(), key=lambda event: event["score"])
         assert run.result["architecture"] == best["architecture"]
-
-
-def write_resnet(path, last_gain):
-    """Write the weights of a narrow ResNet with timm's names. A `last_gain` of 0 blinds its fourth stage."""
-    generator = torch.Generator().manual_seed(0)
-    tensors = {}
-
-    def add(conv, norm, shape, gain=1.0):
-        tensors[f"{conv}.weight"] = torch.randn(shape, generator=generator) / math.sqrt(math.prod(shape[1:]))
-        for name, value in {"weight": gain, "bias": 0.1, "running_mean": 0.0, "running_var": 1.0}.items():
-            tensors[f"{norm}.{name}"] = torch.full(shape[:1], value)
-
-    add("conv1", "bn1", (64, 3, 7, 7))
-    for stage, (inputs, outputs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
-        block = f"layer{stage}.0"
-        gain = last_gain if stage == 4 else 1.0
-        add(f"{block}.conv1", f"{block}.bn1", (4, inputs, 3, 3))
-        add(f"{block}.conv2", f"{block}.bn2", (outputs, 4, 3, 3), gain)
-        if inputs != outputs:
-            add(f"{block}.downsample.0", f"{block}.downsample.1", (outputs, inputs, 1, 1), gain)
-    save_file(tensors, path)
-    return path
 
 
 def test_transfer_cuts_off_the_stage_that_destroys_the_signal():

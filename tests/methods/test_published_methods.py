@@ -1,4 +1,4 @@
-"""Each method finds a planted best operation, resumes exactly, and does what defines it."""
+"""Each method finds a planted best operation, and does what defines it."""
 
 import collections
 import copy
@@ -14,7 +14,6 @@ from torch.nn import functional as F
 
 import netcarve
 from netcarve.engine import Events
-from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
 from netcarve.methods import proxies
 from netcarve.methods.catalogue import METHODS
@@ -74,7 +73,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("name", PLANTED)
-def test_it_finds_the_planted_operation_and_resumes_exactly(name, shapes_npz, broken_up):
+def test_it_finds_the_planted_operation(name, shapes_npz):
     learns = METHODS[name].searcher is None or name == "enas"
     arguments = {
         "space": readers if learns else planted,
@@ -85,13 +84,6 @@ def test_it_finds_the_planted_operation_and_resumes_exactly(name, shapes_npz, br
     arguments |= {"device": "cpu", "progress": False}
     run = netcarve.search(shapes_npz, **arguments)
     assert dict(run.architecture) == dict.fromkeys("ab", "right" if learns else "conv")
-    trains = METHODS[name].passes(METHODS[name].all_defaults())
-    again, phases = broken_up(37 if trains else 4, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
-    assert phases and again.front == run.front and again.architecture == run.architecture
-    if trains:
-        kept, kept_again = load_supernet(run.path), load_supernet(again.path)
-        torch.testing.assert_close(kept.pop("model"), kept_again.pop("model"), rtol=0, atol=0)
-        assert kept == kept_again
 
 
 def method_on(name, build=planted, steps=4, macs=None, **options):

@@ -17,7 +17,7 @@ from netcarve.job import latency_checks, paper_protocol, resources
 from netcarve.job.components import Components
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
-from netcarve.job.settings import DataFacts, Settings, create_task
+from netcarve.job.settings import DataFacts, Settings
 from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
 from netcarve.methods.catalogue import DEFAULT, TRAIN, TRANSFER
@@ -26,6 +26,8 @@ from netcarve.methods.transfer import plan as transfer
 from netcarve.models.resnet import weights
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import Shapes
+from netcarve.tasks import Task
+from netcarve.tasks.catalogue import TASKS
 from netcarve.training import prediction
 from netcarve.training.clock import Stopwatch
 from netcarve.training.profiler import Profiler
@@ -131,13 +133,15 @@ class Planner:
         components = self.components
         problem = self._problem(components, facts.shapes, len(data.train), len(data.validation))
         problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem))
-        task = create_task(self.request, facts.classes, components.request.space)
+        scores = components.space_class.info.scores
+        task = self.request.part("task", TASKS, Task)(facts.classes, scores)
         plan = components.method_class.plan(problem, Profiler(train, task, self.runtime))
         settings = Settings(
             request=self.request,
             data=facts,
             method=components.request.method,
             space=components.request.space,
+            scores=scores,
             limits=plan.limits,
             seconds=plan.seconds,
             recipe=plan.recipe,

@@ -21,7 +21,6 @@ from netcarve.job.settings import Settings
 from netcarve.job.supervisor import load_supernet
 from netcarve.methods import Method
 from netcarve.methods.catalogue import TRAIN
-from netcarve.methods.scoreboard import as_score
 from netcarve.space import Architecture
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context
@@ -35,7 +34,7 @@ class FinishedSearch(NamedTuple):
 
     def rate(self, candidate: Architecture) -> dict[str, float]:
         """Return the score that the search would have given a candidate, with the accuracy and loss behind it."""
-        score = as_score(self.method.score(candidate))
+        score = self.method.seeded_score(candidate)
         measured = {"supernet_accuracy": score.accuracy, "supernet_loss": score.loss}
         combined = self.method.board.combined_score(candidate, score)
         return {"score": combined} | {key: value for key, value in measured.items() if value is not None}

@@ -17,7 +17,6 @@ from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.job.request import Request
 from netcarve.limits import Limits
-from netcarve.models.catalogue import space_called
 from netcarve.models.space import Shapes
 from netcarve.space import Architecture
 from netcarve.storage.schemas import SETTINGS
@@ -32,10 +31,6 @@ _UNPLANNED = MemoryPlan(1, False, 0, 0)
 def versions() -> dict[str, str]:
     libraries = {"torch": str(torch.__version__), "numpy": np.__version__, "pillow": PIL.__version__}
     return {"netcarve": VERSION, "python": platform.python_version(), **libraries}
-
-
-def create_task(request: Request, classes: Sequence[str], space: str) -> Task:
-    return request.part("task", TASKS, Task)(classes, space_called(space).info.scores)
 
 
 @dataclass(frozen=True)
@@ -65,6 +60,7 @@ class Settings:
     data: DataFacts
     method: str  # "train" if there is no search
     space: str
+    scores: str  # what the space's networks return: "logits" or "lengths"
     limits: Limits
     seconds: float | None  # of the whole command; None if `recipe.steps` is the budget
     recipe: Recipe
@@ -83,7 +79,7 @@ class Settings:
     @property
     def task(self) -> Task:
         """The run's task. One from a user's file runs that file."""
-        return create_task(self.request, self.data.classes, self.space)
+        return self.request.part("task", TASKS, Task)(self.data.classes, self.scores)
 
     @property
     def shortlist(self) -> list[Architecture]:

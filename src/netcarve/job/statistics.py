@@ -14,7 +14,7 @@ def kendall(first: Sequence[float], second: Sequence[float]) -> float | None:
 
     if len(set(first)) < 2 or len(set(second)) < 2:
         return None
-    return float(stats.kendalltau(first, second).statistic)
+    return round(float(stats.kendalltau(first, second).statistic), 12)  # so that a perfect order gives exactly 1
 
 
 def kendall_interval(tau: float, count: int) -> list[float]:

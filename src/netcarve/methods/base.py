@@ -3,21 +3,26 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from netcarve.data.dataset import Shape
 from netcarve.data.read_options import DataPreview
+from netcarve.engine.runtime import seed_torch
+from netcarve.engine.snapshots import scratch_random
 from netcarve.methods import default_plan, fronts
 from netcarve.methods.plan import Plan, Problem, Workload
-from netcarve.methods.scoreboard import Score, Scoreboard, ScoreFunction, Scores
+from netcarve.methods.scoreboard import Score, Scoreboard, ScoreFunction, Scores, as_score
 from netcarve.methods.searchers import DEFAULT_SEARCHER, Searcher
 from netcarve.models.hooks import heaviest_architecture, path_supernet
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture, choices
 from netcarve.space.paths import Options
-from netcarve.training.context import Context
+from netcarve.training.clock import Budget, Stopwatch
+from netcarve.training.context import Context, Supervisor
+from netcarve.training.evaluation import Evaluation, evaluate
 from netcarve.training.final import FinalTraining
 from netcarve.training.profiler import Profiler, weight_bytes
 from netcarve.training.trainer import Trainer
@@ -219,7 +224,21 @@ class Method:
         """
         self.phase = "search"
         self.context.supervisor.emit("phase", phase=self.phase)
-        self.board.run(propose, score or self.score, most, stop, self._after_round)
+        self.board.run(propose, score or self.seeded_score, most, stop, self._after_round)
+
+    def seeded_score(self, candidate: Architecture) -> Score:
+        """Call `score` with PyTorch's generators freshly seeded, so that it repeats in a resumed run."""
+        device = self.context.train.device
+        with scratch_random(device):
+            seed_torch(self.context.seed, device)
+            return as_score(self.score(candidate))
+
+    def train_and_evaluate(self, network: nn.Module, steps: int) -> Evaluation:
+        """Train `network` by the run's recipe for this many `steps`, and return its validation accuracy and loss."""
+        context = self.context.part(0, 1, stage=0).with_recipe(steps=steps)
+        context = replace(context, clock=Budget(Stopwatch(), steps), supervisor=Supervisor())
+        Trainer(network, context).train()
+        return evaluate(network, context)
 
     def _after_round(self, candidates: list[Architecture]) -> None:
         for candidate in candidates:

@@ -1,7 +1,6 @@
 """Methods that train no supernet: a searcher looks for the network with the best zero-cost score."""
 
 import math
-from abc import ABC, abstractmethod
 from typing import ClassVar
 
 import numpy as np
@@ -9,8 +8,6 @@ import torch
 from torch import Tensor
 
 from netcarve.engine.placement import to_channels_last
-from netcarve.engine.runtime import seed_torch
-from netcarve.engine.snapshots import scratch_random
 from netcarve.kernels.views import lenient_views
 from netcarve.methods import proxies
 from netcarve.methods.base import Method
@@ -20,24 +17,13 @@ from netcarve.space import Architecture
 _NASWOT_PICTURES = 64
 
 
-class ZeroCost(Method, ABC):
-    """Scores freshly initialised networks, each from the same seed."""
-
+class ZeroCost(Method):
     defaults: ClassVar[Values] = {"evaluations": 100}
-
-    @abstractmethod
-    def measure(self, architecture: Architecture) -> float: ...
-
-    def score(self, candidate: Architecture) -> float:
-        device = self.context.train.device
-        with scratch_random(device):
-            seed_torch(self.context.seed, device)
-            return self.measure(self.space.resolve(candidate))
 
 
 class Naswot(ZeroCost):
-    def measure(self, architecture: Architecture) -> float:
-        network = to_channels_last(self.space.network(architecture), self.context.train.device)
+    def score(self, candidate: Architecture) -> float:
+        network = to_channels_last(self.space.network(self.space.resolve(candidate)), self.context.train.device)
         with lenient_views(network):
             return proxies.naswot(network, self._distinct_pictures())
 
@@ -51,16 +37,17 @@ class Naswot(ZeroCost):
 
 
 class SynFlow(ZeroCost):
-    def measure(self, architecture: Architecture) -> float:
-        flow = proxies.synflow(self.space.network(architecture), torch.empty(1, *self.space.shapes.input_shape))
+    def score(self, candidate: Architecture) -> float:
+        network = self.space.network(self.space.resolve(candidate))
+        flow = proxies.synflow(network, torch.empty(1, *self.space.shapes.input_shape))
         return math.log(flow) if flow > 0 else -math.inf  # the flow itself spans dozens of powers of ten
 
 
 class MostParams(ZeroCost):
-    def measure(self, architecture: Architecture) -> float:
-        return self.space.cost(architecture).params
+    def score(self, candidate: Architecture) -> float:
+        return self.space.cost(self.space.resolve(candidate)).params
 
 
 class MostMacs(ZeroCost):
-    def measure(self, architecture: Architecture) -> float:
-        return self.space.cost(architecture).macs
+    def score(self, candidate: Architecture) -> float:
+        return self.space.cost(self.space.resolve(candidate)).macs

@@ -184,7 +184,7 @@ class Space:
         """A checked supernet that is only measured, never trained."""
         with torch.random.fork_rng(devices=[]):  # a resumed run builds it at another moment
             model = self.supernet()
-        if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
-            raise InputError("The space has lazy layers, whose sizes are not known. Give those layers their sizes.")
-        check_space(model, *self.shapes)
+            if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
+                raise InputError("The space has lazy layers, whose sizes are not known. Give those layers their sizes.")
+            check_space(model, *self.shapes)
         return model

@@ -7,7 +7,7 @@ Content = dict[str, Any]
 
 
 def settings(old: Content) -> Content:
-    """Spell out the parts of the recipe that followed from the kind of run, and rename an option."""
+    """Spell out what followed from the kind of run, and rename an option."""
     recipe = old["recipe"] | {
         "optimizer": "muon",
         "schedule": "triangle",
@@ -24,7 +24,13 @@ def settings(old: Content) -> Content:
     options = dict(old["options"])
     if "promise_epochs" in options:
         options["expected_epochs"] = options.pop("promise_epochs")
-    return old | {"recipe": recipe, "options": options}
+    scores = "lengths" if old["space"] == "capsnet" else "logits"
+    return old | {
+        "request": old["request"] | {"task": "classes"},
+        "scores": scores,
+        "recipe": recipe,
+        "options": options,
+    }
 
 
 def run_state(old: Content) -> Content:

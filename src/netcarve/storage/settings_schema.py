@@ -41,7 +41,7 @@ class Request(_Closed):
     parent: str | None
     pick: int | None
     objects: Json  # always empty
-    task: str = "classes"
+    task: str
 
 
 class Data(_Closed):
@@ -121,6 +121,7 @@ class Settings(_Closed):
     data: Data
     method: str
     space: str
+    scores: str
     limits: Limits
     seconds: float | None
     reserve: float
