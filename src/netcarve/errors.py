@@ -29,3 +29,12 @@ class StorageError(NetcarveError, OSError):
 
 class ProcessLost(NetcarveError, RuntimeError):
     """Another of a run's processes has ended, failed or stopped answering."""
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def short_cause(error: Exception) -> str:
+    """Return another library's error in a form that fits inside a sentence."""
+    return first_line(error)[:200].rstrip(".")

@@ -28,9 +28,9 @@ def storing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
+def atomic(path: Path, partial_name: str | None = None) -> Iterator[BinaryIO]:
     """Write a file so that readers, and a crash, see either all of it or what was there before."""
-    partial = path.with_name(path.name + PARTIAL)
+    partial = path.with_name(partial_name or path.name + PARTIAL)
     try:
         with storing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,12 +54,18 @@ def write_json(path: Path, content: Any) -> None:
     write_bytes(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
 
 
+def read_bytes(path: Path, advice: str = "Check the path.") -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {advice}") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Parse a file that holds a JSON object. `storage.read` also checks it against a schema."""
+    text = read_bytes(path)
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
     if not isinstance(content, dict):

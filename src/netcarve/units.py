@@ -80,3 +80,8 @@ def format_seconds(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     parts = [(hours, "h"), (minutes, "m"), (0 if hours else seconds, "s")]
     return "".join(f"{amount}{unit}" for amount, unit in parts if amount) or "0s"
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 epoch" or "2 epochs"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -9,19 +9,18 @@ import zlib
 from pathlib import Path
 
 from netcarve.errors import InputError
+from netcarve.files import read_bytes
 from netcarve.text_files import decode_text
 
 CODE = "arch"
 
 
 def _read_text(path: Path) -> str:
+    content = read_bytes(path, "Give the path of a .csv or .csv.gz file.")
     try:
-        content = path.read_bytes()
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Fetch it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a .csv or .csv.gz file.") from error
     text, _ = decode_text(content)
     if "\0" in text:
         raise InputError(f"{path} is not text. Save the table as CSV.")

@@ -20,6 +20,7 @@ from netcarve.paper_flags import (
     PaperTrainFlags,
     options_set_by,
 )
+from netcarve.units import counted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -99,7 +100,7 @@ def _stage_offsets(offsets: Sequence[int] | None, flag: str, default: Sequence[i
     if not offsets:
         return default
     if len(offsets) not in (_STAGES - 1, _STAGES):
-        times = "1 time" if len(offsets) == 1 else f"{len(offsets)} times"
+        times = counted(len(offsets), "time")
         raise InputError(f"{flag} is given {times}. Give it twice, for stages 2 and 3, as in {flag} 6 {flag} 12.")
     return [0, *offsets][-_STAGES:]
 

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 from netcarve.data import cache
 from netcarve.data.names import listing
 from netcarve.data.read_options import ReadOptions
-from netcarve.errors import InputError, NetcarveError
+from netcarve.errors import InputError, NetcarveError, first_line
 from netcarve.files import storing
 from netcarve.units import format_bytes
 
@@ -111,7 +111,7 @@ def unpack(path: Path, options: ReadOptions) -> tuple[Path, list[str]]:
             except BaseException as error:
                 shutil.rmtree(target, ignore_errors=True)
                 if isinstance(error, _DAMAGE) and not isinstance(error, NetcarveError):
-                    reason = str(error).partition("\n")[0].rstrip(":")
+                    reason = first_line(error).rstrip(":")
                     raise InputError(f"{path} cannot be unpacked ({reason}). Fetch or pack it again.") from error
                 raise
             warning = (

@@ -16,7 +16,7 @@ from netcarve.data.decoding import Item, decode
 from netcarve.data.names import listing, plain_name, split_in, split_of_file
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS
-from netcarve.errors import InputError
+from netcarve.errors import InputError, first_line
 
 
 def is_parquet(path: Path) -> bool:
@@ -130,8 +130,7 @@ def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
         try:
             rows, names = _items(path, reader, options.group)
         except (ArrowException, OSError) as error:
-            reason = str(error).partition("\n")[0]
-            raise InputError(f"{path} is not a readable Parquet file ({reason}). Fetch it again.") from error
+            raise InputError(f"{path} is not a readable Parquet file ({first_line(error)}). Fetch it again.") from error
         for split, item in rows:
             split_items = items.setdefault(split or splits[path] or "train", [])
             if item:

@@ -18,6 +18,7 @@ from netcarve.data.file_index import FileIndex
 from netcarve.data.names import plain_name
 from netcarve.data.pictures import has_suffix
 from netcarve.errors import InputError
+from netcarve.files import read_bytes
 from netcarve.text_files import decode_text
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl")
@@ -87,10 +88,7 @@ def _find_format(text: str, files: FileIndex) -> tuple[str, int] | None:
 
 def parse(path: Path, files: FileIndex) -> Table | None:
     """Parse a table, or return None if it names no picture."""
-    try:
-        text, is_encoding_guessed = decode_text(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    text, is_encoding_guessed = decode_text(read_bytes(path, "Check its permissions."))
     if path.suffix.lower() == ".jsonl":
         text = _from_json_lines(path, text)
     table_format = _find_format(text, files)

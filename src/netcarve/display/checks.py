@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from netcarve.display.text import Facts, Row, counted, labelled, table
+from netcarve.display.text import Facts, Row, labelled, table
 from netcarve.export import Target
 from netcarve.export.targets.onnx import Onnx
 from netcarve.flags import AnyPath
 from netcarve.latency.measure import cpu_threads
-from netcarve.units import format_bytes, format_count, format_seconds
+from netcarve.units import counted, format_bytes, format_count, format_seconds
 
 _NOTABLE_LOSS = 0.02  # of accuracy, by quantising
 

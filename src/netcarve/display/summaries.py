@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from netcarve.display.answers import lowest_recalls
-from netcarve.display.text import Facts, Row, counted, labelled, table, warning_lines
+from netcarve.display.text import Facts, Row, labelled, table, warning_lines
 from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
-from netcarve.units import format_count, format_seconds
+from netcarve.units import counted, format_count, format_seconds
 
 _NARROW_INTERVAL = 0.03
 _POINTS_SHOWN = 5

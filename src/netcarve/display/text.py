@@ -30,11 +30,6 @@ def show_json(value: Any) -> None:
     show(json.dumps(value, indent=2).splitlines())
 
 
-def counted(count: int, noun: str) -> str:
-    """Return "1 epoch" or "2 epochs"."""
-    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
-
-
 def warning_lines(messages: Iterable[str]) -> list[str]:
     return [f"Warning: {message}" for message in messages]
 

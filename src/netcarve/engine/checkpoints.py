@@ -17,7 +17,7 @@ from netcarve.engine.nested import map_tensors
 from netcarve.engine.placement import own_device
 from netcarve.engine.processes import team
 from netcarve.engine.snapshots import all_random_state, set_all_random_state
-from netcarve.errors import InputError, OutOfMemory
+from netcarve.errors import InputError, OutOfMemory, first_line
 from netcarve.files import atomic
 from netcarve.storage.schemas import CHECKPOINT
 
@@ -84,7 +84,7 @@ class Checkpoints:
                 raise
             except Exception as error:  # a torn file can fail in any of the readers' ways
                 self._unreadable.add(path)
-                reason = str(error).partition("\n")[0][:100]
+                reason = first_line(error)[:100]
                 log.warning("%s is damaged (%s), so the run goes back to before it.", path.name, reason)
         return None
 

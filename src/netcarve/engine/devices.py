@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from netcarve.engine import host, processes
-from netcarve.errors import InputError
+from netcarve.errors import InputError, first_line
 from netcarve.units import format_bytes
 
 Device = str | torch.device | None
@@ -95,7 +95,7 @@ def probe(device: torch.device) -> Probe:
         else:
             torch.ones(8, device=device).sum().item()
     except RuntimeError as error:
-        problem = f"has {format_bytes(free)} free, but fails: {str(error).splitlines()[0]}"
+        problem = f"has {format_bytes(free)} free, but fails: {first_line(error)}"
     return Probe(device, name, free, problem)
 
 
@@ -123,7 +123,7 @@ def driver_problem() -> str | None:
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"nvidia-smi does not answer ({error}). Reinstall the NVIDIA driver."
     if report.returncode:
-        reason = (report.stdout + report.stderr).strip().partition("\n")[0]
+        reason = first_line(report.stdout + report.stderr)
         return f"The NVIDIA driver does not work ({reason}). Reboot, or reinstall the driver."
     version = re.search(r"CUDA (?:UMD )?Version:\s*(?P<full>(?P<major>\d+)\.\d+)", report.stdout)
     if not version or _count("cuda"):

@@ -16,10 +16,10 @@ from netcarve.engine.devices import free_memory
 from netcarve.engine.forward import Forward
 from netcarve.engine.placement import mode, own_device, own_loss
 from netcarve.engine.recompute import can_recompute, recomputing
-from netcarve.engine.recovery import format_samples, smallest_batch
+from netcarve.engine.recovery import smallest_batch
 from netcarve.engine.snapshots import scratch_buffers, scratch_random
 from netcarve.errors import InputError
-from netcarve.units import format_bytes, parse_bytes
+from netcarve.units import counted, format_bytes, parse_bytes
 
 WORKSPACE = 40_000_000  # the libraries' own scratch memory and cached kernels
 MARGIN = 1.05  # a plan fits if this much more than its prediction does
@@ -104,7 +104,7 @@ def plan_memory(
         return plan
     raise InputError(
         f"This run needs about {format_bytes(plans[-1].peak * MARGIN * 1.02)} on {device}, even with "
-        f"{format_samples(smallest)} at a time, but may use only {format_bytes(plans[-1].budget)}. "
+        f"{counted(smallest, 'sample')} at a time, but may use only {format_bytes(plans[-1].budget)}. "
         "Allow more memory, or use a smaller input size or network."
     )
 

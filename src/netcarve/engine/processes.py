@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from netcarve.errors import InputError, NetcarveError, ProcessLost
+from netcarve.errors import InputError, NetcarveError, ProcessLost, first_line
 from netcarve.units import format_seconds, parse_seconds
 
 Result = TypeVar("Result")
@@ -207,7 +207,7 @@ def join(**options: Any) -> None:
     try:
         distributed.init_process_group("gloo", timeout=timeout, **options)
     except (RuntimeError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise InputError(
             f"The processes cannot reach each other ({reason}). Start them all with torchrun, or unset WORLD_SIZE."
         ) from error

@@ -11,8 +11,8 @@ from torch import nn
 from netcarve.engine import host
 from netcarve.engine.devices import free_memory
 from netcarve.engine.recompute import can_recompute
-from netcarve.errors import OutOfMemory
-from netcarve.units import format_bytes
+from netcarve.errors import OutOfMemory, first_line
+from netcarve.units import counted, format_bytes
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -40,10 +40,6 @@ def smallest_batch(model: nn.Module) -> int:
     """Return 2 if a batch norm takes its statistics from the batch, since one sample has no variance. Else 1."""
     norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
     return 2 if any(norm.training or norm.running_mean is None for norm in norms) else 1
-
-
-def format_samples(count: int) -> str:
-    return f"{count} samples" if count > 1 else f"{count} sample"
 
 
 class Recovery:
@@ -83,7 +79,7 @@ class Recovery:
                 if not lacked_memory and not self._on_trial:
                     raise
                 # The traceback holds the failed step's tensors, so only the text may leave this block.
-                cause = str(error).partition("\n")[0]
+                cause = first_line(error)
             undo()
             _free(device)
             if not lacked_memory:
@@ -107,7 +103,7 @@ class Recovery:
         if pieces >= size // smallest:
             raise OutOfMemory(
                 f"Out of memory on {device}, which has {format_bytes(free_memory(device))} free, even with "
-                f"{format_samples(piece)} at a time ({cause[:200]}). Free the device or choose "
+                f"{counted(piece, 'sample')} at a time ({cause[:200]}). Free the device or choose "
                 "another, or use a smaller input size or network."
             )
         self.micro_batch = max(smallest, math.ceil(piece / 2))

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from netcarve import storage
-from netcarve.errors import InputError, NetcarveError
+from netcarve.errors import InputError, NetcarveError, short_cause
 from netcarve.export import program
 from netcarve.export.graph import Graph, GraphNetwork
-from netcarve.export.messages import first_line
 from netcarve.export.source import write_source
 from netcarve.export.tracing import Inexpressible, trace_graph
 from netcarve.files import reading, write_bytes
@@ -74,7 +73,7 @@ def _as_graph(model: nn.Module, examples: Tensor) -> tuple[Graph, dict[str, Tens
     except Inexpressible:
         raise
     except Exception as error:  # tracing runs the user's code on stand-ins, which fails in many ways
-        raise Inexpressible(f"{_failing_line(error)} cannot be traced: {first_line(error)}") from error
+        raise Inexpressible(f"{_failing_line(error)} cannot be traced: {short_cause(error)}") from error
     return graph, tensors
 
 
@@ -92,7 +91,7 @@ def _as_program(model: nn.Module, examples: Tensor, reason: Exception) -> bytes:
         return program.record(model, examples)
     except Exception as error:
         raise InputError(
-            f"The network can be exported neither as code ({reason}) nor by torch.export ({first_line(error)}). "
+            f"The network can be exported neither as code ({reason}) nor by torch.export ({short_cause(error)}). "
             "Keep its forward from branching on the values of tensors."
         ) from error
 
@@ -168,5 +167,5 @@ def load_model(folder: Path) -> nn.Module:
     try:
         model.load_state_dict(safetensors.torch.load(weights.read_bytes()))
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        raise InputError(f"{weights} cannot be loaded ({first_line(error)}). Restore it from a copy.") from error
+        raise InputError(f"{weights} cannot be loaded ({short_cause(error)}). Restore it from a copy.") from error
     return model

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from netcarve.errors import InputError
-from netcarve.export.messages import first_line
+from netcarve.errors import InputError, short_cause
 
 SOURCE = '''"""An image classifier found and trained by netcarve. It needs only torch.
 
@@ -67,7 +66,7 @@ class Program(nn.Module):
                 warnings.simplefilter("ignore")
                 self.program = torch.export.load(path).module()
         except Exception as error:  # its reader fails in many ways
-            raise InputError(f"{path} cannot be loaded ({first_line(error)}). Restore it from a copy.") from error
+            raise InputError(f"{path} cannot be loaded ({short_cause(error)}). Restore it from a copy.") from error
 
     def train(self, mode: bool = True) -> "Program":
         self.training = False  # it was recorded in eval mode, and has no other

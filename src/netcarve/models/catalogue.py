@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from netcarve.errors import InputError
+from netcarve.files import read_bytes
 from netcarve.models.capsules.space import CapsuleSpace
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.space import DartsSpace
@@ -107,13 +108,9 @@ def _from_path(path: Path, name: str | None = None) -> Architecture:
 
 
 def _from_text(path: Path, name: str | None) -> Architecture:
-    try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"{path} is too large to be an architecture or a log. Copy the genotype out of it.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    text, _ = decode_text(content)
+    if os.path.isfile(path) and path.stat().st_size > _LARGEST_FILE:
+        raise InputError(f"{path} is too large to be an architecture or a log. Copy the genotype out of it.")
+    text, _ = decode_text(read_bytes(path))
     if text.lstrip().startswith("{"):
         return Architecture.from_json(text)
     if "Genotype" not in text:

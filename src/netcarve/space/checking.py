@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from netcarve.errors import InputError
+from netcarve.errors import InputError, first_line
 from netcarve.outputs import class_scores
 from netcarve.own_code import blamed
 from netcarve.space.architecture import Architecture
@@ -95,8 +95,7 @@ def check_space(model: nn.Module, input_shape: Sequence[int], classes: int, mixe
             scores = class_scores(model(x))
             problem = None if scores.shape == (2, classes) else f"gives {_shape(scores)} scores for {classes} classes"
         except Exception as error:  # the user's code may fail in any way
-            reason = str(error).strip().partition("\n")[0]
-            problem = f"fails ({type(error).__name__}: {reason})"
+            problem = f"fails ({type(error).__name__}: {first_line(error)})"
         if problem or mixed:
             _refuse_shape_mismatch(model, x)
         if problem:

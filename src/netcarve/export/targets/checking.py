@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from netcarve.errors import InputError, NetcarveError
-from netcarve.export.messages import first_line
+from netcarve.errors import InputError, NetcarveError, short_cause
 from netcarve.export.targets.base import Target
 from netcarve.files import write_bytes
 from netcarve.own_code import blamed
@@ -21,7 +20,9 @@ def write_checked(folder: Path, target: Target, network: nn.Module, examples: Te
         difference = _largest_difference(target, content, network, examples)
     except Exception as error:  # the errors of runtimes share no class
         runtime = target.runtime[0].upper() + target.runtime[1:]
-        raise InputError(f"{runtime} cannot run the network ({first_line(error)}). Deploy model.py instead.") from error
+        raise InputError(
+            f"{runtime} cannot run the network ({short_cause(error)}). Deploy model.py instead."
+        ) from error
     agrees = difference <= target.tolerance  # NaN does not
     if not (agrees or target.quantised):
         raise NetcarveError(

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from netcarve.errors import InputError
-from netcarve.export.messages import first_line
+from netcarve.errors import InputError, short_cause
 from netcarve.export.targets.onnx import INPUT, Onnx, with_metadata
 
 # Sums, pools and activations are included so that the values stay integers from one convolution to the next.
@@ -69,7 +68,7 @@ def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str]
             return destination.read_bytes()
     except Exception as error:  # its errors share no class
         raise InputError(
-            f"ONNX Runtime cannot quantise this network ({first_line(error)}). Deploy model.onnx instead."
+            f"ONNX Runtime cannot quantise this network ({short_cause(error)}). Deploy model.onnx instead."
         ) from error
 
 

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from netcarve.errors import InputError
-from netcarve.export.messages import first_line
+from netcarve.errors import InputError, short_cause
 from netcarve.export.targets.base import ModelFunction, Target, TimedCall, random_pictures
 from netcarve.outputs import class_scores
 from netcarve.storage.schemas import MODEL
@@ -83,7 +82,7 @@ def to_onnx(network: nn.Module, input_shape: Sequence[int]) -> bytes:
             )
     except Exception as error:  # it runs the user's code, and fails in many ways
         raise InputError(
-            f"The network has no ONNX form ({first_line(error)}). Replace that layer, or deploy model.py."
+            f"The network has no ONNX form ({short_cause(error)}). Replace that layer, or deploy model.py."
         ) from error
     return _without_negative_axes(file.getvalue())
 

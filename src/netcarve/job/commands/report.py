@@ -3,13 +3,12 @@
 import json
 import os
 import secrets
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from netcarve import storage
 from netcarve.errors import InputError
-from netcarve.files import reading, storing
+from netcarve.files import atomic, read_bytes, reading
 from netcarve.job.folder import RunFolder
 from netcarve.report.page import render
 from netcarve.report.record import Record
@@ -27,20 +26,10 @@ def write_report(folder: RunFolder) -> Path:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise InputError(f"A file in {folder} is damaged ({error!r}). Restore it from a copy.") from error
-        _replace(folder.report, page.encode())
-        if record.result or not folder.finished:  # else the run ended meanwhile, and its report may just have gone
+        with atomic(folder.report, f".report-{secrets.token_hex(6)}") as file:  # two writers must not share that file
+            file.write(page.encode())
+        if record.result or not folder.finished:  # else the run ended meanwhile, and this page is out of date
             return folder.report
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".report-{secrets.token_hex(6)}")  # two writers must not share a partial file
-    try:
-        with storing(path):
-            partial.write_bytes(content)
-            os.replace(partial, path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _read(folder: RunFolder) -> Record:
@@ -61,12 +50,9 @@ def _read(folder: RunFolder) -> Record:
 
 
 def _events(path: Path) -> list[dict[str, Any]]:
-    try:
-        *lines, _ = path.read_bytes().split(b"\n")  # the last line is empty, or still being written
-    except FileNotFoundError:
+    if not os.path.exists(path):
         return []
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    *lines, _ = read_bytes(path).split(b"\n")  # the last line is empty, or still being written
     with reading(path):
         events = [json.loads(line, parse_constant=lambda _: None) for line in lines if line.strip()]
     return [storage.checked(event, EVENT, path) for event in events]
