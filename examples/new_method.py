@@ -13,7 +13,7 @@ from netcarve.methods import Method, Score
 
 class ShortTraining(Method):
     defaults = {"steps": 20, "evaluations": 12}  # options, for --set
-    share = 0.4  # of the budget. The winner trains from scratch for the rest.
+    search_share = 0.4  # of the budget. The winner trains from scratch for the rest.
 
     def score(self, candidate):
         network = self.space.network(self.space.resolve(candidate))

@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, count_by_hooks, shapes, weights, write_resnet
@@ -11,7 +12,7 @@ from torch import nn
 import netcarve
 from netcarve.job.reopening import reopen_search
 from netcarve.job.supervisor import RunSupervisor, load_supernet
-from netcarve.methods import Method
+from netcarve.methods import Method, Score
 from netcarve.methods.catalogue import METHODS
 from netcarve.own_code import load
 from netcarve.space import LayerChoice
@@ -123,6 +124,37 @@ def test_it_is_a_method_that_refuses_an_unknown_option(name, search):
     assert issubclass(CLASSES[name], Method)
     with pytest.raises(netcarve.InputError, match="no option 'colour'"):
         search(name, "refused", options={"colour": 1})
+
+
+class Idle(Method):
+    pass
+
+
+class Greedy(Method):
+    search_share = 0
+    score = len
+
+
+class Wordy(Method):
+    def score(self, candidate):
+        return "good"
+
+
+@pytest.mark.parametrize(
+    ("method", "message"), [(Idle, "scores nothing"), (Greedy, "search_share of 0"), (Wordy, "one number.*not 'good'")]
+)
+def test_a_faulty_method_gets_one_message(method, message):
+    with pytest.raises(netcarve.InputError, match=message):
+        netcarve.search(DATA, method=method, space=space, epochs=1, progress=False)
+
+
+def test_a_score_may_be_of_numpy_or_pytorch():
+    class Smallest(Method):
+        def score(self, candidate):
+            return Score(np.float32(-self.space.cost(candidate).macs), loss=torch.tensor(1.0))
+
+    run = netcarve.search(DATA, method=Smallest, space=space, options={"share": 1}, epochs=1, progress=False)
+    assert dict(run.architecture) == {"a": "k1", "b": "k1"}
 
 
 def test_one_line_of_the_catalogue_builds_a_method_in(monkeypatch):

@@ -33,6 +33,8 @@ class TakingTurns(SinglePath):
 
     defaults = {"uniform_every": 4}
     searcher = Climber
+    # Everyday names, which the release left free for a subclass's own use.
+    board = check = entry = network = prior = restore = score = share = None
 
     def path(self, dice):
         if self.step % self.options["uniform_every"] == 0:

@@ -36,6 +36,7 @@ class Components:
         self.weights_source = None if request.pretrained == "auto" else request.pretrained
         self.space_class = SPACES.get(request.space) or own.space_class(request.own("space"))
         self.method_class = self._find_method()
+        self.method_class.check_usable(self.space_class)
         self.searcher = request.part("searcher", SEARCHERS, Searcher) if request.searcher else None
         if self.searcher and not self.method_class.searcher:
             raise InputError(
@@ -79,6 +80,10 @@ class Components:
     def weights(self) -> Weights | None:
         return fetch(self.weights_source) if self.weights_source else None
 
+    @property
+    def weights_digest(self) -> str | None:
+        return self.weights.digest if self.weights else None
+
     def create_space(self, shapes: Shapes, limits: Limits, options: dict[str, Any]) -> Space:
         """Return the same object for the same arguments, since a space remembers what it has measured."""
         key = repr((shapes, limits, options))
@@ -90,7 +95,7 @@ class Components:
         return self._spaces[key]
 
     def space(self, settings: Settings) -> Space:
-        if settings.pretrained and self.weights and settings.pretrained["sha256"] != self.weights.digest:
+        if settings.pretrained and settings.pretrained["sha256"] != self.weights_digest:
             raise InputError(
                 f"The weights {self.weights_source} have changed since the run began. Put them back, or start anew."
             )

@@ -55,7 +55,7 @@ def deliver(
     if network is None:
         measured = {**space.cost(winner)._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
     else:
-        measured = _ship(folder, settings, data, network, journal)
+        measured = _ship(folder, settings, data, pipeline.context.task, network, journal)
     if settings.request.latency_table:
         measured["predicted_latency_ms"] = float(f"{space.meter.latency(winner):.4g}")
     accuracy = measured["accuracy"]["validation"]
@@ -90,10 +90,11 @@ def _with_estimate(point: dict[str, Any], winner_accuracy: float | None, classes
     return point | {"estimated_accuracy": round(max(1 - (1 - winner_accuracy) * ratio, floor), 4)}
 
 
-def _ship(folder: RunFolder, settings: Settings, data: Dataset, network: nn.Module, journal: Journal) -> dict[str, Any]:
+def _ship(
+    folder: RunFolder, settings: Settings, data: Dataset, task: Task, network: nn.Module, journal: Journal
+) -> dict[str, Any]:
     """Export the network, load the export, and return its cost, its latency and its metrics."""
     facts = settings.data
-    task = settings.task
     examples = as_input(data.train.some(_EXAMPLES).pixels())
     about = {"resize": resize_rule(settings.request.resize), "scores": task.scores, "pretrained": settings.pretrained}
     export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about)

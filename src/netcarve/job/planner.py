@@ -161,19 +161,21 @@ class Planner:
 
         samples = float((self.request.epochs or 0) * len(data.train))
         if plan.seconds:
-            samples, reserve = self._spend_time(plan, settings, space.network(typical), train)
+            samples, reserve = self._spend_time(problem, plan, settings, space.network(typical), train)
             settings = replace(settings, reserve=reserve)
         if not plan.recipe_is_final:
             epochs = (1 - settings.options.get("share", 0.0)) * samples / len(data.train)
             steps = max(1, math.ceil(samples / plan.recipe.batch_size))
-            recipe = replace(plan.recipe, steps=steps, augmentation=self._augmentation(data, epochs))
+            recipe = replace(plan.recipe, steps=steps, augmentation=self._augmentation(data, epochs, plan.shift))
             settings = replace(settings, recipe=recipe)
-        if settings.recipe.steps < plan.least_steps_to_search:
+        if settings.recipe.steps < plan.min_steps_to_search:
             settings = _without_search(settings)
         departures = paper_protocol.departures(data, settings) if self.request.paper else []
         return replace(settings, notes=[*self._notes, *plan.notes, *departures])
 
-    def _spend_time(self, plan: Plan, settings: Settings, network: torch.nn.Module, train: Feed) -> tuple[float, float]:
+    def _spend_time(
+        self, problem: Problem, plan: Plan, settings: Settings, network: torch.nn.Module, train: Feed
+    ) -> tuple[float, float]:
         """Time a typical network. Return the samples that the run can train on, and the seconds to keep for the end."""
         seconds = plan.seconds or 0
         runtime = settings.runtime
@@ -183,25 +185,26 @@ class Planner:
         with host.keeping_memory(resources.has_spare_memory(memory, runtime, settings.space)):
             size = min(memory.micro_batch, max(16, prediction.batch_size(settings.data.input_shape)))
             inference = profiler.seconds_per_picture(network, size, backward=False)
-            if settings.pretrained:  # its steps are too slow to spend any on measuring, and its first layers are frozen
-                speed = 1 / (2 * inference)
+            if plan.step_cost:
+                speed = 1 / (plan.step_cost * inference)
             else:
                 speed = profiler.training_speed(network, batch_size, memory, min(0.5, seconds / 100))
 
-        share = settings.options.get("share", 0.0)
         samples = settings.data.samples
         evaluated = min(plan.recipe.calibration, samples["train"]) + samples["validation"] + samples["test"]
-        reserve = 1.0 if share == 1 else _export_seconds(network, self.request) + inference * evaluated
-        least_pictures = plan.least_pictures + _FEWEST_STEPS * batch_size / (1 - share or 1)
-        _require_time(seconds, self.stopwatch.spent + reserve, max(plan.least_seconds, least_pictures / speed))
+        reserve = (
+            1.0 if problem.options.get("share") == 1 else _export_seconds(network, self.request) + inference * evaluated
+        )
+        min_pictures = plan.min_pictures + _FEWEST_STEPS * batch_size / problem.training_share
+        _require_time(seconds, self.stopwatch.spent + reserve, max(plan.min_seconds, min_pictures / speed))
         return runtime.processes * speed * (seconds - self.stopwatch.spent - reserve), reserve
 
-    def _augmentation(self, data: Dataset, epochs: float) -> augmentation.Augmentation:
+    def _augmentation(self, data: Dataset, epochs: float, shift: int | None) -> augmentation.Augmentation:
         kinds = None if self.request.augment is None else tuple(self.request.augment)
-        is_fine_tuning = self.components.weights is not None
-        chosen = augmentation.choose(data, 0 if is_fine_tuning else epochs, kinds)
-        if is_fine_tuning and chosen.shift:  # a short run too gains from wide shifts, since it has little to learn
-            chosen = replace(chosen, shift=min(data.shape[1:]) // 8)
+        # A plan that sets the shift wants none of the further changes that long runs get.
+        chosen = augmentation.choose(data, epochs if shift is None else 0, kinds)
+        if shift is not None and chosen.shift:
+            chosen = replace(chosen, shift=shift)
         if kinds is None and not chosen.mirror:
             self._notes.append(
                 "Not mirroring: mirrored pictures look less like their own class. --augment overrides that."

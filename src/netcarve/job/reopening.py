@@ -36,7 +36,7 @@ class FinishedSearch(NamedTuple):
         """Return the score that the search would have given a candidate, with the accuracy and loss behind it."""
         score = self.method.seeded_score(candidate)
         measured = {"supernet_accuracy": score.accuracy, "supernet_loss": score.loss}
-        combined = self.method.board.combined_score(candidate, score)
+        combined = self.method.scoreboard.combined_score(candidate, score)
         return {"score": combined} | {key: value for key, value in measured.items() if value is not None}
 
 
@@ -71,16 +71,18 @@ def reopen_search(run: Run, data: Any, device: str, objects: dict[str, Any]) -> 
     request = replace(settings.request, objects=live_objects(**objects))
     with single_process(), host.keeping_memory(True):
         runtime = resources.choose_runtime(device, True)
+        planned_runtime = settings.runtime
         settings = replace(settings, request=request, runtime=runtime)
         with runtime.applied():
             components = Components(request).after_planning(settings)
             dataset = own_data(folder, settings, data, runtime)
             feeds = resources.feeds((dataset.train, dataset.validation), settings.data, runtime, None)
             context = create_context(settings, feeds, Budget(Stopwatch(), settings.recipe.steps))
-            context = replace(context, load_supernet=functools.partial(load_supernet, folder.path))
+            load = functools.partial(load_supernet, folder.path)
+            context = replace(context, load_supernet=load, planned_runtime=planned_runtime)
             seed_torch(request.seed, context.train.device)
             method = components.create_method(settings, context)
             if not method.has_choice:
                 raise InputError(f"{folder} had one network to choose from, so it has no search to check.")
-            method.restore()
+            method.restore_search()
             yield FinishedSearch(settings, dataset, context, method)

@@ -71,7 +71,7 @@ class Job:
         planner = Planner(components, limits, runtime, self.stopwatch)
         data, layout, digest = team.own(lambda: self._load(request, runtime, planner.input_shape))
         facts = team.own(lambda: planner.data_facts(data, layout, digest))
-        _require_agreement(digest, request.seed, planner.components.weights_source)
+        _require_agreement(digest, request.seed, planner.components.weights_digest)
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
         settings = team.first(lambda: _plan_and_save(planner, data, facts, feeds[0], claim))
         components = planner.components.after_planning(settings)
@@ -109,7 +109,7 @@ class Job:
             stack.enter_context(runtime.applied())
 
             data, _, digest = team.own(lambda: self._load(request, runtime, lambda _: stored.data.shapes.input_shape))
-            _require_agreement(digest, request.seed, components.weights_source)
+            _require_agreement(digest, request.seed, team.own(lambda: components.weights_digest))
             if digest != stored.data.fingerprint:
                 team.raise_together(
                     InputError(

@@ -17,12 +17,12 @@ from netcarve.units import format_count
 _DEFAULT_SECONDS = 600
 _FEWEST_STEPS = 3  # in a stage of a search
 _ENOUGH_STEPS = 100
-_DEEP = 4  # with many small layers a step has a high fixed cost, so a run takes this many times fewer
+_BATCH_GROWTH = 4  # with many small layers a step has a high fixed cost, so batches may be this many times larger
 
 
 def plan_training(problem: Problem, profiler: Profiler, runs_all_candidates: bool = False) -> Plan:
     """Choose the limits, the time and the batch size. A supernet that `runs_all_candidates` gets smaller batches."""
-    plan = Plan(problem.limits, problem.time, Recipe(2))
+    plan = Plan(problem.limits, problem.time, Recipe(batch_size=1))  # which is chosen last
     if not problem.limits and problem.architecture is None and problem.space(problem.limits).info.scales:
         macs = sizing.default_macs(problem.shapes)
         plan.limits = Limits(macs)
@@ -33,8 +33,7 @@ def plan_training(problem: Problem, profiler: Profiler, runs_all_candidates: boo
 
     samples = float((problem.epochs or 0) * problem.pictures)
     if plan.seconds:
-        training_share = 1 - problem.options.get("share", 0.0) or 1
-        seconds = training_share * (plan.seconds - problem.stopwatch.spent)
+        seconds = problem.training_share * (plan.seconds - problem.stopwatch.spent)
         affordable, speed = _affordable_limits(problem, profiler, plan.limits, seconds)
         if affordable != plan.limits:
             plan.limits = affordable
@@ -46,7 +45,7 @@ def plan_training(problem: Problem, profiler: Profiler, runs_all_candidates: boo
         most = 64 * max(1, runtime.threads // 4) if runtime.device == "cpu" else 256
         size = min(sizing.batch_size(problem.pictures, samples, problem.shapes, runtime), most * runtime.processes)
     else:
-        size = sizing.batch_size(problem.pictures, _DEEP * samples, problem.shapes, runtime)
+        size = sizing.batch_size(problem.pictures, _BATCH_GROWTH * samples, problem.shapes, runtime)
     plan.recipe = Recipe(size)
     return plan
 
@@ -115,4 +114,4 @@ def fit_search_to_time(
             f"The search has time for only about {max(1, round(seconds / step_of_every_stage))} steps to a stage, "
             "so its pick is little better than chance. Give more --time, or use the default method."
         )
-    plan.least_seconds = _FEWEST_STEPS * step_of_every_stage / share
+    plan.min_seconds = _FEWEST_STEPS * step_of_every_stage / share

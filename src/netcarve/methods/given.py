@@ -15,7 +15,7 @@ from netcarve.training.profiler import Profiler
 class GivenNetwork(Method):
     """Trains one architecture of any space for the whole budget."""
 
-    share = 0
+    search_share = 0
     searcher = None
     phase = "train"
 
@@ -26,7 +26,7 @@ class GivenNetwork(Method):
         return plan
 
     @classmethod
-    def supernets(cls, space: Space, options: Values) -> Iterator[nn.Module]:
+    def search_networks(cls, space: Space, options: Values) -> Iterator[nn.Module]:
         return iter(())
 
     @property

@@ -9,7 +9,7 @@ from netcarve.methods.base import Method
 from netcarve.methods.latency_limit import first_within_latency
 from netcarve.space import Architecture
 from netcarve.training.context import Context
-from netcarve.training.final import FinalTraining
+from netcarve.training.final import Finisher
 
 
 class Pipeline:
@@ -28,7 +28,7 @@ class Pipeline:
         self.space = method.space
         self.winner = Architecture()
         self.findings: dict[str, Any] = {}
-        self.final: FinalTraining | None = None
+        self.final: Finisher | None = None
         self._final_phase = "finish" if method.keeps_weights else "train"
         self._final_start = 0.0  # as a fraction of the budget
         self._search_steps = 0  # those that the final trainer does not count as its own
@@ -46,9 +46,11 @@ class Pipeline:
     def run(self) -> nn.Module | None:
         """Return the winner's trained network, or None if the run stops at its pick."""
         if self.method:
+            has_worked = self.method.has_choice or self.method.keeps_weights
             self._search(self.method)
             self._drop_method()
-            self.context.supervisor.save()
+            if has_worked:
+                self.context.supervisor.save()
         if self.final is None:
             return None
         self.context.supervisor.emit("phase", phase=self.phase)
@@ -62,10 +64,11 @@ class Pipeline:
         self._announce_winner(method)
 
         clock = self.context.clock
-        self._final_start = min(clock.fraction() if clock.timed else method.share, 0.99)
+        self._final_start = min(clock.fraction() if clock.timed else method.search_share, 0.99)
         self._search_steps = method.step
         self.final = self._create_final(method)
         if self.final:
+            # A winner that takes over the search's schedule, as carve's does, counts those steps itself.
             self._search_steps -= self.final.trainer.step
             unknown = self.final.trainer.model.load_state_dict(weights, strict=False).unexpected_keys if weights else []
             if unknown:
@@ -74,15 +77,15 @@ class Pipeline:
     def _announce_winner(self, method: Method) -> None:
         emit = self.context.supervisor.emit
         if method.keeps_weights:
-            if len(method.board) > 1 and self.winner in method.board:
-                emit("winner", **method.entry(self.winner), candidates=len(method.board))
+            if len(method.scoreboard) > 1 and self.winner in method.scoreboard:
+                emit("winner", **method.describe_candidate(self.winner), candidates=len(method.scoreboard))
         elif method.has_choice:
             emit("picked", architecture=dict(self.winner), **self.space.cost(self.winner)._asdict())
 
-    def _create_final(self, method: Method) -> FinalTraining | None:
-        if method.share == 1:
+    def _create_final(self, method: Method) -> Finisher | None:
+        if method.search_share == 1:
             return None
-        return method.finish(method.network(self.winner), self.context.part(self._final_start, 1))
+        return method.finish(method.build_network(self.winner), self.context.part(self._final_start, 1))
 
     def _drop_method(self) -> None:
         self.method = None
@@ -107,7 +110,7 @@ class Pipeline:
         self.winner = Architecture(saved["winner"])
         self.findings = saved["findings"]
         if "board" in saved:  # a migrated checkpoint has the scores, and not yet what follows from them
-            self.method.board.load_state_dict(saved["board"])
+            self.method.scoreboard.load_state_dict(saved["board"])
             self.findings = self.method.findings(self.winner)
         self._search_steps = saved["search_steps"]
         self._final_start = saved["final_start"]

@@ -63,6 +63,12 @@ class Problem:
         space = self.space(limits)
         return space.baseline() if self.architecture is None else space.adopt(self.architecture)
 
+    @property
+    def training_share(self) -> float:
+        """The part of the budget that trains the winner. A run that stops at its pick is sized as if it had all."""
+        share = self.options.get("share", 0.0)
+        return 1.0 if share == 1 else 1 - share
+
     def seconds_for_loading(self) -> float:
         """Return the whole minutes that a default budget gains for data that was slow to load."""
         return 60 * (self.stopwatch.spent // 30)
@@ -81,9 +87,11 @@ class Plan:
         space_options: Further options for the space.
         precision: "fp32" or "bf16", in place of the runtime's.
         recipe_is_final: Whether the planner must leave the recipe's steps and augmentation as they are.
-        least_seconds: A time budget that leaves less for searching and training is refused.
-        least_pictures: So is one in which fewer pictures than these could be trained on besides.
-        least_steps_to_search: A run of fewer steps trains the first of the shortlist, with no search.
+        step_cost: How many passes of inference a training step takes. If None, the planner times a few steps.
+        shift: The pixels to shift a picture by. If None, the planner lets that grow with the number of epochs.
+        min_seconds: A time budget that leaves less for searching and training is refused.
+        min_pictures: So is one in which fewer pictures than these could be trained on besides.
+        min_steps_to_search: A run of fewer steps trains the first of the shortlist, with no search.
         notes: Sentences that explain these choices to the user.
         warnings: Sentences that warn the user.
     """
@@ -96,9 +104,11 @@ class Plan:
     space_options: dict[str, Any] = field(default_factory=dict)
     precision: str | None = None
     recipe_is_final: bool = False
-    least_seconds: float = 1.0
-    least_pictures: float = 0.0
-    least_steps_to_search: float = 0.0
+    step_cost: float | None = None
+    shift: int | None = None
+    min_seconds: float = 1.0
+    min_pictures: float = 0.0
+    min_steps_to_search: float = 0.0
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from netcarve.engine.processes import team
+from netcarve.errors import InputError
 from netcarve.space import Architecture
 
 Scores = Mapping[Architecture, float]
@@ -38,7 +39,13 @@ def ranked(scores: Scores) -> list[Architecture]:
 
 
 def as_score(result: Score | float) -> Score:
-    return result if isinstance(result, Score) else Score(float(result))
+    """Return a score of plain floats, since a checkpoint and an event cannot hold NumPy's."""
+    score = result if isinstance(result, Score) else Score(result)
+    try:
+        accuracy, loss = (None if number is None else float(number) for number in (score.accuracy, score.loss))
+        return score._replace(value=float(score.value), accuracy=accuracy, loss=loss)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"A score must be one number, or a Score of numbers, not {result!r:.80}.") from error
 
 
 class Scoreboard:
@@ -120,7 +127,7 @@ class Scoreboard:
     def _score_round(self, waiting: list[Architecture], score: ScoreFunction) -> list[Architecture]:
         """Take one candidate for each process out of `waiting`, score those and return them."""
         count = min(len(waiting), team().size) if self._parallel else 1
-        # Each process works down its own stretch of the list, since neighbours may share their first layers.
+        # Each process works down its own part of the list, since neighbours may share their first layers.
         candidates = [waiting[len(waiting) * index // count] for index in range(count)]
         results = _map_over_processes(score, candidates) if self._parallel else [score(candidates[0])]
         for candidate, result in zip(candidates, results):

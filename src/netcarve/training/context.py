@@ -53,6 +53,7 @@ class Context:
         timer: Measures a network's latency, if that is limited on this machine.
         load_supernet: Reads what an earlier search stored with `Supervisor.save_supernet`.
         monitor: Pictures that are scored for the log alone, under the P-DARTS paper's protocol.
+        planned_runtime: The runtime of a finished search, when that is scored again on another.
     """
 
     train: Feed
@@ -69,6 +70,7 @@ class Context:
     timer: Callable[[nn.Module], float] | None = None
     load_supernet: Callable[[], dict[str, Any]] = dict
     monitor: Feed | None = None
+    planned_runtime: Runtime | None = None
 
     def part(self, start: float, end: float, stage: int | None = None) -> "Context":
         """Return the context for the work between two fractions of the budget, with that stage's memory plan."""

@@ -1,7 +1,7 @@
 """The last phase of a run: training one network to the end of the budget."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -31,6 +31,19 @@ class AccuracyReporter:
         self._interval = interval
 
 
+class Finisher(Protocol):
+    """The resumable training of a search's winner."""
+
+    trainer: Trainer
+
+    def run(self) -> nn.Module:
+        """Train to the end, and return the network in eval mode."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None: ...
+
+
 class FinalTraining:
     """Runs a trainer to the end of its budget, and then sets its network's batch norms for evaluation."""
 
@@ -39,7 +52,6 @@ class FinalTraining:
         self._reporter = AccuracyReporter(trainer, reports)
 
     def run(self) -> nn.Module:
-        """Return the trained network, in eval mode."""
         context = self.trainer.context
         self.trainer.train(after_step=self._reporter)
         context.supervisor.save()

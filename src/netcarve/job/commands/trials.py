@@ -24,7 +24,7 @@ class Trials:
     Attributes:
         split: The name of the split that tests them.
         tested: Its pictures.
-        least_seconds: The shortest time in which a trial is of any use.
+        min_seconds: The shortest time in which a trial is of any use.
     """
 
     def __init__(self, search: FinishedSearch, winner: Architecture, epochs: int | None, seconds: float | None) -> None:
@@ -47,7 +47,7 @@ class Trials:
             samples = max(0, seconds - self._testing_seconds) * speed
         suited = sizing.batch_size(pictures, samples, settings.data.shapes, context.runtime)
         batch_size = min(settings.recipe.batch_size, suited)
-        self.least_seconds = self._testing_seconds + _FEWEST_STEPS * batch_size / speed if seconds else 0.0
+        self.min_seconds = self._testing_seconds + _FEWEST_STEPS * batch_size / speed if seconds else 0.0
         self.recipe = Recipe(
             batch_size,
             steps=max(1, math.ceil(samples / batch_size)),
@@ -64,6 +64,6 @@ class Trials:
         clock = Budget(stopwatch, self.recipe.steps, seconds, self._testing_seconds)
         context = replace(self.search.context, recipe=self.recipe, memory=memory, seed=seed, clock=clock)
         seed_torch(seed, context.train.device)
-        trainer = Trainer(method.network(architecture), context)
+        trainer = Trainer(method.build_network(architecture), context)
         trainer.train()
         return evaluate(trainer.model, replace(context, validation=self.tested), count=_MOST_TESTED).accuracy

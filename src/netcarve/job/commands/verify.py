@@ -104,8 +104,8 @@ def verify(
             turns.insert(repeat * (len(turns) + 1) // _REPEATS, None)
         trials = Trials(search, run.architecture, asked["epochs"], _seconds_each(asked["time"], stopwatch, len(turns)))
         seconds = _seconds_each(asked["time"], stopwatch, len(turns))
-        if seconds is not None and seconds < trials.least_seconds:
-            needed = 1.3 * (stopwatch.spent + 1 + len(turns) * trials.least_seconds)
+        if seconds is not None and seconds < trials.min_seconds:
+            needed = 1.3 * (stopwatch.spent + 1 + len(turns) * trials.min_seconds)
             raise InputError(
                 f"--time is too short to train {len(turns)} networks. Give at least {needed:.0f}s, or fewer --networks."
             )

@@ -10,16 +10,15 @@
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from netcarve.data.dataset import Shape
-from netcarve.data.read_options import DataPreview
+from netcarve.errors import InputError
 from netcarve.methods import fronts
 from netcarve.methods.base import Method
 from netcarve.methods.carve import plan as planning
-from netcarve.methods.carve.plan import FEWEST_SCORED, require_elastic
+from netcarve.methods.carve.plan import FEWEST_SCORED
 from netcarve.methods.carve.prior import PriorScore
 from netcarve.methods.given import GivenNetwork
 from netcarve.methods.plan import Plan, Problem, Workload
@@ -46,14 +45,17 @@ class Carve(Method):
     """The context's shortlist holds the paths to train. The first is the centre of the space."""
 
     space: ElasticSpace
-    share = 0
+    search_share = 0
     keeps_weights = True
     phase = "supernet"
 
     @classmethod
-    def input_shape(cls, problem: Problem, preview: DataPreview) -> Shape:
-        require_elastic(problem.space(problem.limits))
-        return super().input_shape(problem, preview)
+    def check_usable(cls, space_class: type[Space]) -> None:
+        if not issubclass(space_class, ElasticSpace):
+            raise InputError(
+                "The method carve predicts speed and capacity from the layers of the elastic space, so it searches no "
+                "other. Leave --method out, or give another, such as spos."
+            )
 
     @classmethod
     def plan(cls, problem: Problem, profiler: Profiler) -> Plan:
@@ -61,15 +63,14 @@ class Carve(Method):
 
     @classmethod
     def workloads(cls, space: Space, options: Values, shortlist: Sequence[Architecture]) -> Iterator[Workload]:
-        yield planning.workload(require_elastic(space), shortlist)
+        yield planning.workload(cast(ElasticSpace, space), shortlist)
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
         super().__init__(space, context, options)
         self.paths = context.shortlist
         self.choices = elastic.options_around(self.paths[0])
-        self.prior_score = PriorScore(
-            self.space, context.runtime, context.recipe.batch_size, options["expected_epochs"]
-        )
+        runtime = context.planned_runtime or context.runtime
+        self._prior = PriorScore(self.space, runtime, context.recipe.batch_size, options["expected_epochs"])
         self.supernet = elastic.build(space.shapes.input_shape, space.shapes.classes, self.choices)
         self.trainer = Trainer(self.supernet, context)
 
@@ -82,10 +83,10 @@ class Carve(Method):
         if self.phase == "supernet":
             self._train_supernet()
         self._score_paths()
-        state = {"options": self.choices, "model": self.supernet.state_dict(), "board": self.board.state_dict()}
+        state = {"options": self.choices, "model": self.supernet.state_dict(), "board": self.scoreboard.state_dict()}
         context.supervisor.save_supernet(state)
-        fronts.warn_if_uninformative(self.board, context.task, context.validation.some(VALIDATION_PICTURES))
-        return self.board.ranking()
+        fronts.warn_if_uninformative(self.scoreboard, context.task, context.validation.some(VALIDATION_PICTURES))
+        return self.scoreboard.ranking()
 
     def _train_supernet(self) -> None:
         choices = labelled(self.supernet)
@@ -103,11 +104,11 @@ class Carve(Method):
         affordable = min(_MOST_SCORED, max(FEWEST_SCORED, affordable))
         cost = self.space.meter.limited_cost
         cheap = [path for path in self.paths[:6] if cost(path) < 0.8 * cost(self.paths[0])]
-        least_prior = min(self.prior_score(path) for path in self.paths if path not in cheap)
+        least_prior = min(self._prior(path) for path in self.paths if path not in cheap)
         most_activations = max(map(self._activations, self.paths))
 
         def is_feasible(candidate: Architecture) -> bool:
-            is_sound = candidate in cheap or self.prior_score(candidate) >= least_prior
+            is_sound = candidate in cheap or self._prior(candidate) >= least_prior
             # The memory plan was made for the shortlist, so nothing heavier may win.
             return is_sound and self._activations(candidate) <= most_activations
 
@@ -122,21 +123,21 @@ class Carve(Method):
     def _has_scored_enough(self, affordable: int) -> bool:
         clock = self.context.clock
         if not clock.timed:
-            return len(self.board) >= affordable
+            return len(self.scoreboard) >= affordable
         is_late = clock.fraction() >= _SUPERNET_SHARE + _SCORING_SHARE
-        return len(self.board) >= (FEWEST_SCORED if is_late else _MOST_SCORED)
+        return len(self.scoreboard) >= (FEWEST_SCORED if is_late else _MOST_SCORED)
 
     def score(self, candidate: Architecture) -> Score:
         accuracy, loss = evaluate(self.supernet, self.context, candidate)
         return Score(-LOSS_WEIGHT * math.log(loss + 0.01), accuracy, loss)
 
-    def prior(self, candidate: Architecture) -> float:
-        return self.prior_score.ignoring_limits(candidate)
+    def prior_score(self, candidate: Architecture) -> float:
+        return self._prior.ignoring_limits(candidate)
 
     def expected_error(self, combined_score: float) -> float:
         return math.exp(-_ERROR_SLOPE * combined_score)
 
-    def restore(self) -> None:
+    def restore_search(self) -> None:
         self.supernet.load_state_dict(self.context.load_supernet()["model"])
 
     def initial_weights(self, winner: Architecture) -> Mapping[str, Tensor]:

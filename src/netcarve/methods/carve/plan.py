@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import nn
 
 from netcarve.engine import devices
-from netcarve.errors import InputError
 from netcarve.limits import Limits
 from netcarve.methods import sizing
 from netcarve.methods.carve.prior import PriorScore, step_seconds
@@ -16,7 +16,6 @@ from netcarve.methods.carve.shortlist import shortlist
 from netcarve.methods.plan import Plan, Problem, Workload
 from netcarve.models import elastic
 from netcarve.models.elastic.space import ElasticSpace
-from netcarve.models.space import Space
 from netcarve.space import Architecture
 from netcarve.space.layers import Elastic
 from netcarve.space.paths import activate, live_modules
@@ -31,19 +30,14 @@ _DEFAULT_EPOCHS = 40  # that a run without a budget gets the time for
 _BF16_FROM_MACS = 100e6  # on a CPU, an estimate of where PyTorch's bfloat16 overtakes the float32 kernels
 
 
-def require_elastic(space: Space) -> ElasticSpace:
-    if not isinstance(space, ElasticSpace):
-        raise InputError(
-            "The method carve predicts speed and capacity from the layers of the elastic space, so it searches no "
-            "other. Leave --method out, or give another, such as spos."
-        )
-    return space
+def _space(problem: Problem, limits: Limits) -> ElasticSpace:
+    return cast(ElasticSpace, problem.space(limits))
 
 
 def plan(problem: Problem) -> Plan:
     notes: list[str] = []
     limits, seconds = _limits_and_time(problem, notes)
-    space = require_elastic(problem.space(limits))
+    space = _space(problem, limits)
     centre = problem.typical_architecture(limits)
 
     if seconds:
@@ -58,10 +52,10 @@ def plan(problem: Problem) -> Plan:
         runtime = dataclasses.replace(problem.runtime, precision=precision)
         result.shortlist = shortlist(centre, PriorScore(space, runtime, batch_size, expected_epochs), problem.seed)
         result.options = {"expected_epochs": expected_epochs}
-        result.least_steps_to_search = _FEWEST_STEPS_TO_SEARCH
+        result.min_steps_to_search = _FEWEST_STEPS_TO_SEARCH
         if seconds:  # the least scoring must not take more than a twelfth of the time
             least_scoring = FEWEST_SCORED * cost_in_pictures(problem.pictures, problem.validation_pictures)
-            result.least_steps_to_search = max(_FEWEST_STEPS_TO_SEARCH, 12 * least_scoring / batch_size)
+            result.min_steps_to_search = max(_FEWEST_STEPS_TO_SEARCH, 12 * least_scoring / batch_size)
     return result
 
 
@@ -74,7 +68,7 @@ def _precision(problem: Problem, macs: int) -> str:
 
 def _pictures_per_second(problem: Problem, architecture: Architecture) -> float:
     batch_size = sizing.batch_size(problem.pictures, math.inf, problem.shapes, problem.runtime)
-    layers = require_elastic(problem.space(problem.limits)).layout(architecture)
+    layers = _space(problem, problem.limits).layout(architecture)
     return batch_size / step_seconds(layers, batch_size, problem.runtime)
 
 
@@ -109,7 +103,7 @@ def _limits_and_time(problem: Problem, notes: list[str]) -> tuple[Limits, float 
 
 def _least_macs(problem: Problem) -> int:
     """Return the MACs that allow the smallest network of every kind of stem."""
-    space = require_elastic(problem.space(problem.limits))
+    space = _space(problem, problem.limits)
     return max(space.cost(architecture).macs for architecture in space.smallest())
 
 

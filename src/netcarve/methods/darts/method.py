@@ -51,7 +51,7 @@ class Darts(Method):
         "arch_decay": 1e-3,
         "arch_clip": 0.0,
     }
-    share = 0.5
+    search_share = 0.5
     searcher = None
     phase = "supernet"
 
@@ -82,7 +82,7 @@ class Darts(Method):
         return 1 + per_update * (1 - options["warmup"] / options["periods"]) / max(options["arch_every"], 1)
 
     @classmethod
-    def supernets(cls, space: Space, options: Values) -> Iterator[nn.Module]:
+    def search_networks(cls, space: Space, options: Values) -> Iterator[nn.Module]:
         skip_dropout = 0.5 if options.get("skip_dropout") else 0.0  # its masks take memory too
         for index, changes in enumerate(cls.stage_options(space, options)):
             model = space.supernet(**changes)
@@ -95,9 +95,9 @@ class Darts(Method):
             yield model
 
     @classmethod
-    def workload(cls, network: nn.Module, options: Values) -> Workload:
+    def _workload(cls, network: nn.Module, options: Values) -> Workload:
         virtual_step = 2 * weight_bytes(network) if options["order"] == 2 else 0
-        return Workload(network, super().workload(network, options).extra_bytes + virtual_step)
+        return Workload(network, super()._workload(network, options).extra_bytes + virtual_step)
 
     def __init__(self, space: Space, context: Context, options: Values) -> None:
         super().__init__(space, context, options)
@@ -200,12 +200,12 @@ class Darts(Method):
             return find_best(options, self.score, evaluations=300, feasible=self.space.meter.fits, searcher=Evolution)
         except InputError:
             log.warning("None of the candidates that are left fits the limit, so a random network that does is picked.")
-            return self.baseline_candidate(options)
+            return self._baseline_candidate(options)
 
     def score(self, candidate: Architecture) -> float:
         return derivation.log_probability(self.stage.logits.decisions, self.probabilities, candidate)
 
-    def restore(self) -> None:
+    def restore_search(self) -> None:
         """Load the last stage's probabilities. A candidate that was pruned gets a tenth of the least."""
         saved = self.context.load_supernet()
         probabilities = dict(saved["probabilities"])

@@ -16,7 +16,7 @@ from netcarve.models.space import Space, Values
 from netcarve.space import Architecture
 from netcarve.training.context import Context
 from netcarve.training.epochs import SGD_DEFAULTS, EpochLoop
-from netcarve.training.final import FinalTraining
+from netcarve.training.final import Finisher
 from netcarve.training.profiler import Profiler
 from netcarve.training.recipe import Recipe
 
@@ -45,9 +45,9 @@ class PaperSearch(PDarts):
 
     @classmethod
     def workloads(cls, space: Space, options: Values, shortlist: Sequence[Architecture]) -> Iterator[Workload]:
-        for supernet in cls.supernets(space, options):
-            yield cls.workload(supernet, options)
-        yield cls.workload(supernet, options)  # the run ends at its pick, so the last stage stands in for the winner
+        for supernet in cls.search_networks(space, options):
+            yield cls._workload(supernet, options)
+        yield cls._workload(supernet, options)  # the run ends at its pick, so the last stage stands in for the winner
 
 
 class PaperTraining(GivenNetwork):
@@ -68,16 +68,16 @@ class PaperTraining(GivenNetwork):
 
     @classmethod
     def workloads(cls, space: Space, options: Values, shortlist: Sequence[Architecture]) -> Iterator[Workload]:
-        yield cls.workload(cast(DartsSpace, space).network(shortlist[0], options["auxiliary"]), options)
+        yield cls._workload(cast(DartsSpace, space).network(shortlist[0], options["auxiliary"]), options)
 
-    def network(self, architecture: Architecture) -> nn.Module:
+    def build_network(self, architecture: Architecture) -> nn.Module:
         return cast(DartsSpace, self.space).network(architecture, self.options["auxiliary"])
 
-    def finish(self, network: nn.Module, context: Context) -> FinalTraining:
+    def finish(self, network: nn.Module, context: Context) -> Finisher:
         return CellTraining(cast(CellNetwork, network), context, self.options)
 
 
-class CellTraining(EpochLoop, FinalTraining):
+class CellTraining(EpochLoop):
     """Trains a genotype's network with drop-path and an auxiliary head. The last epoch's weights are kept."""
 
     def __init__(self, network: CellNetwork, context: Context, options: Values) -> None:

@@ -56,7 +56,7 @@ class EarlyStopScorer:
         amp_mode: str | None = None,
     ) -> None:
         self.model = model
-        self.board = board
+        self.scoreboard = board
         self.calibration = calibration
         self.validation = validation
         self.finalists = finalists
@@ -90,7 +90,7 @@ class EarlyStopScorer:
 
     def score(self, path: Architecture) -> Score:
         select(self._choices, path)
-        rivals = [score.details for score in self.board.scores.values()]
+        rivals = [score.details for score in self.scoreboard.scores.values()]
         partial_scores: list[tuple[float, float]] = []
         for index, evaluation in enumerate(self._partial_scores()):
             partial_scores.append((evaluation.accuracy, evaluation.loss))

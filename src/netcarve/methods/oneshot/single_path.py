@@ -52,7 +52,7 @@ class SinglePath(Method):
 
     default_space = "shufflenet"
     defaults: ClassVar[Values] = {"evaluations": 0, "recipe": "netcarve"}
-    share = 0.5
+    search_share = 0.5
     searcher: type[Searcher] | None = Generations
     phase = "supernet"
     most_evaluations = 1050
@@ -69,7 +69,7 @@ class SinglePath(Method):
         return 1
 
     @classmethod
-    def supernets(cls, space: Space, options: Values) -> Iterator[nn.Module]:
+    def search_networks(cls, space: Space, options: Values) -> Iterator[nn.Module]:
         if options["recipe"] not in ("netcarve", "paper"):
             raise InputError(f"The recipe is {options['recipe']!r}, but must be netcarve or paper.")
         model = path_supernet(space)
@@ -117,10 +117,10 @@ class SinglePath(Method):
             self._train_supernet()
             host.release_memory()
         self._score_paths()
-        fronts.warn_if_uninformative(self.board, context.task, context.validation.some(VALIDATION_PICTURES))
-        context.supervisor.save_supernet({"model": self.model.state_dict(), "board": self.board.state_dict()})
-        context.supervisor.emit("scored_all", candidates=len(self.board))
-        return self.board.ranking()
+        fronts.warn_if_uninformative(self.scoreboard, context.task, context.validation.some(VALIDATION_PICTURES))
+        context.supervisor.save_supernet({"model": self.model.state_dict(), "board": self.scoreboard.state_dict()})
+        context.supervisor.emit("scored_all", candidates=len(self.scoreboard))
+        return self.scoreboard.ranking()
 
     def _train_supernet(self) -> None:
         self._curve = CurveTimer(self.context, self.step)
@@ -152,7 +152,7 @@ class SinglePath(Method):
         return EarlyStopScorer(
             self.model,
             context.task,
-            self.board,
+            self.scoreboard,
             calibration,
             validation=list(fixed_batches(context.validation, VALIDATION_PICTURES, size)),
             finalists=finalists,
@@ -169,7 +169,7 @@ class SinglePath(Method):
 
         def propose(scores: Scores) -> list[Architecture]:
             paths = scorer.in_order(searcher.propose(scores))
-            return paths if paths or scores else [self.baseline_candidate(self.choices)]
+            return paths if paths or scores else [self._baseline_candidate(self.choices)]
 
         with scorer.running():
             if self.context.clock.timed and not self.options["evaluations"]:
@@ -179,11 +179,11 @@ class SinglePath(Method):
             self._complete_cheap_paths(scorer)
 
     def _is_late(self) -> bool:
-        return len(self.board) >= (2 if self.context.clock.fraction() >= 1 else self.most_evaluations)
+        return len(self.scoreboard) >= (2 if self.context.clock.fraction() >= 1 else self.most_evaluations)
 
     def _complete_cheap_paths(self, scorer: EarlyStopScorer) -> None:
         """Score in full some dropped paths that led for their cost, since early stopping takes no note of cost."""
-        scores = self.board.scores
+        scores = self.scoreboard.scores
         leaders = fronts.pareto_front(
             scores,
             cost=lambda path: self.space.meter.limited_cost(self.space.resolve(path)),
@@ -192,7 +192,7 @@ class SinglePath(Method):
         dropped = [path for path in leaders if not scores[path].complete]
         if dropped:
             scorer.finalists = len(scores) + 1
-            self.board.score_all(dropped[:: math.ceil(len(dropped) / _CHEAP_POINTS)], scorer.score)
+            self.scoreboard.score_all(dropped[:: math.ceil(len(dropped) / _CHEAP_POINTS)], scorer.score)
 
     def _value(self, evaluation: Evaluation) -> float:
         """Return the likelihood, which ranks paths with less noise than the paper's accuracy does."""
@@ -207,10 +207,10 @@ class SinglePath(Method):
     def expected_error(self, combined_score: float) -> float:
         return 1.01 - combined_score
 
-    def event_fields(self, score: Score) -> dict[str, Any]:
-        return super().event_fields(score) | {"dropped": not score.complete}
+    def _event_fields(self, score: Score) -> dict[str, Any]:
+        return super()._event_fields(score) | {"dropped": not score.complete}
 
-    def restore(self) -> None:
+    def restore_search(self) -> None:
         self.model.load_state_dict(self.context.load_supernet()["model"])
 
     def state_dict(self) -> dict[str, Any]:

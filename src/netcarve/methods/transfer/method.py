@@ -1,6 +1,7 @@
 """Cuts a network out of pretrained weights, and fine-tunes it.
 
-The weights are a supernet that is trained already. So candidates are scored by a linear probe, and the winner's
+A *cut* is the pretrained network without some of its blocks, channels or resolution. The weights are thus a
+supernet that is trained already. So candidates are scored by a linear probe, and the winner's
 probe becomes its classifier.
 """
 
@@ -47,7 +48,7 @@ class Transfer(Method):
 
     space: ResNetSpace
     default_space = "resnet"
-    share = 0
+    search_share = 0
     searcher = None
     keeps_weights = True
     _supernet: nn.Module | None = None  # only while the search runs
@@ -87,8 +88,8 @@ class Transfer(Method):
         host.release_memory()
         if self.has_choice:
             probed = context.train.some(probe_pictures(self.space.shapes.classes, len(context.train)))
-            fronts.warn_if_uninformative(self.board, context.task, probed)
-        scores = self.board.values()
+            fronts.warn_if_uninformative(self.scoreboard, context.task, probed)
+        scores = self.scoreboard.values()
         return sorted(scores, key=lambda cut: _SIZE_WEIGHT * math.log2(self.space.cost(cut).macs) - scores[cut])
 
     def _next_on_shortlist(self, scores: Scores) -> list[Architecture]:
@@ -97,7 +98,7 @@ class Transfer(Method):
 
     def _is_late(self) -> bool:
         clock = self.context.clock
-        return len(self.board) > 0 and clock.timed and clock.fraction() >= planning.SEARCH_SHARE
+        return len(self.scoreboard) > 0 and clock.timed and clock.fraction() >= planning.SEARCH_SHARE
 
     def score(self, candidate: Architecture) -> Score:
         with torch.random.fork_rng(devices=[]):
@@ -105,22 +106,22 @@ class Transfer(Method):
         fit = probe(cast(nn.Sequential, network)[:-1], self.context)
         return Score(-fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias})
 
-    def prior(self, candidate: Architecture) -> float:
+    def prior_score(self, candidate: Architecture) -> float:
         return -_HARM_WEIGHT * self.space.harm(candidate)
 
     def expected_error(self, combined_score: float) -> float:
         return 0.01 - combined_score
 
-    def event_fields(self, score: Score) -> dict[str, Any]:
-        return super().event_fields(score) | {"split": "train"}
+    def _event_fields(self, score: Score) -> dict[str, Any]:
+        return super()._event_fields(score) | {"split": "train"}
 
-    def network(self, architecture: Architecture) -> nn.Module:
+    def build_network(self, architecture: Architecture) -> nn.Module:
         return _network_to_tune(self.space, architecture)
 
     def initial_weights(self, winner: Architecture) -> Mapping[str, Tensor]:
-        if winner not in self.board:  # every candidate measured too slow, so the space's baseline won
-            self.board.score_all([winner], self.score)
-        return self.board.scores[winner].details
+        if winner not in self.scoreboard:  # every candidate measured too slow, so the space's baseline won
+            self.scoreboard.score_all([winner], self.score)
+        return self.scoreboard.scores[winner].details
 
     def finish(self, network: nn.Module, context: Context) -> FinalTraining:
         return FinalTraining(Trainer(network, context), reports=4)

@@ -122,7 +122,17 @@ def plan(problem: Problem) -> Plan:
         shortlist = _shortlist(problem, space, seconds, probe_cost)
     else:
         shortlist = [problem.typical_architecture(limits)]
-    return Plan(limits, seconds, recipe, shortlist, least_pictures=probe_cost, notes=notes)
+    return Plan(
+        limits,
+        seconds,
+        recipe,
+        shortlist,
+        step_cost=2,  # its steps are too slow to spend any on measuring, and its first layers are frozen
+        shift=min(problem.shapes.input_shape[1:])
+        // 8,  # a short run too gains from wide shifts: it has little to learn
+        min_pictures=probe_cost,
+        notes=notes,
+    )
 
 
 def _shortlist(problem: Problem, space: ResNetSpace, seconds: float | None, probe_cost: float) -> list[Architecture]:
