@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
     deployment, dice = Deployment(args.runtime), random.Random(args.seed)
     with tempfile.TemporaryDirectory() as os.environ["NETCARVE_CACHE"]:
-        predictor = fitting.fitted(tables.own_table(deployment, lambda _: None)[0])
+        predictor = fitting.fit_predictor(tables.own_table(deployment, lambda _: None)[0])
 
     for shape, macs in TASKS:
         task = Shapes(shape, 10)

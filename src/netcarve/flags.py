@@ -22,27 +22,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Flag:
-    """A keyword argument that is also an option of the command line.
+    """A keyword argument that is also an option of the command line."""
 
-    Args:
-        metavar: What stands for the value in --help.
-        help: A sentence for --help and for the docstring.
-        default: The value when the flag is left out.
-        parse: Takes a value and the flag's spelling, and returns what the request stores or raises `InputError`.
-        format: Turns a stored value back into the command line's text.
-        implied: A stored value that, like `default`, needs no flag in the command that repeats a run.
-        name: The keyword, which `flags_of` fills in.
-        type: The annotation, which `flags_of` fills in.
-    """
-
-    metavar: str | None
-    help: str
+    metavar: str | None  # what stands for the value in --help
+    help: str  # for --help and for the docstring
     default: Any = None
+    # Takes a value and the flag's spelling, and returns what the request stores or raises `InputError`.
     parse: Callable[[Any, str], Any] | None = None
-    format: Callable[[Any], str] = str
-    implied: Any = None
-    name: str = ""
-    type: Any = Any
+    format: Callable[[Any], str] = str  # turns a stored value back into the command line's text
+    implied: Any = None  # a stored value that, like `default`, needs no flag in the command that repeats a run
+    name: str = ""  # the keyword, which `flags_of` fills in
+    type: Any = Any  # the annotation, which `flags_of` fills in
 
     @property
     def spelling(self) -> str:

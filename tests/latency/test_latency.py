@@ -80,7 +80,7 @@ def test_the_fit_predicts_networks_that_it_has_not_seen_despite_disturbed_rows(s
     rows = [row | {"ms": row["ms"] * (3 if index % 25 == 0 else 1)} for index, row in enumerate(stored["rows"])]
     Path("noisy.json").write_text(json.dumps(stored | {"rows": rows}))
     predictor, rng, task = (
-        fitting.fitted(tables.read_table(Path("noisy.json"))),
+        fitting.fit_predictor(tables.read_table(Path("noisy.json"))),
         random.Random(0),
         Shapes((3, 48, 40), 7),
     )
@@ -132,7 +132,7 @@ def test_another_devices_table_limits_a_search_that_resumes_without_it(shapes_np
 
 @pytest.mark.parametrize("name", ["darts", "shufflenet", "capsnet", "resnet", "nb201", "macro"])
 def test_every_space_keeps_to_a_limit_or_says_what_it_needs(name, table):
-    predictor, task = fitting.fitted(tables.read_table(table)), Shapes((1, 12, 12), 3)
+    predictor, task = fitting.fit_predictor(tables.read_table(table)), Shapes((1, 12, 12), 3)
     with pytest.raises(InputError, match=r"needs about ([\d.]+) ms") as refusal:
         SPACES[name](task, Limits(latency_ms=0.001, predictor=predictor), SMALL.get(name)).baseline()
     limit = float(str(refusal.value).split("needs about ")[1].split()[0])
@@ -205,7 +205,10 @@ def test_the_kit_runs_with_onnx_runtime_and_numpy_alone(few_samples):
     )
     assert done.returncode == 0, done.stderr
     table = tables.read_table(Path("latency-table.json"))
-    assert table.deployment == ("onnxruntime", 1) and fitting.fitted(table, confirmed=False).headroom <= 0.9
+    assert (
+        table.deployment == ("onnxruntime", 1)
+        and fitting.fit_predictor(table, winner_is_measured=False).headroom <= 0.9
+    )
     with pytest.raises(InputError, match="holds no measurements"):
         tables.read_table(Path("kit/blocks.json"))
     with pytest.raises(InputError, match="in use already"):

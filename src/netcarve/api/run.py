@@ -4,7 +4,7 @@ import html
 from typing import Any
 
 from netcarve.display import summaries
-from netcarve.display.loading import showing_loading
+from netcarve.display.progress import showing_loading
 from netcarve.display.text import printable
 from netcarve.flags import SEARCH_FLAGS, AnyPath
 from netcarve.job import run as stored_run

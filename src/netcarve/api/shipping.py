@@ -67,7 +67,7 @@ def export_run(
             )
         shipped = Run(point.path, point.result)
     if format or int8 or shipped.path == parent.path:  # a point that has just finished is exported already
-        about = team().first(lambda: export_files(shipped, int8, data, format, task))
+        about = team().first(lambda: export_files(shipped, targets, data, task))
         printer(progress and team().leads)(checks.exported(about, shipped.path / "model", targets))
     return shipped
 

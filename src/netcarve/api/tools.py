@@ -9,7 +9,7 @@ from netcarve.api.run import Run, path_of
 from netcarve.bench.limits import within
 from netcarve.bench.table import read_latency, read_table
 from netcarve.display import checks
-from netcarve.display.loading import showing_loading
+from netcarve.display.progress import showing_loading
 from netcarve.display.screens import printer
 from netcarve.errors import InputError
 from netcarve.flags import AnyPath

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from netcarve.data.decoding import Item
 from netcarve.data.file_index import FileIndex
 from netcarve.data.names import SPLIT_NAMES, listing, natural_order, plain_name, split_in
+from netcarve.data.pictures import Item
 from netcarve.data.tables import LABEL_COLUMNS, Table
 from netcarve.errors import InputError
 

@@ -7,36 +7,21 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from netcarve.data import cache, pictures, stores
 from netcarve.data.dataset import Part, Shape, Source, sample_positions
 from netcarve.data.names import natural_order
+from netcarve.data.pictures import Item
 from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Mapped
 from netcarve.errors import InputError
 from netcarve.files import atomic
 
 _TASK_BYTES, _TASK_ITEMS = 1_000_000, 32
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    """A labelled picture file."""
-
-    name: str  # as messages give it
-    label: str
-    group: str | None = None
-
-    def open(self) -> BinaryIO:
-        return open(self.name, "rb")
-
-    def stamp(self) -> object:
-        return cache.stamp(Path(self.name))
 
 
 class _Rows(NamedTuple):

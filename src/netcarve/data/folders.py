@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from netcarve.data import pictures
-from netcarve.data.decoding import Item
 from netcarve.data.names import SPLIT_NAMES, listing, natural_order, split_in
+from netcarve.data.pictures import Item
 from netcarve.errors import InputError
 
 LABEL_FOLDERS = ("labels", "annotations", "meta", "metadata", "csv", "splits")  # folders that lie beside the pictures

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from netcarve.data import columns, folders, pictures, tables
 from netcarve.data.dataset import Source
-from netcarve.data.decoding import Item, decode
+from netcarve.data.decoding import decode
 from netcarve.data.file_index import FileIndex
 from netcarve.data.names import listing, split_in, split_of_file
+from netcarve.data.pictures import Item
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS, Table
 from netcarve.errors import InputError

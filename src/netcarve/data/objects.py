@@ -14,8 +14,9 @@ from PIL import Image
 
 from netcarve.data import arrays, pictures, stores
 from netcarve.data.dataset import Part, Shape, Source
-from netcarve.data.decoding import Item, skipped_warning
+from netcarve.data.decoding import skipped_warning
 from netcarve.data.names import SPLIT_NAMES, listing, plain_name
+from netcarve.data.pictures import Item
 from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS
 from netcarve.errors import InputError

@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 from netcarve.data import cache
 from netcarve.data.columns import SPLIT_COLUMNS, label_of
 from netcarve.data.dataset import Source
-from netcarve.data.decoding import Item, decode
+from netcarve.data.decoding import decode
 from netcarve.data.names import listing, plain_name, split_in, split_of_file
+from netcarve.data.pictures import Item
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS
 from netcarve.errors import InputError, first_line

@@ -5,12 +5,15 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import PIL
 from PIL import Image, ImageOps
 
+from netcarve.data import cache
 from netcarve.data.dataset import Shape
 from netcarve.errors import InputError
 
@@ -24,11 +27,19 @@ DECODER = PIL.__version__
 _ORIENTATION = 0x0112
 
 
-class File(Protocol):
-    @property
-    def name(self) -> str: ...
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A labelled picture file."""
 
-    def open(self) -> BinaryIO: ...
+    name: str  # as messages give it
+    label: str
+    group: str | None = None
+
+    def open(self) -> BinaryIO:
+        return open(self.name, "rb")
+
+    def stamp(self) -> object:
+        return cache.stamp(Path(self.name))
 
 
 def has_suffix(name: str) -> bool:
@@ -41,7 +52,7 @@ def resize_rule(mode: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _open(picture: File | Image.Image) -> Iterator[Image.Image]:
+def _open(picture: Item | Image.Image) -> Iterator[Image.Image]:
     if isinstance(picture, Image.Image):
         yield picture.copy()
         return
@@ -72,7 +83,7 @@ def decoding() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = before
 
 
-def peek(picture: File | Image.Image) -> Shape:
+def peek(picture: Item | Image.Image) -> Shape:
     """Return a picture's upright shape, with one channel if it is gray and three if not."""
     with _open(picture) as image:
         width, height = image.size[::-1] if _is_turned(image) else image.size
@@ -89,7 +100,7 @@ def _is_turned(image: Image.Image) -> bool:
     return "exif" in image.info and image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
 
 
-def read(picture: File | Image.Image, shape: Shape, resize: str = "stretch") -> np.ndarray:
+def read(picture: Item | Image.Image, shape: Shape, resize: str = "stretch") -> np.ndarray:
     """Decode a picture, turn it upright, and resize it to H x W x C bytes."""
     if shape[0] not in MODES:
         raise InputError(f"A picture file cannot give {shape[0]} channels; put such data in an .npz file")

@@ -1,11 +1,12 @@
-"""Turns a run's events into what a person sees."""
+"""Turns a run's events, and the progress of reading data, into what a person sees."""
 
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from netcarve.data import read_options
 from netcarve.display import summaries
-from netcarve.display.screens import Lines, current_screen
+from netcarve.display.screens import Lines, Terminal, current_screen, in_terminal
 from netcarve.display.text import Facts, warning_lines
 from netcarve.job.journal import Listener
 from netcarve.units import format_count, format_seconds
@@ -26,6 +27,16 @@ def showing_progress(enabled: bool) -> Iterator[Listener | None]:
     """Yield a listener for a run's events that draws on the current screen, or None if not `enabled`."""
     with closing(current_screen()) as screen:
         yield Progress(screen) if enabled else None
+
+
+@contextmanager
+def showing_loading(enabled: bool) -> Iterator[read_options.Progress]:
+    """Yield a callback that draws a bar, but only in a terminal: what is piped must be the result alone."""
+    if not (enabled and in_terminal()):
+        yield lambda doing, fraction: None
+        return
+    with closing(Terminal()) as screen:
+        yield read_options.paced(screen.status)
 
 
 def _lines(event: Facts) -> list[str]:

@@ -34,12 +34,13 @@ def requested_limits(request: Request, progress: Progress) -> Limits:
     if request.parent:
         return limits.but(predictor=Settings.load(RunFolder(request.parent).settings).limits.predictor)
     if request.latency_table:
-        return limits.but(predictor=fitting.fitted(tables.read_table(Path(request.latency_table)), confirmed=False))
+        table = tables.read_table(Path(request.latency_table))
+        return limits.but(predictor=fitting.fit_predictor(table, winner_is_measured=False))
     if request.max_latency:
         table, _ = tables.own_table(
             request.deployment, lambda done: progress("timing blocks, once for this machine", done)
         )
-        return limits.but(predictor=fitting.fitted(table))
+        return limits.but(predictor=fitting.fit_predictor(table))
     return limits
 
 

@@ -41,17 +41,12 @@ def _fit(table: Table, lanes: int) -> tuple[float, Predictor]:
     return float(base_weights @ errors), Predictor(lanes, rounded_rates, HEADROOM)
 
 
-def fitted(table: Table, confirmed: bool = True) -> Predictor:
-    """Return the predictor that fits a table best.
-
-    Args:
-        table: One machine's measurements.
-        confirmed: Whether the winner will be measured. If not, the headroom allows for the worst underestimate among
-            the table's whole networks.
-    """
+def fit_predictor(table: Table, winner_is_measured: bool = True) -> Predictor:
+    """Return the predictor that fits a table best."""
     _, predictor = min((_fit(table, lanes) for lanes in _LANES), key=lambda fit: fit[0])
-    if confirmed:
+    if winner_is_measured:
         return predictor
+    # No measurement will catch a slow winner, so allow for the worst underestimate among the table's whole networks.
     ratios = [predictor(row.blocks) / row.ms for row in table.rows if row.whole]
     headroom = max(0.5, min([0.9, *ratios]))
     return dataclasses.replace(predictor, headroom=round(headroom, 3))

@@ -45,16 +45,12 @@ def space_called(name: str) -> type[Space]:
     return SPACES.get(name, OwnSpace)
 
 
-def _from_code(text: str) -> Architecture | None:
+def from_code(text: str) -> Architecture | None:
+    """Read an architecture in a space's short form, such as a benchmark's digits. Return None for any other text."""
     for space in SPACES.values():
         if architecture := space.info.from_code(text.strip()):
             return architecture
     return None
-
-
-def is_code(text: str) -> bool:
-    """Return whether the text is an architecture in a space's short form, such as a benchmark's digits."""
-    return _from_code(text) is not None
 
 
 def named(name: str) -> Values | None:
@@ -86,7 +82,7 @@ def read_architecture(source: Any) -> Architecture:
     path = Path(os.path.expanduser(text))
     if os.path.exists(path):
         return _from_path(path)
-    if architecture := _from_code(text):
+    if architecture := from_code(text):
         return architecture
     if "Genotype" in text and "(" in text:
         return Architecture(Genotype.parse(text)._asdict())

@@ -249,7 +249,7 @@ class InputChoice(Mixable):
         outputs = [layer(x) for layer, x in zip(self.live_children(), chosen)] or list(chosen)
         if self.mixed:
             outputs = [weight * y for weight, y in zip(self.selection, outputs)]
-        return _combine(outputs, self.reduction)
+        return combine(outputs, self.reduction)
 
     def _node(self, inputs: Sequence[Tensor]) -> Tensor:
         """Mix the edges. If they are mixtures too, all form one sum, which the kernels run at once."""
@@ -268,7 +268,7 @@ def _is_full_mixture(edge: nn.Module) -> bool:
     return type(edge) is LayerChoice and edge.mixed and edge.channel_share == 1 and not (edge.among or has_hooks(edge))
 
 
-def _combine(tensors: list[Tensor], reduction: str) -> Tensor:
+def combine(tensors: list[Tensor], reduction: str) -> Tensor:
     if reduction == "concat":
         return torch.cat(tensors, 1)
     total = sum(tensors[1:], tensors[0])
@@ -285,4 +285,4 @@ class FixedInputs(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         chosen = [inputs[index] for index in self.indices]
-        return _combine([layer(x) for layer, x in zip(self.layers, chosen)] or chosen, self.reduction)
+        return combine([layer(x) for layer, x in zip(self.layers, chosen)] or chosen, self.reduction)

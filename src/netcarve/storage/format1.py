@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-Content = dict[str, Any]
+from netcarve.storage.settings_schema import Json
 
 
-def settings(old: Content) -> Content:
+def settings(old: Json) -> Json:
     """Spell out what followed from the kind of run, and rename an option."""
     recipe = old["recipe"] | {
         "optimizer": "muon",
@@ -33,7 +33,7 @@ def settings(old: Content) -> Content:
     }
 
 
-def run_state(old: Content) -> Content:
+def run_state(old: Json) -> Json:
     """Convert a checkpoint, of which each kind of run had its own layout. `old["settings"]` are the run's."""
     state = old["method"]
     if "method" in state:
@@ -52,27 +52,27 @@ def run_state(old: Content) -> Content:
     return {"pipeline": pipeline, "budget": old["budget"], "warnings": old["warnings"]}
 
 
-def _score(candidate: Content, value: float, accuracy: Any = None, loss: Any = None, **more: Any) -> Content:
+def _score(candidate: Json, value: float, accuracy: Any = None, loss: Any = None, **more: Any) -> Json:
     score = {"candidate": candidate, "value": value, "accuracy": accuracy, "loss": loss}
     return score | {"complete": True, "details": None} | more
 
 
-def _board(scores: list[Content], pending: Any = ()) -> Content:
+def _board(scores: list[Json], pending: Any = ()) -> Json:
     return {"scores": scores, "pending": list(pending)}
 
 
-def _final(winner: Content, trainer: Content | None, start: float = 0.0) -> Content:
+def _final(winner: Json, trainer: Json | None, start: float = 0.0) -> Json:
     return {"winner": winner, "findings": {}, "search_steps": 0, "final_start": start, "final": trainer}
 
 
-def _carve(state: Content) -> Content:
+def _carve(state: Json) -> Json:
     scores = [_score(path, -0.5 * math.log(loss + 0.01), accuracy, loss) for path, accuracy, loss in state["scores"]]
     if state["phase"] == "finish":
         return _final(state["architecture"], state["training"]) | {"board": _board(scores)}
     return {"search": {"phase": state["phase"], "board": _board(scores), "trainer": state["training"]}}
 
 
-def _transfer(state: Content) -> Content:
+def _transfer(state: Json) -> Json:
     scores = [
         _score(cut, -error, accuracy, error, details={"head.weight": weight, "head.bias": bias})
         for cut, accuracy, error, weight, bias in state["probes"]
@@ -85,7 +85,7 @@ def _transfer(state: Content) -> Content:
     return _final(state["winner"]["architecture"], trainer, state["began"]) | {"board": _board(scores)}
 
 
-def _search(state: Content, options: Content) -> Content:
+def _search(state: Json, options: Json) -> Json:
     if "stage" in state:  # the DARTS family
         return state | {"phase": "supernet", "board": _board([])}
     if "laps" not in state:  # a zero-cost method

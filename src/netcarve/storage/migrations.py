@@ -4,23 +4,21 @@ To change a stored file, edit its schema, raise its format number in schemas.py,
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from netcarve.errors import InputError
 from netcarve.files import reading
 from netcarve.storage import format1
 from netcarve.storage.schemas import RUN_STATE, SETTINGS, FileKind
-
-Content = dict[str, Any]
+from netcarve.storage.settings_schema import Json
 
 # The name of a kind of file and a format, to the function that converts such content to the next format.
-MIGRATIONS: dict[tuple[str, int], Callable[[Content], Content]] = {
+MIGRATIONS: dict[tuple[str, int], Callable[[Json], Json]] = {
     (SETTINGS.name, 1): format1.settings,
     (RUN_STATE.name, 1): format1.run_state,
 }
 
 
-def migrate(kind: FileKind, content: Content, source: object = "The file") -> Content:
+def migrate(kind: FileKind, content: Json, source: object = "The file") -> Json:
     """Return `content` in the newest format. Content without a "format" is in the first. Errors name `source`."""
     stored = content.get("format", 1)
     if not isinstance(stored, int) or not 1 <= stored <= kind.format:

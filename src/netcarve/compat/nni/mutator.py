@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from netcarve.compat.nni.mutables import InputChoice, LayerChoice, Mutable, names_of
 from netcarve.errors import InputError
 from netcarve.kernels import mixture
+from netcarve.space.choice import combine
 
 
 def _as_list(mask: Any) -> list[Any]:
@@ -131,10 +132,7 @@ def _reduce(outputs: list[Any], reduction: str) -> Any:
         return outputs
     if len(outputs) < 2:
         return outputs[0] if outputs else None
-    if reduction == "concat":
-        return torch.cat(outputs, 1)
-    total = sum(outputs[1:], outputs[0])
-    return total / len(outputs) if reduction == "mean" else total
+    return combine(outputs, reduction)
 
 
 def mask_of(indices: Any, count: int) -> Tensor:

@@ -46,19 +46,8 @@ def targets_to_write(format: Any, int8: bool) -> list[type[Target]]:
     return list(dict.fromkeys(targets))
 
 
-def export_files(
-    run: Run, int8: bool = False, data: Any = None, format: Any = None, task: Any = None
-) -> dict[str, Any]:
-    """Write the run's model in a format, and return what model.json then holds.
-
-    Args:
-        run: A finished run.
-        int8: Whether to write model.int8.onnx as well.
-        data: The run's data, if it has moved. Only a quantised format reads it.
-        format: A name in the catalogue, FILE.py:CLASS, or a subclass of `Target`. The default is ONNX.
-        task: The run's task again, if that was a class. Only a quantised format needs it, for its accuracy.
-    """
-    targets = targets_to_write(format, int8)
+def export_files(run: Run, targets: list[type[Target]], data: Any, task: Any) -> dict[str, Any]:
+    """Write the model in each format, and return model.json. Only a quantised format needs `data` and `task`."""
     model = run.model
     folder = RunFolder(run.path)
     settings = Settings.load(folder.settings)

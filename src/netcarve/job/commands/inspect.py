@@ -19,7 +19,7 @@ from netcarve.job.folder import RunFolder
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
 from netcarve.limits import Limits
-from netcarve.models.catalogue import SPACES, is_code, named, read_architecture, space_called, space_of
+from netcarve.models.catalogue import SPACES, from_code, named, read_architecture, space_called, space_of
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.space import Shapes
 from netcarve.space import Architecture
@@ -47,7 +47,7 @@ def _names_architecture(target: str) -> bool:
         return False
     if Path(target).suffix.lower() in (".json", ".txt", ".py", ".log") or ".py:" in target:
         return not _lists_pictures(target)
-    return not os.path.exists(target) and bool(named(target) or is_code(target) or "Genotype" in target)
+    return not os.path.exists(target) and bool(named(target) or from_code(target) or "Genotype" in target)
 
 
 def _lists_pictures(target: str) -> bool:

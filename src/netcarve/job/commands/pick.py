@@ -24,7 +24,7 @@ def finish_point(
     job: Job,
     run: Run,
     pick: Any,
-    overwrite: bool = False,
+    overwrite: bool,
     *,
     data: Any,
     objects: dict[str, Any],

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from netcarve import storage
 from netcarve.data import arrays, folders, pictures
 from netcarve.data.dataset import Shape
-from netcarve.data.decoding import Item, in_parallel
+from netcarve.data.decoding import in_parallel
+from netcarve.data.pictures import Item
 from netcarve.errors import InputError, UnreadablePictures
 from netcarve.export import bundle
 from netcarve.job import resources

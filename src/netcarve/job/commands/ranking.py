@@ -6,9 +6,9 @@ from typing import Any
 
 from netcarve.bench.table import Table
 from netcarve.errors import InputError
+from netcarve.flags import whole_number
 from netcarve.job import statistics
 from netcarve.job.reopening import reopen_search
-from netcarve.job.request import whole_number
 from netcarve.job.run import Run
 from netcarve.space import Architecture
 

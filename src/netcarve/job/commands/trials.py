@@ -19,13 +19,7 @@ _FEWEST_STEPS = 10
 
 
 class Trials:
-    """Trains networks by one recipe, each for the same `epochs` or else `seconds`, and tests them.
-
-    Attributes:
-        split: The name of the split that tests them.
-        tested: Its pictures.
-        min_seconds: The shortest time in which a trial is of any use.
-    """
+    """Trains networks by one recipe, each for the same `epochs` or else `seconds`, and tests them."""
 
     def __init__(self, search: FinishedSearch, winner: Architecture, epochs: int | None, seconds: float | None) -> None:
         settings = search.settings
@@ -47,6 +41,7 @@ class Trials:
             samples = max(0, seconds - self._testing_seconds) * speed
         suited = sizing.batch_size(pictures, samples, settings.data.shapes, context.runtime)
         batch_size = min(settings.recipe.batch_size, suited)
+        # In less time than this, a trial is of no use.
         self.min_seconds = self._testing_seconds + _FEWEST_STEPS * batch_size / speed if seconds else 0.0
         self.recipe = Recipe(
             batch_size,

@@ -8,13 +8,14 @@ from typing import Any
 
 from netcarve import storage
 from netcarve.errors import InputError
+from netcarve.flags import whole_number
 from netcarve.job import statistics
 from netcarve.job.commands.report import write_report
 from netcarve.job.commands.trials import Trials
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Listener
 from netcarve.job.reopening import FinishedSearch, reopen_search
-from netcarve.job.request import make_budget, whole_number
+from netcarve.job.request import make_budget
 from netcarve.job.run import Run
 from netcarve.space import Architecture
 from netcarve.storage.schemas import VERIFICATION
@@ -88,7 +89,7 @@ def verify(
     device: Any,
     objects: dict[str, Any],
     listener: Listener,
-    started: float | None = None,
+    started: float | None,
 ) -> dict[str, Any]:
     """Write verify.json and return its content. A repeated call carries on after the last network that finished."""
     stopwatch = Stopwatch(started)
@@ -103,7 +104,7 @@ def verify(
         for repeat in range(_REPEATS):  # None is the pick, spread out so that slow spells fall on both sides
             turns.insert(repeat * (len(turns) + 1) // _REPEATS, None)
         trials = Trials(search, run.architecture, asked["epochs"], _seconds_each(asked["time"], stopwatch, len(turns)))
-        seconds = _seconds_each(asked["time"], stopwatch, len(turns))
+        seconds = _seconds_each(asked["time"], stopwatch, len(turns))  # again, since measuring the speed took time
         if seconds is not None and seconds < trials.min_seconds:
             needed = 1.3 * (stopwatch.spent + 1 + len(turns) * trials.min_seconds)
             raise InputError(
