@@ -19,14 +19,14 @@ def long_command(if_interrupted: str = "Interrupted before any work was done. Re
     """Count time from the program's start, exit with 130 on Ctrl-C, and let only the first process print an error."""
     try:
         from netcarve.api.jobs import clock_start
-        from netcarve.engine.processes import told_elsewhere
+        from netcarve.engine.processes import is_reported_elsewhere
 
         gc.freeze()  # a run collects garbage between its phases, and need not look through the libraries for it
         token = clock_start.set(STARTED)
         try:
             yield
         except (NetcarveError, KeyboardInterrupt) as error:
-            if told_elsewhere(error):
+            if is_reported_elsewhere(error):
                 raise typer.Exit(2 if isinstance(error, NetcarveError) else 130) from None
             raise
         finally:

@@ -52,7 +52,7 @@ def to_source(
         return pictures.conform(scales[split].to_bytes(channels_last(images)), shape, options.resize)
 
     classes = len(np.unique(encoded[first][0]))
-    options.require_few(classes)
+    options.require_few_classes(classes)
     _, height, width, channels = channels_last(stored[first][:1]).shape
     count = len(stored[first])
     sample = stored[first][sample_positions(count, DataPreview.SAMPLE)]

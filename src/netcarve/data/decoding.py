@@ -135,7 +135,7 @@ def decode(
     splits = {name: _CachedSplit(origin, name, items, options) for name, items in items_by_split.items() if items}
     first = splits.get("train") or max(splits.values(), key=lambda split: len(split.items))
     class_count = len({item.label for item in first.items})
-    options.require_few(class_count)
+    options.require_few_classes(class_count)
     parts = {}
     problems: list[str] = []
     with pictures.decoding():

@@ -172,7 +172,7 @@ def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
         names = _class_names(datasets[split]) or _class_names(datasets[first])
         encoded[split] = arrays.encode_labels(_label_array(survey.labels), names, _ORIGIN)
     classes = len(np.unique(encoded[first][0]))
-    options.require_few(classes)
+    options.require_few_classes(classes)
 
     def sample(side: int) -> np.ndarray:
         squares = surveys[first].pixels(scales[first], (3, side, side), "stretch")

@@ -51,7 +51,7 @@ _STAND_INS: dict[str, Any] = {
 }
 
 
-# The Python unpickler, because the C one sizes a content by a number that the file gives.
+# The Python unpickler, because the C one sizes a table by a number that the file gives.
 class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         key = f"{module.replace('._core.', '.core.')} {name}"

@@ -94,7 +94,7 @@ class ReadOptions:
             )
 
     @staticmethod
-    def require_few(classes: int) -> None:
+    def require_few_classes(classes: int) -> None:
         if classes > MAX_CLASSES:
             raise InputError(
                 f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the data has {classes:,}. Check that the "

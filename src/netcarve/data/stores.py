@@ -36,9 +36,9 @@ class Mapped:
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        for place, row in enumerate(rows.tolist(), 1):
-            result[place - 1] = self._array[row]
-            if place % _ROWS_AT_ONCE == 0 or place == len(rows):
+        for count, row in enumerate(rows.tolist(), 1):
+            result[count - 1] = self._array[row]
+            if count % _ROWS_AT_ONCE == 0 or count == len(rows):
                 self._advise("MADV_DONTNEED")
         return result
 

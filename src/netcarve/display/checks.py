@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from netcarve.display.text import Facts, Row, labelled, table
+from netcarve.display.text import Facts, labelled, table
 from netcarve.export import Target
 from netcarve.export.targets.onnx import Onnx
 from netcarve.flags import AnyPath
@@ -10,10 +10,6 @@ from netcarve.latency.measure import cpu_threads
 from netcarve.units import counted, format_bytes, format_count, format_seconds
 
 _NOTABLE_LOSS = 0.02  # of accuracy, by quantising
-
-
-def _file_row(label: str, folder: Path, facts: Facts, latency_ms: float) -> Row:
-    return label, f"{folder / facts['file']}, {format_bytes(facts['bytes'])}, {latency_ms:.3g} ms a picture"
 
 
 def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[str]:
@@ -26,7 +22,8 @@ def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[st
     advice = []
     for target in targets:
         entry = about[target.name]
-        rows.append(_file_row(target.name, folder, entry, latencies[target.name]))
+        file = f"{folder / entry['file']}, {format_bytes(entry['bytes'])}"
+        rows.append((target.name, f"{file}, {latencies[target.name]:.3g} ms a picture"))
         if target.quantised:
             accuracy = f"{entry['accuracy']:.1%} {entry['split']} accuracy, against {entry['float_accuracy']:.1%}"
             rows.append(("", f"{accuracy} ({entry['samples']:,} pictures)"))

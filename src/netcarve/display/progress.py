@@ -79,7 +79,7 @@ class Progress:
         self.seconds_left: float | None = None
         self._shown_at = -math.inf
         self._loading_shown_at = 0.0
-        self._has_transcript = False  # the run words its own lines, and those say how far it is
+        self._has_transcript = False  # whether the run writes its own log lines, which already show its progress
 
     def __call__(self, event: Facts) -> None:
         self._update(event)

@@ -109,7 +109,7 @@ def _follow(folder: Path) -> None:
         _join(folder)
         follow()
     except (NetcarveError, KeyboardInterrupt) as error:
-        if not (isinstance(error, ProcessLost | KeyboardInterrupt) or processes.told_elsewhere(error)):
+        if not (isinstance(error, ProcessLost | KeyboardInterrupt) or processes.is_reported_elsewhere(error)):
             print(f"netcarve: process {processes.place()[0]}: {str(error)!r}", file=sys.stderr)
     finally:
         processes.leave()

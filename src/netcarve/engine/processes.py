@@ -233,8 +233,8 @@ def single_process() -> Iterator[None]:
         _single_process.reset(token)
 
 
-def told_elsewhere(error: BaseException) -> bool:
-    """Return whether the first process reports this error too, so that this one, another, need not."""
+def is_reported_elsewhere(error: BaseException) -> bool:
+    """Return whether this process can keep quiet about an error, because the first process reports it."""
     while error is not None and not getattr(error, "raised_in_all", False):
         error = error.__cause__  # type: ignore[assignment]
     return error is not None and not team().leads

@@ -113,7 +113,7 @@ class _TrainingStep:
         self.model.train()
         with torch.enable_grad(), self.sharing.running(device, engine.state.dataloader):
             self.replicas = None
-            if self.sharing.team.size > 1:  # also those that another optimizer steps
+            if self.sharing.team.size > 1:  # keep all parameters equal, also those that another optimizer steps
                 others = (parameter for module in self.placement.modules for parameter in module.parameters())
                 self.replicas = Replicas(self.sharing, self.passes, list(dict.fromkeys([*self.parameters(), *others])))
             yield

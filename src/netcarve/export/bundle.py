@@ -42,7 +42,7 @@ class _Normalised(nn.Module):
 
 def _with_normalisation(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
     model = _Normalised(network.cpu(), mean, std).eval()
-    for parameter in model.parameters():  # the layout that the copies will have, so that they round alike
+    for parameter in model.parameters():  # give it the exported copies' layout, so that it rounds as they do
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     return model
 

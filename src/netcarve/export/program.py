@@ -57,7 +57,7 @@ def record(model: nn.Module, examples: Tensor) -> bytes:
 
 
 class Program(nn.Module):
-    """Loads a saved program, and runs it."""
+    """A saved program as a module."""
 
     def __init__(self, path: Path | io.BytesIO) -> None:
         super().__init__()

@@ -65,7 +65,7 @@ def _init_lines(graph: Graph) -> Iterator[str]:
 
 
 def _forward_lines(graph: Graph) -> list[str]:
-    """A variable is used again once its value is dead, so a plain chain reads as x = layer(x)."""
+    """Return the body of `forward`. Dead values give up their variables, so a plain chain reads as x = layer(x)."""
     last_use = last_uses(graph)
     variables = {"input": "x"}  # of the values that are live
     lines = []

@@ -7,7 +7,7 @@ import numpy as np
 from netcarve.latency.tables import Table
 from netcarve.limits.predictor import Predictor, work
 
-HEADROOM = 0.93  # where the winner is measured afterwards
+HEADROOM = 0.93  # the share of a limit that a prediction may fill, if the winner is measured afterwards
 _LANES = (1, 4, 8, 16)
 _WHOLE_WEIGHT = 3  # how many single blocks a whole network counts for
 _TOLERANCE = 0.05  # a larger relative error counts for less, as that of a disturbed measurement should

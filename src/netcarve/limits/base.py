@@ -11,7 +11,7 @@ from netcarve.units import format_count
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that a network may use of each resource. None means no limit, and with none at all it is false.
+    """The most that a network may use of each resource. None means no limit, and `Limits()` is false.
 
     Args:
         macs: Multiply-accumulates for one picture.

@@ -53,7 +53,7 @@ def _other_work(block: Block, lanes: int) -> tuple[str, dict[str, int]]:
 
 @functools.lru_cache(20_000)
 def _block_work(block: Block, lanes: int) -> dict[str, float]:
-    """A runtime keeps channels in groups of `lanes`, and takes slower, "ragged" code where they do not divide."""
+    # A runtime keeps channels in groups of `lanes`, and takes slower, "ragged" code where they do not divide.
     kind, amounts = _convolution_work(block, lanes) if block.kind in CONVOLUTIONS else _other_work(block, lanes)
     return {f"{kind}.calls": 1, **{f"{kind}.{name}": amount for name, amount in amounts.items()}}
 
@@ -78,7 +78,7 @@ class Predictor:
     lanes: int  # the channels that the runtime works on at once
     rates: dict[str, float]  # milliseconds for each unit of work
     headroom: float  # the share of a limit that a prediction may fill
-    scale: float = 1.0  # by which a network like those of the run was slower than its prediction
+    scale: float = 1.0  # the measured time of one of the run's networks, divided by its predicted time
 
     @functools.cached_property
     def _block_times(self) -> dict[Block, float]:

@@ -73,7 +73,7 @@ def space_class(source: Any) -> type[Space]:
 
 
 def _wrap_subclass(source: Any) -> type[Space]:
-    """Allow for the fact that the catalogue, which requests and finished runs go by, does not know the class."""
+    """Adapt a user's subclass of `Space`, which requests and finished runs cannot look up in the catalogue."""
 
     class UserSpace(source, _CheckingHooks):
         # Its name must not be taken for a built-in one. Training another pick passes on all of a search's options.

@@ -21,7 +21,7 @@ _ExtraCosts = dict[tuple[str, str], Cost]  # by label and operation
 
 @dataclass(frozen=True)
 class Benchmark:
-    """How a benchmark writes its architectures. One states its size only where that is not the benchmark's."""
+    """How a benchmark writes its architectures. An architecture states its size only if that differs from `size`."""
 
     labels: tuple[str, ...]
     operations: tuple[str, ...]  # in the order of the table's digits

@@ -76,7 +76,8 @@ class LayerChoice(Mixable):
         label: Its name in an architecture, by default its path in the model. Choices with one label move together.
     """
 
-    skip_dropout, channel_share = 0.0, 1.0
+    skip_dropout = 0.0
+    channel_share = 1.0
 
     def __init__(self, candidates: Mapping[Any, nn.Module] | Iterable[nn.Module], label: str | None = None):
         named = candidates if isinstance(candidates, Mapping | nn.ModuleDict) else dict(enumerate(candidates))

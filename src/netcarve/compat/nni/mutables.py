@@ -62,7 +62,7 @@ class _MutableChoice(Mutable):
 
     def select(self, value: Any) -> None:
         Choice.select(self, value)  # type: ignore[arg-type]
-        vars(self)["direct"] = "return_mask" in vars(self)  # not yet while it is being made
+        vars(self)["direct"] = "return_mask" in vars(self)  # False during __init__, which selects the first value
 
     def mix(self, *arguments: Any, **options: Any) -> None:
         super().mix(*arguments, **options)  # type: ignore[misc]

@@ -65,7 +65,7 @@ class Target(ABC):
 
     def timed_file(self, content: bytes, input_shape: Sequence[int], threads: int) -> TimedCall:
         """Return the call whose duration is a file's latency: it runs the file on one picture."""
-        return on_one_picture(self.load(content, threads), input_shape)
+        return functools.partial(self.load(content, threads), random_pictures(1, input_shape))
 
     def timed_network(self, network: nn.Module, input_shape: Sequence[int], threads: int) -> TimedCall:
         """Return the call whose duration is the latency that a network will have in this format."""
@@ -75,7 +75,3 @@ class Target(ABC):
 def random_pictures(count: int, input_shape: Sequence[int]) -> Tensor:
     """Return the same inputs every time, without drawing from the global generator."""
     return torch.rand(count, *input_shape, generator=torch.Generator().manual_seed(0))
-
-
-def on_one_picture(model: ModelFunction, input_shape: Sequence[int]) -> TimedCall:
-    return functools.partial(model, random_pictures(1, input_shape))

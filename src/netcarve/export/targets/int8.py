@@ -74,7 +74,7 @@ def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str]
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """The quantiser gives advice through the root logger, and adds a handler to that."""
+    """Hide the advice that the quantiser logs, and remove the handler that it adds to the root logger."""
     level = logging.root.manager.disable
     handlers = list(logging.root.handlers)
     logging.disable(logging.WARNING)

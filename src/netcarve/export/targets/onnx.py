@@ -88,7 +88,7 @@ def to_onnx(network: nn.Module, input_shape: Sequence[int]) -> bytes:
 
 
 def _without_negative_axes(content: bytes) -> bytes:
-    """The exporter passes on the negative axes of `movedim`, which ONNX does not allow."""
+    """Rewrite the negative axes of `movedim`, which the exporter passes on and ONNX does not allow."""
     import onnx  # slow to import
 
     proto = onnx.load_from_string(content)

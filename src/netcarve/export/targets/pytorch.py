@@ -1,12 +1,13 @@
 """PyTorch as the runtime that a model is deployed in."""
 
+import functools
 import io
 from collections.abc import Sequence
 
 from torch import nn
 
 from netcarve.export import program
-from netcarve.export.targets.base import ModelFunction, Target, TimedCall, on_one_picture, random_pictures
+from netcarve.export.targets.base import ModelFunction, Target, TimedCall, random_pictures
 
 
 class PyTorch(Target):
@@ -23,4 +24,4 @@ class PyTorch(Target):
 
     def timed_network(self, network: nn.Module, input_shape: Sequence[int], threads: int) -> TimedCall:
         """Time the module as it is, since that is how model.py runs it."""
-        return on_one_picture(network.eval(), input_shape)
+        return functools.partial(network.eval(), random_pictures(1, input_shape))

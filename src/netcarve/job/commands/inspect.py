@@ -58,7 +58,7 @@ def _lists_pictures(target: str) -> bool:
 
 
 def _inspect_architecture(source: Any) -> dict[str, Any]:
-    """Count its cost for the data that it was found on. For published cells, that is CIFAR-10."""
+    """Describe an architecture, with its cost on the data that it was found on: CIFAR-10, for published cells."""
     choices = read_architecture(source)
     is_json = isinstance(source, str) and source.lower().endswith(".json")
     about: Any = read_json(Path(source)) if is_json else {}

@@ -203,7 +203,7 @@ def darts_supernet(
 
 
 def _search_node(place: Place, index: int, names: Sequence[str], partial: int) -> nn.Module:
-    label = f"{CELLS[place.reduces]}.{index}"
+    label = f"reduce.{index}" if place.reduces else f"normal.{index}"
     strides = [place.stride(source) for source in range(index)]
     edges = []
     for source, stride in enumerate(strides):

@@ -68,7 +68,7 @@ class Weights:
     source: str
     path: Path
     licence: str
-    whole: Architecture  # the network that they are of
+    whole: Architecture  # the uncut network that they belong to
     digest: str
 
     @property
@@ -117,7 +117,7 @@ def _sort_channels(tensors: dict[str, Tensor], prefix: str) -> None:
 
 
 def fetch(source: str) -> Weights:
-    """Find or download the weights at a `source_of`, and check them."""
+    """Find or download the weights at a place that `source_of` returned, and check them."""
     is_local = os.path.isabs(source)
     path = Path(source) if is_local else _download(source, _FILE)
     if os.path.isdir(path):
