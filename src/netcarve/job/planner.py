@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-import torch
+from torch import nn
 
 from netcarve.data import augmentation
 from netcarve.data.batches import Feed
@@ -13,6 +13,7 @@ from netcarve.engine import MemoryPlan, host
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.export.bundle import require_exportable
+from netcarve.export.targets.base import random_pictures
 from netcarve.job import latency_checks, paper_protocol, resources
 from netcarve.job.components import Components
 from netcarve.job.folder import RunFolder
@@ -155,8 +156,7 @@ class Planner:
         space = components.space(settings)
         typical = plan.shortlist[0] if plan.shortlist else space.baseline()
         if not space.info.scales:  # it may be a user's code, which is better refused now than after the training
-            examples = torch.rand(2, *facts.input_shape, generator=torch.Generator().manual_seed(0))
-            require_exportable(space.network(typical), examples)
+            require_exportable(space.network(typical), random_pictures(2, facts.input_shape))
         settings = settings.with_memory(plan_memory(components, settings, train))
 
         samples = float((self.request.epochs or 0) * len(data.train))
@@ -174,7 +174,7 @@ class Planner:
         return replace(settings, notes=[*self._notes, *plan.notes, *departures])
 
     def _spend_time(
-        self, problem: Problem, plan: Plan, settings: Settings, network: torch.nn.Module, train: Feed
+        self, problem: Problem, plan: Plan, settings: Settings, network: nn.Module, train: Feed
     ) -> tuple[float, float]:
         """Time a typical network. Return the samples that the run can train on, and the seconds to keep for the end."""
         seconds = plan.seconds or 0
@@ -192,9 +192,9 @@ class Planner:
 
         samples = settings.data.samples
         evaluated = min(plan.recipe.calibration, samples["train"]) + samples["validation"] + samples["test"]
-        reserve = (
-            1.0 if problem.options.get("share") == 1 else _export_seconds(network, self.request) + inference * evaluated
-        )
+        reserve = _export_seconds(network, self.request) + inference * evaluated
+        if problem.options.get("share") == 1:  # the run stops at its pick, and exports nothing
+            reserve = 1.0
         min_pictures = plan.min_pictures + _FEWEST_STEPS * batch_size / problem.training_share
         _require_time(seconds, self.stopwatch.spent + reserve, max(plan.min_seconds, min_pictures / speed))
         return runtime.processes * speed * (seconds - self.stopwatch.spent - reserve), reserve
@@ -239,7 +239,7 @@ def _without_search(settings: Settings) -> Settings:
     return replace(settings, method=TRAIN, architectures=settings.architectures[:1], warnings=warnings)
 
 
-def _export_seconds(network: torch.nn.Module, request: Request) -> float:
+def _export_seconds(network: nn.Module, request: Request) -> float:
     """Estimate the time to write, check and time a network, and to write the report."""
     fixed = 2.0 if request.max_latency else 1.7
     return fixed + 0.005 * len(list(network.modules())) + 2.5e-7 * sum(p.numel() for p in network.parameters())
