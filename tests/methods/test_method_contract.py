@@ -140,12 +140,29 @@ class Wordy(Method):
         return "good"
 
 
+class Silent(Method):
+    def search(self):
+        pass
+
+
+class Lavish(Method):
+    def search(self):
+        return [{"a": "k5", "b": "k5"}]
+
+
 @pytest.mark.parametrize(
-    ("method", "message"), [(Idle, "scores nothing"), (Greedy, "search_share of 0"), (Wordy, "one number.*not 'good'")]
+    ("method", "message"),
+    [
+        (Idle, "scores nothing"),
+        (Greedy, "search_share of 0"),
+        (Wordy, "one number.*not 'good'"),
+        (Silent, "Silent.search must return a list"),
+        (Lavish, "Lavish.search picked.*over the limit of 40k MACs"),
+    ],
 )
 def test_a_faulty_method_gets_one_message(method, message):
     with pytest.raises(netcarve.InputError, match=message):
-        netcarve.search(DATA, method=method, space=space, epochs=1, progress=False)
+        netcarve.search(DATA, method=method, space=space, max_macs=40_000, epochs=1, progress=False)
 
 
 def test_a_score_may_be_of_numpy_or_pytorch():

@@ -1,10 +1,12 @@
 """The course of every run: a method's search, a check of the winner's latency, and the winner's training."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from netcarve.engine import host
+from netcarve.errors import InputError
 from netcarve.methods.base import Method
 from netcarve.methods.latency_limit import first_within_latency
 from netcarve.space import Architecture
@@ -58,6 +60,8 @@ class Pipeline:
 
     def _search(self, method: Method) -> None:
         ranking = method.search()
+        if method.has_choice:
+            _check_ranking(ranking, method)
         self.winner = first_within_latency(self.context, self.space, ranking) if method.has_choice else ranking[0]
         weights = method.initial_weights(self.winner)
         self.findings = method.findings(self.winner)
@@ -118,3 +122,17 @@ class Pipeline:
         self._drop_method()
         if self.final:
             self.final.load_state_dict(saved["final"])
+
+
+def _check_ranking(ranking: Any, method: Method) -> None:
+    """Refuse what a user's `search` returned now, rather than after its pick has trained."""
+    name = f"{type(method).__name__}.search"
+    if not (isinstance(ranking, Sequence) and ranking and isinstance(ranking[0], Mapping)):
+        raise InputError(f"{name} must return a list of candidates, best first, not {ranking!r:.80}.")
+    space = method.space
+    cost = space.cost(space.resolve(ranking[0]))
+    if space.limits.fraction_used(cost._asdict()) > 1:
+        raise InputError(
+            f"{name} picked a network of {cost.macs:,} MACs and {cost.params:,} parameters, over the limit of "
+            f"{space.limits}. Return only candidates for which self.space.meter.fits(candidate) is true."
+        )
