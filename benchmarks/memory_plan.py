@@ -3,8 +3,8 @@
 python benchmarks/memory_plan.py CIFAR_DIR
 """
 
+import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -20,9 +20,13 @@ CASES = [
     "train demo --arch default --image-size 128 --max-macs 300M --epochs 1 --memory 700MB",
 ]
 
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("cifar")
+args = parser.parse_args()
+
 for case in CASES:
     with tempfile.TemporaryDirectory() as out:
-        arguments = [word.format(sys.argv[1]) for word in case.split()]
+        arguments = [word.format(args.cifar) for word in case.split()]
         peak = measure("-m", "netcarve", *arguments, "--device", "cpu", "--out", out).peak
         plan = json.loads(Path(out, "settings.json").read_text())["memory"]
     figures = f"predicted {plan['peak'] / 1e6:5.0f} MB, measured {peak / 1e6:5.0f} MB ({plan['peak'] / peak - 1:+4.0%})"
