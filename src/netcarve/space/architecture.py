@@ -15,6 +15,8 @@ from netcarve.storage.schemas import ARCHITECTURE
 
 def plain_value(value: Any, label: str | None) -> Any:
     """Return a choice's value in a form that is hashable and survives JSON."""
+    if type(value) in (int, str):  # the usual case, and planning asks a hundred thousand times
+        return value
     if isinstance(value, list | tuple):
         return tuple(plain_value(item, label) for item in value)
     if hasattr(value, "tolist"):  # of NumPy or PyTorch

@@ -29,6 +29,7 @@ _PER_HALVING = 0.19
 _PER_DEPTH = (0.13, 0.06, 0.045, 0.01)
 _PER_WIDTH = 0.06
 _BY_STAGES = {4: 0.0, 3: 0.1, 2: 0.3}  # more than a probe shows, which favours few features
+_cached_cost = functools.lru_cache(20_000)(network.cost)  # each shortlist tries thousands of cuts, mostly the same
 
 
 def _validate(architecture: Values) -> Architecture:
@@ -92,7 +93,7 @@ class ResNetSpace(Space):
         return extract(self._build({label: [value] for label, value in architecture.items()}))
 
     def cost(self, architecture: Values) -> Cost:
-        return network.cost(architecture, *self.shapes)
+        return _cached_cost(Architecture(architecture), tuple(self.shapes.input_shape), self.shapes.classes)
 
     def blocks(self, architecture: Values) -> list[Block]:
         return network.blocks(architecture, *self.shapes)
