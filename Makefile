@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format clean
+.PHONY: demo test pytest lint format clean
 
 demo: $(READY)
 	$(BIN)/netcarve search demo --time 1m --max-macs 6M
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The linters use a core that would be idle while pytest starts.
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# Each process of the tests would compile netcarve again if the environment forbade .pyc files.
+pytest: $(READY)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,18 +1,26 @@
+import copy
+import functools
 import gc
 import os
 import shutil
-import signal
+import subprocess
 import sys
+import types
 
 import pytest
 import torch
+from fork_server import start_python
 from hypothesis import HealthCheck, settings
-from support import ROOT, shapes, write_npz
+from support import ROOT, abridge, abridge_curves, abridge_timing, press_ctrl_c, shapes, write_npz
 
 import netcarve
 from netcarve import kernels
-from netcarve.job.supervisor import RunSupervisor
+from netcarve.engine import MemoryPlan, host, launch
+from netcarve.job import delivery
 from netcarve.kernels.library import runnable
+from netcarve.methods.carve import plan, shortlist
+from netcarve.models.elastic import scaling
+from netcarve.training.profiler import Profiler
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -20,12 +28,99 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(ROOT / "tests" / "no-weights"))  # no test has real ones
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+# Their tests are long, and at the end one worker would wait for another.
+STARTED_FIRST = {"test_docs.py", "test_packaging.py", "test_runs_processes.py", "test_simulated.py"}
+FOLLOWER = """
+import runpy, sys, pytest, support
+support.abridge(pytest.MonkeyPatch())
+module = sys.argv.pop(1)
+sys.modules.pop(module, None)
+runpy.run_module(module, run_name="__main__")
+"""
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in STARTED_FIRST)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)  # building a network makes many objects, and little garbage
+
+
+def memoised(function, describe):
+    """Return a function that computes once for each description of its arguments."""
+    results = {}
+
+    def remembering(*arguments):
+        key = describe(*arguments)
+        if key not in results:
+            results[key] = function(*arguments)
+        return copy.copy(results[key])
+
+    return remembering
+
+
+def describe_shortlist(centre, prior, seed):
+    problem = (prior.space.shapes, prior.space.limits, prior.runtime, prior.batch_size, prior.epochs)
+    return repr((centre, problem, seed, shortlist._DRAWS))
 
 
 @pytest.fixture(autouse=True, scope="session")
 def own_caches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("caches")
     os.environ.update(NETCARVE_CACHE=str(folder / "netcarve"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def memoised_planning():
+    """Most runs here have the same shapes and limits, so two pure functions of those remember their results."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scaling, "reference", memoised(scaling.reference, lambda *arguments: repr(arguments)))
+        patch.setattr(plan, "shortlist", memoised(plan.shortlist, describe_shortlist))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def abridged(request, monkeypatch):
+    """Cut the loops that take half of a small run, unless the test is marked `unabridged`.
+
+    Runs that tests share are whole, so a test that may compare its run with `finished` searches as that did.
+    """
+    if request.node.get_closest_marker("unabridged"):
+        return
+    if "finished" in request.fixturenames:
+        abridge_curves(monkeypatch)
+        abridge_timing(monkeypatch)
+    else:
+        abridge(monkeypatch)
+
+
+@pytest.fixture
+def method_alone(monkeypatch):
+    """Leaves out the measuring of memory and model.onnx, which take seconds for a network of many layers.
+
+    The contract of the methods and test_onnx.py cover both.
+    """
+
+    def ample_plan(self, network, batch_size, most, extra=0):
+        return MemoryPlan(batch_size, False, host.resident_memory(), 10**11)
+
+    monkeypatch.setattr(Profiler, "plan_memory", ample_plan)
+    monkeypatch.setattr(delivery, "ship_onnx", lambda *_: 1.0)
+
+
+@pytest.fixture
+def followers(monkeypatch):
+    """Makes --devices start its processes by the fork server, abridged as this one is, and lists them."""
+    started = []
+
+    def start(arguments, env, **_):
+        started.append(start_python("-c", FOLLOWER, *arguments[2:], env=env))
+        return started[-1]
+
+    monkeypatch.setattr(launch, "subprocess", types.SimpleNamespace(**vars(subprocess) | {"Popen": start}))
+    return started
 
 
 @pytest.fixture(autouse=True)
@@ -55,19 +150,7 @@ def finished(shapes_npz, quick, tmp_path_factory):
 @pytest.fixture
 def interrupt(monkeypatch):
     """interrupt(n) presses Ctrl-C at every nth point where a run may pause. It lists the phases hit."""
-    pause, phases, count = RunSupervisor.pause, [], iter(range(1, 10**6))
-
-    def every(period):
-        def pressing(self):
-            if next(count) % period == 0:
-                phases.append(self.pipeline.phase)
-                signal.raise_signal(signal.SIGINT)
-            pause(self)
-
-        monkeypatch.setattr(RunSupervisor, "pause", pressing)
-        return phases
-
-    return every
+    return functools.partial(press_ctrl_c, monkeypatch)
 
 
 @pytest.fixture(params=runnable())

@@ -1,20 +1,35 @@
 """Data and helpers that the tests share."""
 
+import itertools
 import json
 import math
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import torch
+from fork_server import start_python
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
+from netcarve.job import runner, shipping
+from netcarve.job.supervisor import RunSupervisor
+from netcarve.latency import measure
+from netcarve.methods.carve import shortlist
+from netcarve.methods.oneshot import single_path
+from netcarve.training import clock
+from netcarve.training.evaluation import recalibrate
+from netcarve.training.final import AccuracyReporter
+from netcarve.training.profiler import Profiler
+
 ROOT = Path(__file__).parent.parent
+_PAUSE = RunSupervisor.pause
 
 
 def oracles(name):
@@ -47,9 +62,9 @@ def context_for(images, labels, batch, steps, device="cpu"):
     channels, plan = images.shape[3], MemoryPlan(batch, False, 0, 10**9)
     split = Split(images, np.arange(len(images)), labels)
     feed = Feed(split, torch.device(device), [0.2] * channels, [0.3] * channels, True)
-    runtime, clock = Runtime(str(device), "fp32", 1, "plain", True), Budget(Stopwatch(), steps)
+    runtime, budget = Runtime(str(device), "fp32", 1, "plain", True), Budget(Stopwatch(), steps)
     task = Classification([str(label) for label in range(max(labels) + 1)])
-    return Context(feed, feed, task, runtime, Recipe(batch, steps), plan, 0, clock, stage_memory=[plan] * 3)
+    return Context(feed, feed, task, runtime, Recipe(batch, steps), plan, 0, budget, stage_memory=[plan] * 3)
 
 
 def shapes(count, size=(12, 12), channels=1, classes=3, seed=0):
@@ -96,20 +111,95 @@ def write_resnet(path, last_gain=1.0):
     return path
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "netcarve", *map(str, arguments)]
-
-
-def torchrun(count):
+def torchrun(count, script):
+    """Return Python's arguments for torchrun. On Linux it forks, so that its processes need not import PyTorch."""
     place = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    return ["-m", "torch.distributed.run", *place, "--nproc-per-node", count]
+    forking = ["--start-method", "fork", "--run-path"] if sys.platform == "linux" else []
+    return ["-m", "torch.distributed.run", *place, *forking, "--nproc-per-node", count, script]
 
 
-def python(*arguments, env=None, **options):
+def python(*arguments, timeout=None, **options):
+    """Run `python *arguments` to its end, in a process that starts with PyTorch imported."""
+    process = start_python(*arguments, **options)
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+
+def fresh_python(*arguments, env=None, **options):
+    """Run `python *arguments` to its end, in a new interpreter."""
     environment = os.environ | (env or {})
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, **options
     )
+
+
+def abridge_curves(patch):
+    """Give a learning curve one point in place of nine. This changes no weights."""
+    initialise = AccuracyReporter.__init__
+
+    def with_two_intervals(self, trainer, intervals=10, path=None):
+        initialise(self, trainer, min(intervals, 2), path)
+
+    patch.setattr(AccuracyReporter, "__init__", with_two_intervals)
+
+
+def abridge_search(patch):
+    """Draw fewer candidates for carve's shortlist, and recalibrate a candidate on fewer pictures."""
+    patch.setattr(shortlist, "_DRAWS", 150)
+    patch.setattr(shortlist, "_CLIMB_STEPS", 80)
+    patch.setattr(recalibrate, "__defaults__", (48,))
+    patch.setattr(single_path, "CALIBRATION_PICTURES", 48)
+
+
+def abridge_timing(patch):
+    """Time an exported file for one short round."""
+    ship = shipping.ship
+    patch.setattr(measure, "_ROUND_SECONDS", 0.002)
+    patch.setattr(shipping, "ship", lambda *arguments: ship(*arguments[:5], 0, *arguments[6:]))
+
+
+def abridge_resuming(patch):
+    """Let a resumed run keep its memory plans, in place of measuring its networks again."""
+    patch.setattr(runner, "plan_memory", lambda components, settings, train: settings.plans)
+
+
+def abridge(patch):
+    for shorten in (abridge_curves, abridge_resuming, abridge_search, abridge_timing):
+        shorten(patch)
+
+
+def press_ctrl_c(patch, period):
+    """Press Ctrl-C at every `period`th point where a run may pause. Return the list of the phases that were hit."""
+    phases = []
+    pauses = itertools.count(1)
+
+    def pause(self):
+        if next(pauses) % period == 0:
+            phases.append(self.pipeline.phase)
+            signal.raise_signal(signal.SIGINT)
+        _PAUSE(self)
+
+    patch.setattr(RunSupervisor, "pause", pause)
+    return phases
+
+
+def simulate_time(patch, tick):
+    """Make a run under --time the same on any machine. Each look at its clock takes `tick` seconds."""
+    looks = itertools.count()
+    patch.setattr(clock, "time", types.SimpleNamespace(monotonic=lambda: next(looks) * tick))
+    for name, result in {"training_speed": 2000.0, "seconds_per_picture": 1e-4}.items():
+        patch.setattr(Profiler, name, _with_result(getattr(Profiler, name), result))
+
+
+def _with_result(measure, result):
+    def replacement(*arguments, **options):
+        assert 0 < measure(*arguments, **options) < math.inf
+        return result
+
+    return replacement
 
 
 def weights(run_folder):

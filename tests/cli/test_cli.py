@@ -11,7 +11,7 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import pytest
-from support import python, shapes, write_folders, write_npz
+from support import fresh_python, shapes, write_folders, write_npz
 
 import netcarve
 from netcarve.api.jobs import clock_start
@@ -40,7 +40,7 @@ def photos(tmp_path_factory, quick):
 
 
 def test_help_does_not_load_the_heavy_libraries():
-    done = python("-X", "importtime", "-m", "netcarve", "search", "--help")
+    done = fresh_python("-X", "importtime", "-m", "netcarve", "search", "--help")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "--max-macs" in done.stdout and "typer" in imported
     assert not imported & {"torch", "numpy", "PIL", "rich"}

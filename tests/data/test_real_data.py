@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
-from support import python, shapes, weights, write_folders
+from support import fresh_python, shapes, weights, write_folders
 from typer.testing import CliRunner
 
 import netcarve
@@ -86,7 +86,7 @@ for _ in Feed(train, torch.device("cpu"), [0] * 3, [1] * 3, True).in_order(16):
     pass
 print(peak() - before)
 """
-    done = python("-c", script)
+    done = fresh_python("-c", script)
     os.remove("x.npy")
     assert int(done.stdout) < 150e6, done.stderr
 

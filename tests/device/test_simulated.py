@@ -11,7 +11,6 @@ from support import python
     reason="needs PyTorch's Python backends, and is no use beside a real card",
 )
 def test_placement_on_a_simulated_device():
-    done = python(
-        "-m", "pytest", "-q", Path(__file__).with_name("test_placement.py"), env={"NETCARVE_TEST_DEVICE": "sim"}
-    )
+    environment = {"NETCARVE_TEST_DEVICE": "sim", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = python("-m", "pytest", "-q", Path(__file__).with_name("test_placement.py"), env=environment)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

@@ -9,26 +9,17 @@ import pytest
 from support import ROOT, python, torchrun
 
 SCENARIOS = Path(__file__).parent.parent / "scenarios.py"
-# This is torchrun, but with the slow imports done once, before it forks.
-PRELOADED_TORCHRUN = """
-import gc, pytest, torch._dynamo, torch.distributed.run, netcarve.compat.nni.darts
-gc.freeze()
-torch.distributed.run.main()
-"""
 
 
 def test_every_scenario_holds_in_every_process():
-    launcher = torchrun(3)
-    if sys.platform == "linux":
-        launcher[:2] = ["-c", PRELOADED_TORCHRUN, "--start-method", "fork", "--run-path"]
     path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
-    done = python(*launcher, SCENARIOS, 3, env={"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}, timeout=200)
+    done = python(*torchrun(3, SCENARIOS), 3, env={"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("passed:") == SCENARIOS.read_text().count("@scenario")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGSTOP")
-def test_a_silent_process_is_given_up_but_a_busy_one_is_not():
+def test_a_silent_process_is_given_up_but_a_busy_one_is_not(followers):
     from netcarve import ProcessLost
     from netcarve.engine.launch import launched
     from netcarve.engine.processes import team
@@ -41,6 +32,7 @@ def test_a_silent_process_is_given_up_but_a_busy_one_is_not():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NETCARVE_TIMEOUT", "3s")
+        patch.setattr("netcarve.engine.launch._GRACE", 0.1)  # a stopped process never ends by itself
         with launched(2, work):
             assert work() == "done"
             with pytest.raises(ProcessLost, match="not answered for 3s"):

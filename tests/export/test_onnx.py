@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from support import count_by_hooks, python, shapes, weights, write_folders, write_npz
+from support import count_by_hooks, fresh_python, shapes, weights, write_folders, write_npz
 from torch import nn
 
 import netcarve
@@ -87,7 +87,7 @@ def test_predict_py_needs_no_torch_and_keeps_names_as_text(quick):
     assert json.loads(stored["classes"]) == run.classes and sorted(run.classes) == sorted(names)
     files = [next(Path("data", name).iterdir()) for name in names]
     bare = "import sys, runpy; sys.modules.update(dict.fromkeys(['torch', 'netcarve', 'onnx'])); "
-    done = python(
+    done = fresh_python(
         "-c",
         bare + "runpy.run_path(sys.argv.pop(1), run_name='__main__')",
         run.path / "model/predict.py",

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import count_by_hooks, python, shapes, weights, write_folders, write_npz
+from support import count_by_hooks, fresh_python, python, shapes, simulate_time, weights, write_folders, write_npz
 
 import netcarve
 from netcarve import InputError
@@ -18,7 +18,6 @@ from netcarve.engine import devices
 from netcarve.export import bundle
 from netcarve.job.folder import RunFolder
 from netcarve.space import Architecture
-from netcarve.training import clock
 from netcarve.units import parse_count
 
 
@@ -136,9 +135,7 @@ def test_train_takes_a_found_architecture_to_other_data(finished, quick):
 
 @pytest.fixture
 def fast_clock(monkeypatch):
-    """Each look at the budget's clock takes 50 ms, so a test of time takes none and cannot flake."""
-    ticks = iter(range(10**9))
-    monkeypatch.setattr(clock, "time", types.SimpleNamespace(monotonic=lambda: next(ticks) / 20))
+    simulate_time(monkeypatch, 0.2)
 
 
 def test_without_limit_or_budget_it_picks_both_and_keeps_to_the_time(shapes_npz, fast_clock, capsys):
@@ -204,13 +201,13 @@ def test_a_notebook_gets_one_status_that_updates_in_place(shapes_npz, quick, mon
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("depth", [3, 8])  # at 8, three pictures without recomputation would break the limit
 def test_memory_bounds_the_whole_process(depth):
-    write_npz(Path("d.npz"), *shapes(36, (120, 120), 3))
-    done = python("-c", """
+    write_npz(Path("d.npz"), *shapes(12, (170, 170), 3))
+    done = fresh_python("-c", """
 import sys, psutil, torch._dynamo, netcarve.api
 limit = psutil.Process().memory_info().rss + 260_000_000
-arch = {"stem.reduction": 1, "stem.stride": 1, "stem.width": 64, "head": "direct"}
-arch |= {"stage1.block": "plain", "stage1.width": 64, "stage1.depth": int(sys.argv[1]), "stage1.kernel": 3}
-netcarve.train("d.npz", arch, epochs=1, memory=limit, device="cpu")
+arch = {"stem.reduction": 1, "stem.stride": 1, "stem.width": 32, "head": "direct"}
+arch |= {"stage1.block": "plain", "stage1.width": 32, "stage1.depth": int(sys.argv[1]), "stage1.kernel": 3}
+netcarve.train("d.npz", arch, epochs=1, image_size=170, memory=limit, device="cpu")
 print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / limit)
 """, depth)  # fmt: skip
     assert done.returncode == 0, done.stderr

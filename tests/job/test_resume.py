@@ -3,13 +3,13 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import command, python, shapes, weights, write_npz
+from fork_server import start_python
+from support import press_ctrl_c, python, shapes, weights, write_npz
 
 import netcarve
 from netcarve import InputError
@@ -21,13 +21,23 @@ from netcarve.training.profiler import Profiler
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
 
-@pytest.fixture
-def halfway(shapes_npz, quick, interrupt):
-    shutil.copy(shapes_npz, "d.npz")
-    interrupt(45)
-    with pytest.raises(KeyboardInterrupt, match="netcarve resume run"):
+@pytest.fixture(scope="module")
+def interrupted(shapes_npz, quick, tmp_path_factory):
+    """The folder in which a search was interrupted, and a copy of it. A run knows its data by the absolute path."""
+    folder = tmp_path_factory.mktemp("interrupted")
+    shutil.copy(shapes_npz, folder / "d.npz")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt, match="netcarve resume run"):
+        patch.chdir(folder)
+        press_ctrl_c(patch, 45)
         netcarve.search("d.npz", out="run", **quick)
-    interrupt(10**6)
+    return folder, shutil.copytree(folder, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
+
+
+@pytest.fixture
+def halfway(interrupted, monkeypatch):
+    folder, copy = interrupted
+    shutil.rmtree(folder)
+    monkeypatch.chdir(shutil.copytree(copy, folder))
     return Path("run")
 
 
@@ -58,11 +68,11 @@ def test_a_stop_during_export_loses_no_training(finished, shapes_npz, quick, mon
 @posix
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 130), ("SIGKILL", -9)])
 def test_real_signals(name, code, finished, shapes_npz):
-    arguments = command("search", shapes_npz, "--out", "run", "--epochs", 6, "--max-macs", "300k", "--device", "cpu")
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stdout if "finishing" in line)
-        process.send_signal(getattr(signal, name))
-        errors = process.communicate()[1]
+    flags = ["--out", "run", "--epochs", 6, "--max-macs", "300k", "--device", "cpu"]
+    process = start_python("-m", "netcarve", "search", shapes_npz, *flags)
+    next(line for line in process.stdout if "finishing" in line)
+    process.send_signal(getattr(signal, name))
+    errors = process.communicate()[1]
     assert process.returncode == code and errors == "Interrupted. Carry on with `netcarve resume run`.\n" * (code > 0)
     assert weights(resume().path) == weights(finished.path)
 
@@ -90,6 +100,7 @@ def test_changed_data_is_refused_and_moved_data_is_accepted(halfway, finished):
     assert weights(resume(data="moved.npz").path) == weights(finished.path)
 
 
+@pytest.mark.unabridged
 def test_another_node_carries_on_and_says_what_differs(halfway):
     settings = json.loads((halfway / "settings.json").read_text())
     settings["runtime"] |= {"threads": 999, "kernels": "unknown"}
@@ -121,13 +132,18 @@ def test_a_full_disk_leaves_the_folder_good(halfway, finished, monkeypatch):
 
 @posix
 def test_a_write_that_fails_inside_torch_save_is_one_message(halfway):
-    limited = (
-        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40000, -1)); from netcarve.cli import main; main()"
-    )
-    done = python("-B", "-c", limited, "resume", "run")
+    limited = """
+import resource, sys
+sys.dont_write_bytecode = True
+resource.setrlimit(resource.RLIMIT_FSIZE, (40000, -1))
+from netcarve.cli import main
+main()
+"""
+    done = python("-c", limited, "resume", "run")
     assert done.returncode == 2 and done.stderr.count("\n") == 1 and "Cannot write" in done.stderr
 
 
+@pytest.mark.unabridged
 def test_out_of_memory_in_a_run_is_recorded_or_stops_it_with_a_checkpoint(halfway, monkeypatch):
     loss, most = torch.nn.CrossEntropyLoss.forward, 1
 

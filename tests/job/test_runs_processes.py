@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import command, python, torchrun, weights, write_cifar_python
+from fork_server import start_python
+from support import python, torchrun, weights, write_cifar_python
 
 import netcarve
 from netcarve.engine import devices
@@ -20,6 +20,8 @@ from netcarve.engine import devices
 # No __main__ guard. Every process notes the candidates that it scores and the state that it ends a phase with.
 SCRIPT = """
 import multiprocessing, sys, zlib
+import pytest
+from support import abridge, simulate_time
 import netcarve
 from netcarve.engine.processes import team
 from netcarve.methods.carve.method import Carve
@@ -27,8 +29,11 @@ from netcarve.methods.darts.bilevel import Bilevel
 from netcarve.methods.oneshot.early_stop import EarlyStopScorer
 from netcarve.training.trainer import Trainer
 
-multiprocessing.set_start_method("spawn")
+multiprocessing.set_start_method("spawn", force=True)
 rank = team().rank
+patch = pytest.MonkeyPatch()
+abridge(patch)
+simulate_time(patch, 0.05 + 0.01 * rank)  # the processes' clocks disagree
 
 def note(kind, what):
     print(kind, what, file=open(f"notes-{rank}", "a"), flush=True)
@@ -63,7 +68,7 @@ def events(folder, kind):
 
 def test_under_torchrun_replicas_stay_equal_and_share_the_scoring(shapes_npz):
     Path("script.py").write_text(SCRIPT)
-    done = python(*torchrun(2), "script.py", shapes_npz, timeout=300)
+    done = python(*torchrun(2, "script.py"), shapes_npz, env={"PYTHONPATH": os.pathsep.join(sys.path)}, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("2 processes on cpu") == done.stdout.count("global batch 16, 8 to a process") == 3
     first, second = (
@@ -103,7 +108,7 @@ for count in (2, 1):
     assert events("2", "settings")[0]["devices"] == ["cpu", "cpu"]
 
 
-def test_an_interrupted_run_resumes_exactly(shapes_npz, quick, interrupt):
+def test_an_interrupted_run_resumes_exactly(shapes_npz, quick, interrupt, followers):
     quick = quick | {"epochs": 4}
     whole = netcarve.search(shapes_npz, out="whole", devices=2, **quick)
     interrupt(30)
@@ -112,6 +117,7 @@ def test_an_interrupted_run_resumes_exactly(shapes_npz, quick, interrupt):
     interrupt(10**6)
     resumed = netcarve.resume("broken", progress=False)
     assert weights("broken") == weights("whole") and resumed.warnings == whole.warnings and events("broken", "resumed")
+    assert len(followers) == 3 and all(follower.returncode is not None for follower in followers)
     assert not psutil.Process().children()
 
 
@@ -122,12 +128,11 @@ def _until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.unabridged
 @pytest.mark.parametrize("victim", ["first", "second"])
 def test_a_dead_process_ends_the_run_which_resumes_with_fewer(shapes_npz, victim):
-    flags = ["--epochs", 25, "--max-macs", "300k", "--device", "cpu", "--devices", 2, "--out", "run"]
-    first = subprocess.Popen(
-        command("search", shapes_npz, *flags), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
+    flags = ["--epochs", 12, "--max-macs", "300k", "--device", "cpu", "--devices", 2, "--out", "run"]
+    first = start_python("-m", "netcarve", "search", shapes_npz, *flags)
     try:
         _until(lambda: list(Path("run").glob("checkpoints/checkpoint-*.pt")))
         (second,) = psutil.Process(first.pid).children()
@@ -146,18 +151,12 @@ def test_two_machines_need_no_shared_folder_and_report_an_error_once():
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+        place |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
         started = [
-            subprocess.Popen(
-                command(*arguments),
-                cwd=f"machine{rank}",
-                env=os.environ | place | {"RANK": str(rank), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
+            start_python("-m", "netcarve", *arguments, cwd=f"machine{rank}", env=place | {"RANK": str(rank)})
             for rank in (0, 1)
         ]
-        return [(process.communicate(timeout=200)[0], process.returncode) for process in started]
+        return [("".join(process.communicate(timeout=200)), process.returncode) for process in started]
 
     write_cifar_python("machine0/data")
     os.mkdir("machine1")

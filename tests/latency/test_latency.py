@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import python, weights
+from support import fresh_python, weights
 
 import netcarve
 from netcarve import InputError
@@ -200,7 +200,7 @@ def test_a_real_profile_and_a_real_measurement(runtime, shapes_npz, few_samples,
 def test_the_kit_runs_with_onnx_runtime_and_numpy_alone(few_samples):
     tables.write_kit(Path("kit"), 2, lambda _: None)
     bare = "import sys, runpy; sys.modules.update(dict.fromkeys(['torch', 'netcarve', 'onnx', 'PIL'])); "
-    done = python(
+    done = fresh_python(
         "-c", bare + "sys.argv[1:] = ['--threads', '1']; runpy.run_path('kit/measure.py', run_name='__main__')"
     )
     assert done.returncode == 0, done.stderr

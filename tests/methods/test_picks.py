@@ -1,4 +1,4 @@
-"""A worse score makes a worse pick, for every method. Nothing here is patched: the data and the spaces are rigged."""
+"""A worse score makes a worse pick, for every method. No score is patched: the data and the spaces are rigged."""
 
 import json
 
@@ -13,6 +13,7 @@ import netcarve
 from netcarve.methods.catalogue import METHODS
 from netcarve.space import LayerChoice
 
+pytestmark = pytest.mark.usefixtures("method_alone")
 QUIET = {"device": "cpu", "progress": False}
 LEARNT = {"arch_rate": 0.05, "periods": 4, "warmup": 0}
 # The options with which each method that trains a supernet is sure of its pick in a few dozen steps.

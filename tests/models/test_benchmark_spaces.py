@@ -50,6 +50,7 @@ def test_a_cell_adds_each_edge_of_its_source():
     torch.testing.assert_close(cell(x), 2 * x + torch.nn.functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False))
 
 
+@pytest.mark.usefixtures("method_alone")
 def test_a_narrow_supernet_picks_a_network_that_trains_at_its_own_size(shapes_npz):
     options = {"channels": 4, "search_channels": 2, "evaluations": 6}
     run = netcarve.search(

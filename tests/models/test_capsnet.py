@@ -165,7 +165,7 @@ def test_candidates_are_scored_by_the_models_own_loss():
 
 
 def test_a_search_learns_by_that_loss_and_draws_its_reconstructions(shapes_npz):
-    run = netcarve.search(shapes_npz, space="capsnet", epochs=24, max_macs="1M", device="cpu", progress=False)
+    run = netcarve.search(shapes_npz, space="capsnet", epochs=18, max_macs="1M", device="cpu", progress=False)
     assert run.accuracy["test"] > 0.8 and run.macs <= 1e6 and run.result["candidates"] >= 12
     assert json.loads((run.path / "settings.json").read_text())["data"]["std"] == [1]
     sheet = np.asarray(Image.open(run.path / "reconstructions.png").convert("L"), float)

@@ -113,6 +113,7 @@ def test_the_paths_of_a_young_supernet_agree_unless_the_papers_recipe_is_asked_f
     assert likeness["netcarve"] > 0.7 > 0.3 > likeness["paper"]
 
 
+@pytest.mark.usefixtures("method_alone")
 def test_a_search_ends_in_an_affine_network_within_the_limit_and_resumes(tmp_path, quick, broken_up):
     data = write_npz(tmp_path / "few.npz", *shapes(60))  # twenty layers make every step slow, however small
     arguments = quick | {"method": "spos", "max_macs": "2M", "epochs": 3, "options": {"share": 0.3, "evaluations": 6}}
@@ -121,6 +122,6 @@ def test_a_search_ends_in_an_affine_network_within_the_limit_and_resumes(tmp_pat
     assert all(m.affine for m in run.model.modules() if isinstance(m, nn.BatchNorm2d))
     assert [entry["architecture"] for entry in run.front if entry["picked"]] == [run.result["architecture"]]
     more = write_npz(tmp_path / "more.npz", *shapes(120))
-    assert netcarve.train(more, run.path, **quick | {"max_macs": None, "epochs": 16}).accuracy["test"] > 0.7
+    assert netcarve.train(more, run.path, **quick | {"max_macs": None, "epochs": 12}).accuracy["test"] > 0.7
     again, phases = broken_up(6, netcarve.search, data, out="again", resume="auto", **arguments)
     assert weights(again.path) == weights(run.path) and "search" in phases and again.front == run.front

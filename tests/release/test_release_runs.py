@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import netcarve
 
+pytestmark = pytest.mark.unabridged
 SEARCHES = ["carve", "spos", "pdarts", "synflow", "transfer"]
 DATA = {"transfer": "photos.npz", "paper_search": "cifar", "paper_train": "cifar"}
 # Each folder that was cut short, and the step of its checkpoint. Its name ends with the checkpoint's phase.

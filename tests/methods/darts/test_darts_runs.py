@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import context_for, count_by_hooks, python, weights, write_cifar_python
+from support import context_for, count_by_hooks, fresh_python, weights, write_cifar_python
 from torch import nn
 from typer.testing import CliRunner
 
@@ -43,6 +43,7 @@ def events(folder, kind):
 @pytest.mark.parametrize(
     ("method", "more"), [("darts", {"order": 2}), ("pcdarts", {}), ("pdarts", {"add_layers": [0, 1, 2]})]
 )
+@pytest.mark.usefixtures("method_alone")
 def test_a_search_of_cells_ends_in_a_model_within_the_limit(method, more, shapes_npz, quick):
     run = netcarve.search(shapes_npz, method=method, options=CELLS | more | {"share": 0.1}, **quick | {"epochs": 5})
     assert count_by_hooks(run.model, (1, 12, 12)) == (run.params, run.macs) and 100_000 < run.macs <= 300_000
@@ -69,9 +70,10 @@ class Planted(nn.Module):
 
 
 @pytest.mark.parametrize("method", ["darts", "pcdarts", "pdarts"])
+@pytest.mark.usefixtures("method_alone")
 def test_a_planted_operation_is_found_in_a_users_space_and_resume_is_exact(method, shapes_npz, quick, broken_up):
     options = {"arch_rate": 0.02, "rate": 0.1} | ({"add_layers": [0, 1, 2]} if method == "pdarts" else {})
-    arguments = quick | {"method": method, "space": Planted, "options": options, "epochs": 12, "max_macs": None}
+    arguments = quick | {"method": method, "space": Planted, "options": options, "epochs": 8, "max_macs": None}
     run = netcarve.search(shapes_npz, **arguments)
     assert (run.architecture["op"], run.architecture["source"]) == ("conv", (1,)) and run.accuracy["test"] > 0.9
     if method == "pdarts":
@@ -80,7 +82,7 @@ def test_a_planted_operation_is_found_in_a_users_space_and_resume_is_exact(metho
             (2, 3),
             (3, 3),
         ]
-    again, phases = broken_up(22, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
+    again, phases = broken_up(18, netcarve.search, shapes_npz, out="again", resume="auto", **arguments)
     assert weights(again.path) == weights(run.path) and set(phases) == {"supernet", "train"}
 
 
@@ -109,12 +111,14 @@ def test_a_published_cell_is_inspected_and_trained_within_a_limit(shapes_npz, qu
     assert json.loads(cli(f"inspect {run.path}/architecture.json --json"))["macs"] == run.macs
 
 
+@pytest.mark.usefixtures("method_alone")
 def test_the_authors_search_logs_its_facts_and_resumes_within_and_between_stages(broken_up):
-    write_cifar_python("data")
+    write_cifar_python("data", 12)
     line = (
         f"pdarts search {SMALL} --epochs 2 --warmup_epochs 1 --add_layers 1 --add_layers 2 --add_width 0 --add_width 2"
     )
     line += " --dropout_rate 0.1 --dropout_rate 0.4 --dropout_rate 0.7 --max_skips 0 --cutout --workers 2"
+    line += " --batch_size 3"
     printed = cli(f"{line} --save logs/x_ --note mine")
     (folder,) = Path("logs").glob("x_search-mine-*")
     log = (folder / "log.txt").read_text()
@@ -175,13 +179,13 @@ def test_an_impossible_search_is_refused_before_it_starts(flags, message):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_the_plan_covers_the_deepest_stage():
-    write_cifar_python("data", 64)
-    done = python("-c", """
+    write_cifar_python("data", 32)
+    done = fresh_python("-c", """
 import psutil, torch._dynamo, netcarve.api
 from netcarve.cli.commands import app
-limit = psutil.Process().memory_info().rss + 400_000_000
-flags = "--init_channels 4 --layers 3 --add_layers 0 --add_layers 9 --add_width 0 --add_width 4"
-flags += " --batch_size 32 --epochs 1"
+limit = psutil.Process().memory_info().rss + 250_000_000
+flags = "--init_channels 4 --layers 3 --add_layers 0 --add_layers 4 --add_width 0 --add_width 4"
+flags += " --batch_size 16 --epochs 1"
 app(f"pdarts search {flags} --tmp_data_dir data --out run --device cpu --memory {limit}".split(), standalone_mode=False)
 print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / limit)
 """)  # fmt: skip

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -115,9 +116,11 @@ def test_a_search_keeps_the_weights_says_so_and_resumes_exactly(timm, broken_up)
     assert weights("broken") == weights("whole") and set(phases) == {"search", "finish"}
 
 
-def test_few_photographs_take_the_weights_if_they_can_be_had(timm, monkeypatch):
+def test_few_photographs_take_the_weights_if_they_can_be_had(timm, monkeypatch, interrupt):
     def notes(data, out, **more):
-        netcarve.search(data, epochs=1, device="cpu", progress=False, out=out, **more)
+        interrupt(10**6 if out == "online" else 1)  # the others are ordinary runs, once they are planned
+        with suppress(KeyboardInterrupt):
+            netcarve.search(data, epochs=1, device="cpu", progress=False, out=out, **more)
         settings = json.loads(Path(out, "settings.json").read_text())
         return settings["space"], " ".join(settings["notes"])
 
