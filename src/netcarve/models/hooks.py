@@ -7,6 +7,7 @@ the same arguments and result.
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 
 from netcarve.models.space import Space, Values
@@ -26,7 +27,8 @@ def heaviest_choices(space: Space) -> Architecture:
     if hasattr(space, "heaviest_choices"):
         return space.heaviest_choices()
     if space not in _heaviest_paths:
-        _heaviest_paths[space] = heaviest_path(space.supernet(), space.shapes.input_shape)
+        with torch.random.fork_rng(devices=[]):  # a resumed process may first ask at another step
+            _heaviest_paths[space] = heaviest_path(space.supernet(), space.shapes.input_shape)
     return _heaviest_paths[space]
 
 
