@@ -179,6 +179,7 @@ def test_digits_and_letters_are_not_mirrored(alphabet, ink):
     assert not survives_mirroring(make_splits(read((np.stack(images), [f"a {c}" for c in alphabet * 20])), 0))
 
 
+@pytest.mark.usefixtures("method_alone")
 def test_imbalanced_data_is_trained_for_balanced_accuracy(quick):
     """Half of the common class looks just like the rare one, so plain accuracy does best to ignore the rare one."""
     images, kinds = shapes(400, classes=2)

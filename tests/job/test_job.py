@@ -86,6 +86,7 @@ def test_one_seed_gives_the_same_weights_whatever_the_callers_settings(finished,
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.usefixtures("method_alone")
 def test_the_test_split_never_changes_the_result(quick):
     (x, y), (x_test, y_test) = shapes(90), shapes(30, seed=1)
     np.savez("true.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
@@ -107,6 +108,7 @@ def test_odd_shapes_and_two_classes(count, size, channels, quick):
 
 
 @pytest.mark.parametrize("limit", ["max_macs", "max_params"])
+@pytest.mark.usefixtures("method_alone")
 def test_an_impossible_limit_is_refused_with_a_range_whose_floor_works(limit, shapes_npz, quick):
     options = quick | {"max_macs": None, "epochs": 2}
     with pytest.raises(InputError, match="reachable range is") as refusal:
@@ -185,6 +187,7 @@ def test_nothing_is_overwritten_unasked(finished, shapes_npz, quick):
     assert not Path("run/checkpoints/supernet.pt").exists() and Path("run/log.txt").exists()
 
 
+@pytest.mark.usefixtures("method_alone")
 def test_a_notebook_gets_one_status_that_updates_in_place(shapes_npz, quick, monkeypatch, capsys):
     shown, updates = [], []
     handle = types.SimpleNamespace(update=lambda bundle, raw: updates.append(bundle["text/plain"]))

@@ -111,6 +111,7 @@ def test_a_measurement_outlasts_a_busy_spell(monkeypatch):
     assert measure.latency_ms(run, 1, 0.1, limit=2) == pytest.approx(1)
 
 
+@pytest.mark.usefixtures("method_alone")
 def test_another_devices_table_limits_a_search_that_resumes_without_it(shapes_npz, quick, table, broken_up):
     arguments = quick | {"max_macs": None, "max_latency": "250us", "latency_table": table, "epochs": 3}
     run = netcarve.search(shapes_npz, **arguments)

@@ -73,6 +73,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("name", PLANTED)
+@pytest.mark.usefixtures("method_alone")
 def test_it_finds_the_planted_operation(name, shapes_npz):
     learns = METHODS[name].searcher is None or name == "enas"
     arguments = {
