@@ -31,7 +31,7 @@ def poly_decay(lr: float, total_steps: int, power: float = 0.9) -> Schedule:
     return lambda step: lr * (1 - step / total_steps) ** power if step < total_steps else 0.0
 
 
-def cosine_decay(lr: float, total_steps: int, final: float = 0.0) -> Schedule:
+def cosine_decay(lr: float, total_steps: int, final: float = 0.0) -> Callable[[float], float]:
     """Return a schedule that falls along half a cosine, and then stays level.
 
     Args:

@@ -62,7 +62,9 @@ class Pipeline:
         ranking = method.search()
         if method.has_choice:
             _check_ranking(ranking, method)
-        self.winner = first_within_latency(self.context, self.space, ranking) if method.has_choice else ranking[0]
+            self.winner = first_within_latency(self.context, self.space, ranking)
+        else:
+            self.winner = ranking[0]
         weights = method.initial_weights(self.winner)
         self.findings = method.findings(self.winner)
         self._announce_winner(method)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from netcarve.data.augmentation import Augmentation
+from netcarve.schedules import cosine_decay
 
 _WARMUP = 0.02  # of the steps
 
@@ -48,7 +49,7 @@ class Recipe:
         if self.schedule == "linear":
             return self.rate * remaining
         if self.schedule == "cosine":
-            return self.final_rate + (self.rate - self.final_rate) * (math.cos(math.pi * min(fraction, 1)) + 1) / 2
+            return cosine_decay(self.rate, 1, self.final_rate)(fraction)
         height = min((fraction + 1 / self.steps) / _WARMUP, remaining)
         # A longer run takes smaller steps, so that it travels as far as a random walk would.
         return self.rate * (height / math.sqrt(max(self.steps, 100)))

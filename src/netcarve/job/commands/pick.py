@@ -14,6 +14,7 @@ from netcarve.job.request import Request, live_objects, make_budget
 from netcarve.job.run import Run
 from netcarve.job.runner import Job
 from netcarve.job.settings import Settings
+from netcarve.methods.catalogue import TRAIN
 from netcarve.models.catalogue import space_called
 
 _DEFAULT_SEARCH_SHARE = 0.1
@@ -89,7 +90,7 @@ def _request_for(
         device=str(device or request.device),
         devices=None if device else request.devices,
         arch=point["architecture"],
-        method="train",
+        method=TRAIN,
         space=settings.space,
         searcher=None,
         options=options,
