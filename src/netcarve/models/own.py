@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from netcarve.errors import InputError
+from netcarve.models.factories import shape_arguments
 from netcarve.models.space import Shapes, Space, Values
 from netcarve.own_code import blamed
 from netcarve.space import Architecture, choices, extract
@@ -38,22 +39,10 @@ class OwnSpace(Space, _CheckingHooks):
             if isinstance(self.source, nn.Module):
                 # The user's module stays as it is, and every copy starts from its weights.
                 return copy.deepcopy(self.source).cpu().train()
-            model = self.source(**self._shape_arguments(), **self.options | options)
+            model = self.source(**shape_arguments(self.source, self.shapes, "space"), **self.options | options)
         if not isinstance(model, nn.Module):
             raise InputError(f"The space's factory must return an nn.Module, not a {type(model).__name__}.")
         return model.cpu()
-
-    def _shape_arguments(self) -> dict[str, Any]:
-        """Match the input shape and the classes to the factory's parameters, by name or else by position."""
-        shapes = self.shapes._asdict()
-        parameters = inspect.signature(self.source).parameters
-        required = [p.name for p in parameters.values() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-        unknown = [name for name in required if name not in shapes]
-        if not unknown:
-            return {name: shapes[name] for name in parameters if name in shapes}
-        if len(required) != len(shapes):
-            raise InputError(f"The space's factory needs {unknown[0]!r}. Write it as build(input_shape, classes).")
-        return dict(zip(required, self.shapes))
 
     def blocks(self, architecture: Values) -> list[Block]:
         return traced(extract(self._prototype, self.canonical(architecture)), self.shapes.input_shape)

@@ -126,7 +126,8 @@ def test_few_photographs_take_the_weights_if_they_can_be_had(timm, monkeypatch, 
 
     space, said = notes(photos(24, 32), "offline")
     assert space == "elastic" and "from scratch" in said and "timm/resnet18.a1_in1k cannot be fetched" in said
-    monkeypatch.setattr(stored, "_download", lambda repository, name: timm[0] / name)
+    shutil.copytree(timm[0], "weights/timm/resnet18.a1_in1k")
+    monkeypatch.setenv("NETCARVE_WEIGHTS", "weights")
     space, said = notes(photos(24, 32), "online", max_macs="60M")
     assert space == "resnet" and "timm/resnet18.a1_in1k (licence: cc0-1.0)" in said
     space, said = notes(photos(24, 32), "tight", max_macs="1M")

@@ -2,11 +2,8 @@
 
 import functools
 import hashlib
-import logging
 import math
-import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.models.pretrained import backbone_source, hub
+from netcarve.models.pretrained.backbone import unreadable_error, weights_file
+from netcarve.models.pretrained.base import NO_LICENCE
 from netcarve.models.resnet import network
 from netcarve.models.resnet.network import STAGES, Block
 from netcarve.space import Architecture
@@ -23,42 +23,7 @@ from netcarve.space.layers import Elastic
 
 DEFAULT = "timm/resnet18.a1_in1k"
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-_FILE = "model.safetensors"
-
-
-def source_of(name: str | os.PathLike[str]) -> str:
-    """Return where the weights of that name are: an absolute path, or a repository of the Hugging Face Hub."""
-    text = os.fspath(name)
-    path = os.path.expanduser(text)
-    if os.path.exists(path):
-        return os.path.abspath(path)
-    if re.fullmatch(r"resnet\d+(\.\w+)?", text.lower()) and not text.endswith((".safetensors", ".pt", ".pth")):
-        return f"timm/{text.lower()}" if "." in text else f"timm/{text.lower()}.a1_in1k"
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not text.endswith((".safetensors", ".pt", ".pth", ".bin")):
-        return text
-    raise InputError(
-        f"There are no weights {text!r}. Give resnet18, resnet50, a repository such as {DEFAULT}, the path of a "
-        ".safetensors file, or none."
-    )
-
-
-def _download(repository: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download  # slow to import
-
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # its advice on tokens and retries is not this run's news
-    try:
-        with suppress(OSError):
-            return Path(hf_hub_download(repository, name, local_files_only=True))
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:  # of HTTP, the network or the disk
-        raise InputError(
-            f"The weights {repository} cannot be fetched ({type(error).__name__}). Check the name and the network, or "
-            f"download https://huggingface.co/{repository}/resolve/main/{name} and give its path to --pretrained."
-        ) from error
-    finally:
-        logger.setLevel(level)
+source_of = backbone_source
 
 
 @dataclass(frozen=True)
@@ -118,23 +83,12 @@ def _sort_channels(tensors: dict[str, Tensor], prefix: str) -> None:
 
 def fetch(source: str) -> Weights:
     """Find or download the weights at a place that `source_of` returned, and check them."""
-    is_local = os.path.isabs(source)
-    path = Path(source) if is_local else _download(source, _FILE)
-    if os.path.isdir(path):
-        path /= _FILE
-    card = ""
-    with suppress(OSError, InputError):
-        readme = path.with_name("README.md") if is_local else _download(source, "README.md")
-        card = readme.read_text("utf-8", "replace")
-    licence = re.search(r"^license: *[\"']?([\w.+-]+)", card, re.MULTILINE)
+    path = weights_file(source)
     try:
         whole, digest = _examine(path, path.stat().st_mtime_ns)
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"{path} is not a readable safetensors file ({error}). Give timm's {_FILE}: pickled weights are never "
-            "loaded, because they can run code."
-        ) from error
-    return Weights(source, path, licence[1] if licence else "not stated", whole, digest)
+        raise unreadable_error(path, error) from error
+    return Weights(source, path, hub.licence_in(path.parent) or NO_LICENCE, whole, digest)
 
 
 @functools.lru_cache(4)
