@@ -76,6 +76,12 @@ def _parse_group(value: Any, what: str) -> str | None:
     return str(getattr(value, "pattern", value)) or None  # it may be a compiled expression
 
 
+def _whole_path(value: Any, what: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{what} must be the path of a file, not a {type(value).__name__}.")
+    return os.path.abspath(os.path.expanduser(value))
+
+
 def _exact_count(count: int) -> str:
     """Return the count with a suffix such as M, without the rounding of `format_count`."""
     for suffix, size in (("G", 10**9), ("M", 10**6), ("k", 1000)):
@@ -149,7 +155,11 @@ class TrainFlags(TypedDict, total=False):
     ]
     pretrained: Annotated[
         AnyPath | bool | None,
-        Flag("NAME", "resnet18, resnet50, a timm repository, a path, or none. auto: for few photos.", "auto"),
+        Flag("NAME", "A backbone: lite0, mobilenetv3_large, resnet18..., a path, or none. auto: for few photos.", "auto"),
+    ]
+    model: Annotated[Any, Flag("NAME", "A trained network to cut down: FILE.py:FACTORY, timm:NAME or hf:NAME.")]
+    weights: Annotated[
+        AnyPath | None, Flag("FILE", "The weights of --model: safetensors or a state dict.", parse=_whole_path)
     ]
     seed: Annotated[
         int, Flag("N", "Decides the splits, the weights and the search.", 0, partial(whole_number, least=0))

@@ -24,7 +24,8 @@ def search(data: Any, **flags: "Unpack[SearchFlags]") -> Run:
     """Find the best network for `data` within the limits, train it, export it, and return the finished run.
 
     The keywords are the flags of `netcarve search`, and `options` is a dict in place of its --set. `space` may also be
-    a module with choices in it or a factory of one, and `method`, `searcher` and `task` may be classes. An amount is
+    a module with choices in it or a factory of one, `model` a trained module or its factory, and
+    `method`, `searcher` and `task` may be classes. An amount is
     text ("10m", "15M", "4GB") or a number (seconds, a count, bytes, or milliseconds for a latency).
 
     Bad input raises `netcarve.InputError`. An interruption saves the run and raises `KeyboardInterrupt`.
@@ -81,6 +82,7 @@ def resume(
     audit: bool = False,
     progress: bool = True,
     task: type | None = None,
+    model: Any = None,
 ) -> Run:
     """Carry on an interrupted run, and return it when it has finished.
 
@@ -96,8 +98,9 @@ def resume(
         audit: List a few steps' operations, device copies and waits.
         progress: Show the progress and the summary.
         task: The run's task again, if that was a class.
+        model: The run's model again, if that was a Python object.
     """
-    objects = live_objects(space=space, method=method, searcher=searcher, task=task)
+    objects = live_objects(space=space, method=method, searcher=searcher, task=task, model=model)
     with showing_progress(progress) as listener:
         job = Job(listener, audit, clock_start.get())
         finished = job.resume(RunFolder(path_of(run)), device and str(device), memory, data, objects, devices)

@@ -34,6 +34,7 @@ def export_run(
     progress: bool = True,
     format: str | type[Target] | None = None,
     task: type | None = None,
+    model: Any = None,
 ) -> Run:
     """Export a run's model in a further form, or finish and export another point of its front.
 
@@ -50,6 +51,7 @@ def export_run(
         progress: Show the progress and what was written.
         format: The name of an export format, FILE.py:CLASS, or a subclass of `Target`. By default "onnx".
         task: With `pick` or `int8`: the run's task again, if that was a class.
+        model: With `pick`: the run's model again, if that was a Python object.
 
     Returns:
         The run whose model was exported: with `pick`, that point's own.
@@ -58,7 +60,7 @@ def export_run(
     parent = Run(path_of(run))
     shipped = parent
     if pick is not None:
-        objects = live_objects(space=space, task=task)
+        objects = live_objects(space=space, task=task, model=model)
         device = device and str(device)
         with showing_progress(progress) as listener:
             job = Job(listener, started=clock_start.get())
@@ -86,6 +88,7 @@ def verify_run(
     device: Any = "auto",
     progress: bool = True,
     task: type | None = None,
+    model: Any = None,
 ) -> dict[str, Any]:
     """Check whether a search beat chance, by training its pick and random networks by one recipe.
 
@@ -102,6 +105,7 @@ def verify_run(
         device: Where to train.
         progress: Show each network's accuracy, and the verdict.
         task: The run's task again, if that was a class.
+        model: The run's model again, if that was a Python object.
 
     Returns:
         What verify.json holds, which is what `netcarve verify --json` prints.
@@ -116,7 +120,7 @@ def verify_run(
             seed=seed,
             data=data,
             device=device,
-            objects={"space": space, "method": method, "searcher": searcher, "task": task},
+            objects={"space": space, "method": method, "searcher": searcher, "task": task, "model": model},
             listener=lambda event: show(checks.trial(event)),
             started=clock_start.get(),
         )

@@ -40,7 +40,8 @@ class _Normalised(nn.Module):
         return class_scores(self.network((x - self.mean) / self.std))
 
 
-def _with_normalisation(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
+def with_normalisation(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
+    """Move a network to the CPU, and return a model in eval mode that takes pictures in 0..1."""
     model = _Normalised(network.cpu(), mean, std).eval()
     for parameter in model.parameters():  # give it the exported copies' layout, so that it rounds as they do
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
@@ -49,7 +50,7 @@ def _with_normalisation(network: nn.Module, mean: Sequence[float], std: Sequence
 
 def as_shipped(network: nn.Module, channels: int) -> nn.Module:
     """Put a stand-in normalisation before the network, so that it takes as long as its export will."""
-    return _with_normalisation(network, [0.5] * channels, [0.25] * channels)
+    return with_normalisation(network, [0.5] * channels, [0.25] * channels)
 
 
 @torch.no_grad()
@@ -98,7 +99,7 @@ def _as_program(model: nn.Module, examples: Tensor, reason: Exception) -> bytes:
 
 def require_exportable(network: nn.Module, examples: Tensor) -> None:
     """Raise InputError if `export` would fail on this network."""
-    model = _with_normalisation(network, [0.0], [1.0])
+    model = with_normalisation(network, [0.0], [1.0])
     try:
         _as_graph(model, examples)
     except Inexpressible as reason:
@@ -118,7 +119,7 @@ def export(
 
     `more` goes into model.json.
     """
-    model = _with_normalisation(network, mean, std)
+    model = with_normalisation(network, mean, std)
     shape = list(examples.shape[1:])
     try:
         graph, tensors = _as_graph(model, examples)

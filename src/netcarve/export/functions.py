@@ -17,11 +17,11 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "/
 _OPERATORS |= {"mod": "%", "gt": ">", "ge": ">=", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 # The names that torch and Tensor both have, then those of torch, Tensor and torch.nn.functional alone.
 _OF_BOTH = (
-    "abs add amax amin argmax bmm chunk clamp clone cos div exp flatten flip log log_softmax matmul max maximum mean "
-    "min minimum movedim mul narrow neg norm permute pow relu repeat_interleave reshape roll rsqrt sigmoid sin softmax "
-    "split sqrt square squeeze std sub sum tanh transpose unbind unflatten unsqueeze var where"
+    "abs add amax amin argmax bmm chunk clamp clone cos div erf exp flatten flip log log_softmax matmul max maximum "
+    "mean min minimum movedim mul narrow neg norm permute pow relu repeat_interleave reshape roll rsqrt select "
+    "sigmoid sin softmax split sqrt square squeeze std sub sum tanh transpose unbind unflatten unsqueeze var where"
 )
-_OF_TORCH = "cat concat einsum ones_like stack zeros_like"
+_OF_TORCH = "addcmul cat concat einsum ones_like stack zeros_like"
 _OF_TENSOR = "contiguous detach dim expand expand_as float new_ones new_zeros repeat reshape_as size type_as"
 _FUNCTIONAL = (
     "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm channel_shuffle conv2d dropout dropout2d elu gelu "
@@ -39,6 +39,7 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(getattr(operator, name), f"{{0}} {sign} {{rest}}") for name, sign in _OPERATORS.items()},
     "neg": Function(operator.neg, "-{0}"),
     "getitem": Function(operator.getitem, "{0}[{rest}]"),
+    "torch.linalg.vector_norm": Function(torch.linalg.vector_norm, "torch.linalg.vector_norm({all})"),
     "shape": Function(lambda tensor: tensor.shape, "{0}.shape"),
     **{f"torch.{n}": Function(getattr(torch, n), f"torch.{n}({{all}})") for n in f"{_OF_BOTH} {_OF_TORCH}".split()},
     **{f"F.{n}": Function(getattr(F, n), f"F.{n}({{all}})") for n in _FUNCTIONAL.split()},

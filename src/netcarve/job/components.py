@@ -7,19 +7,24 @@ from typing import Any
 
 from netcarve.data.batches import Feed
 from netcarve.errors import InputError
-from netcarve.job.request import Request
+from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import Settings
 from netcarve.limits import Limits
 from netcarve.methods import Method, Searcher
 from netcarve.methods.carve.method import GivenElasticNetwork
-from netcarve.methods.catalogue import METHODS, TRAIN
+from netcarve.methods.catalogue import METHODS, TRAIN, TRANSFER
 from netcarve.methods.darts.paper import PaperSearch, PaperTraining
 from netcarve.methods.given import GivenNetwork
 from netcarve.methods.options import split_options
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.methods.transfer.method import Transfer
 from netcarve.models import own
-from netcarve.models.catalogue import SPACES
+from netcarve.models.catalogue import space_called
+from netcarve.models.cuts.original import Original
+from netcarve.models.cuts.space import CutSpace
+from netcarve.models.pretrained import load_backbone, load_model
+from netcarve.own_code import IN_PYTHON, is_reference
+from netcarve.methods.resnet_transfer.method import ResNetTransfer
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.resnet.weights import Weights, fetch
@@ -33,8 +38,10 @@ class Components:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.weights_source = None if request.pretrained == "auto" else request.pretrained
-        self.space_class = SPACES.get(request.space) or own.space_class(request.own("space"))
+        self.weights_source = None if request.pretrained in ("auto", ANY_BACKBONE) else request.pretrained
+        self.space_class = space_called(request.space)
+        if self.space_class is own.OwnSpace:
+            self.space_class = own.space_class(request.own("space"))
         self.method_class = self._find_method()
         self.method_class.check_usable(self.space_class)
         self.searcher = request.part("searcher", SEARCHERS, Searcher) if request.searcher else None
@@ -44,10 +51,11 @@ class Components:
             )
         self.options, self.space_options = self._split_options()
         self._spaces: dict[str, Space] = {}
+        self._originals: dict[tuple, Original] = {}
 
     def after_planning(self, settings: Settings) -> "Components":
         """Return those that the plan ended with. It may have chosen pretrained weights, or not to search."""
-        if settings.method == self.request.method:
+        if settings.method == self.request.method and self.request.pretrained != ANY_BACKBONE:
             return self
         pretrained = settings.pretrained["source"] if settings.pretrained else None
         return Components(
@@ -58,8 +66,10 @@ class Components:
         request = self.request
         if request.paper:
             return PaperTraining if request.method == TRAIN else PaperSearch
+        if request.method in (TRAIN, TRANSFER) and self.space_class is ResNetSpace and self.weights_source:
+            return ResNetTransfer
         if request.method == TRAIN:
-            if self.weights_source:
+            if self.space_class is CutSpace:
                 return Transfer
             return GivenElasticNetwork if self.space_class is ElasticSpace else GivenNetwork
         return request.part("method", METHODS, Method)
@@ -78,26 +88,48 @@ class Components:
 
     @functools.cached_property
     def weights(self) -> Weights | None:
-        return fetch(self.weights_source) if self.weights_source else None
+        """The pretrained weights of the `resnet` space."""
+        return fetch(self.weights_source) if self.weights_source and self.space_class is ResNetSpace else None
 
-    @property
-    def weights_digest(self) -> str | None:
-        return self.weights.digest if self.weights else None
+    def original(self, shapes: Shapes) -> Original:
+        """Return the trained network of the `cuts` space. It is loaded again only for shapes that may change it."""
+        request = self.request
+        source = request.model or ""
+        is_users_code = is_reference(source) or source.startswith(IN_PYTHON)
+        channels = shapes.input_shape[0]
+        key = shapes if is_users_code else (channels, shapes.classes)
+        if key not in self._originals:
+            if self.weights_source:
+                pretrained = load_backbone(self.weights_source, channels)
+            else:
+                pretrained = load_model(request.objects.get("model", source), request.weights, shapes)
+            self._originals = {key: Original(pretrained)}
+        return self._originals[key]
+
+    def about_weights(self, shapes: Shapes) -> dict[str, str] | None:
+        """Return the source, the licence and the checksum of the weights that the run starts from."""
+        if self.space_class is CutSpace:
+            return self.original(shapes).pretrained.about
+        return self.weights.about if self.weights else None
 
     def create_space(self, shapes: Shapes, limits: Limits, options: dict[str, Any]) -> Space:
         """Return the same object for the same arguments, since a space remembers what it has measured."""
         key = repr((shapes, limits, options))
         if key not in self._spaces:
-            if self.weights:
+            if self.space_class is CutSpace:
+                self._spaces[key] = CutSpace(shapes, limits, options, self.original(shapes))
+            elif self.weights:
                 self._spaces[key] = ResNetSpace(shapes, limits, options, self.weights)
             else:
                 self._spaces[key] = self.space_class(shapes, limits, options)
         return self._spaces[key]
 
     def space(self, settings: Settings) -> Space:
-        if settings.pretrained and settings.pretrained["sha256"] != self.weights_digest:
+        about = self.about_weights(settings.data.shapes)
+        if about and settings.pretrained and settings.pretrained["sha256"] != about["sha256"]:
+            source = self.request.weights or about["source"]
             raise InputError(
-                f"The weights {self.weights_source} have changed since the run began. Put them back, or start anew."
+                f"The weights {source} have changed since the run began. Put them back, or start anew."
             )
         return self.create_space(settings.data.shapes, settings.limits, settings.space_options)
 

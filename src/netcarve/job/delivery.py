@@ -1,5 +1,6 @@
 """The end of a run: export the network, measure what was exported, and write the result."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from netcarve import storage
 from netcarve.data.dataset import Dataset
 from netcarve.data.pictures import resize_rule
 from netcarve.engine import host
-from netcarve.errors import NetcarveError, StorageError
-from netcarve.export.bundle import export, load_model
+from netcarve.errors import InputError, NetcarveError, StorageError
+from netcarve.export.bundle import export, load_model, with_normalisation
 from netcarve.files import write_bytes
 from netcarve.job import latency_checks
 from netcarve.job.diagnosis import write_diagnosis
@@ -56,6 +57,9 @@ def deliver(
         measured = {**space.cost(winner)._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
     else:
         measured = _ship(folder, settings, data, pipeline.context.task, network, journal)
+    findings = dict(pipeline.findings)
+    if original := getattr(pipeline.final, "original", None):
+        findings["original"] = findings["original"] | _measure_original(settings, data, pipeline.context.task, original)
     if settings.request.latency_table:
         measured["predicted_latency_ms"] = float(f"{space.meter.latency(winner):.4g}")
     accuracy = measured["accuracy"]["validation"]
@@ -72,7 +76,7 @@ def deliver(
         "epochs": round(pipeline.step * settings.recipe.batch_size / len(data.train), 2),
         "classes": facts.classes,
         "samples": facts.samples,
-        **pipeline.findings,
+        **findings,
         "front": [_with_estimate(point, accuracy, len(facts.classes)) for point in pipeline.findings.get("front", ())],
         "warnings": journal.warnings,
     }
@@ -119,6 +123,25 @@ def _ship(
     keys = dict.fromkeys([*_METRICS, *metrics["validation"], *metrics["test"]])
     by_key = {key: {name: figures.get(key) for name, figures in metrics.items()} for key in keys}
     return {**counted._asdict(), **latency, **by_key}
+
+
+def _measure_original(settings: Settings, data: Dataset, task: Task, network: nn.Module) -> dict[str, Any]:
+    """Return the cost, the latency and the accuracies of the network that the model was cut from."""
+    facts = settings.data
+    model = with_normalisation(network, facts.mean, facts.std)
+    measured: dict[str, Any] = cost(model, facts.input_shape)._asdict()
+    measured["latency_ms"] = None
+    with suppress(InputError):  # it has no form that the runtime can time
+        measured["latency_ms"] = settings.request.deployment.measure(model, facts.input_shape, latency_checks.SECONDS)
+    keys = ("accuracy", "balanced_accuracy")
+    measured |= {key: {"validation": None, "test": None} for key in keys}
+    for name, split in (("validation", data.validation), ("test", data.test)):
+        if len(split):
+            outputs = predict(model, input_batches(split, settings.memory.micro_batch), settings.runtime.device)
+            metrics = task.metrics(outputs, split.labels)
+            for key in keys:
+                measured[key][name] = metrics.get(key)
+    return measured
 
 
 def _ship_onnx_and_time(

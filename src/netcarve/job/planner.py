@@ -1,6 +1,8 @@
 """From a request and its data to settings. Every automatic choice is made here or in `Method.plan`, once."""
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
@@ -17,15 +19,17 @@ from netcarve.export.targets.base import random_pictures
 from netcarve.job import latency_checks, paper_protocol, resources
 from netcarve.job.components import Components
 from netcarve.job.folder import RunFolder
-from netcarve.job.request import Request
+from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
 from netcarve.methods.catalogue import DEFAULT, TRAIN, TRANSFER
 from netcarve.methods.plan import Plan, Problem
-from netcarve.methods.transfer import plan as transfer
+from netcarve.methods.transfer import budget
+from netcarve.methods.transfer.normalisation import find_normalisation
 from netcarve.models.resnet import weights
-from netcarve.models.resnet.space import ResNetSpace
+from netcarve.models.cuts.space import CutSpace
+from netcarve.models.pretrained import DEFAULT_BACKBONES
 from netcarve.models.space import Shapes
 from netcarve.tasks import Task
 from netcarve.tasks.catalogue import TASKS
@@ -78,23 +82,38 @@ class Planner:
         """Decide whether to use pretrained weights, and return the shape to decode the pictures at."""
         height, width = self.request.image_size or preview.usual_size
         shapes = Shapes((preview.channels, height, width), preview.classes)
-        if self.request.pretrained == "auto" and transfer.is_small_set_of_photographs(preview):
+        if self.request.pretrained == ANY_BACKBONE:
+            self._take_default_backbone(lambda components: components.original(shapes))
+        elif self.request.pretrained == "auto" and budget.is_small_set_of_photographs(preview):
             self._try_pretrained(shapes, preview.count)
         return self.components.method_class.input_shape(self._problem(self.components, shapes, preview.count), preview)
 
     def _try_pretrained(self, shapes: Shapes, pictures: int) -> None:
-        request = replace(self.request, method=TRANSFER, space=ResNetSpace.info.name, pretrained=weights.DEFAULT)
-        components = Components(request)
         try:
-            transfer.require_suitable(self._problem(components, shapes, pictures))
+            budget.require_room(self._problem(self.components, shapes, pictures))
+            self._take_default_backbone(lambda other: budget.require_suitable(self._problem(other, shapes, pictures)))
         except InputError as error:
             note = f"Searching from scratch, although pretrained weights would suit so few photographs. {error}"
         else:
             note = (
                 "These are few photographs, which do best on pretrained weights. --pretrained none would not use any."
             )
-            self.components = components
         self._notes.append(note)
+
+    def _take_default_backbone(self, check: Callable[[Components], object]) -> None:
+        """Switch to the first default backbone for which `check` raises no InputError, or raise the last one's."""
+        method = TRANSFER if self.request.pretrained == "auto" else self.request.method
+        for source, following in itertools.zip_longest(DEFAULT_BACKBONES, DEFAULT_BACKBONES[1:]):
+            components = Components(replace(self.request, method=method, space=CutSpace.info.name, pretrained=source))
+            try:
+                check(components)
+            except InputError as error:
+                if following is None:
+                    raise
+                self._notes.append(f"Trying {following} in place of {source}. {error}")
+            else:
+                self.components = components
+                return
 
     def data_facts(self, data: Dataset, layout: str, fingerprint: str) -> DataFacts:
         mean, std = self._normalisation(data)
@@ -113,6 +132,13 @@ class Planner:
         channels = data.shape[0]
         if self.request.paper:
             return paper_protocol.statistics(data, self.request)
+        if self.components.space_class is CutSpace:
+            shapes = Shapes(data.shape, len(data.classes))
+            space = CutSpace(shapes, Limits(), self.components.space_options, self.components.original(shapes))
+            mean, std, note = find_normalisation(space, data)
+            if note:
+                self._notes.append(note)
+            return mean, std
         if self.components.weights and channels == 3:
             return weights.MEAN, weights.STD
         if not self.components.space_class.info.standardised:
@@ -151,7 +177,7 @@ class Planner:
             architectures=[dict(architecture) for architecture in plan.shortlist],
             options=components.options | plan.options | _inheritance(self.request),
             space_options=components.space_options | plan.space_options,
-            pretrained=components.weights.about if components.weights else None,
+            pretrained=components.about_weights(facts.shapes),
         )
         space = components.space(settings)
         typical = plan.shortlist[0] if plan.shortlist else space.baseline()
@@ -193,6 +219,9 @@ class Planner:
         samples = settings.data.samples
         evaluated = min(plan.recipe.calibration, samples["train"]) + samples["validation"] + samples["test"]
         reserve = _export_seconds(network, self.request) + inference * evaluated
+        if plan.original_cost:
+            compared = samples["validation"] + samples["test"]
+            reserve += _export_seconds(network, self.request) / 2 + plan.original_cost * inference * compared
         if problem.options.get("share") == 1:  # the run stops at its pick, and exports nothing
             reserve = 1.0
         min_pictures = plan.min_pictures + _FEWEST_STEPS * batch_size / problem.training_share

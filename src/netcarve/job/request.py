@@ -21,12 +21,17 @@ from netcarve.methods.searchers import SEARCHERS
 from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.models.own import OwnSpace
-from netcarve.models.resnet import weights
+from netcarve.models.cuts.labels import NETWORK
+from netcarve.models.cuts.space import CutSpace
+from netcarve.models.pretrained import backbone_source, model_source
 from netcarve.models.resnet.space import ResNetSpace
-from netcarve.own_code import is_reference, load, reference_to
+from netcarve.own_code import IN_PYTHON, is_reference, load, reference_to
 from netcarve.space import Architecture
 from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
 
+_MAY_BE_OBJECTS = ("method", "space", "searcher", "task", "model")
+_TRAINED_SPACES = (CutSpace.info.name, ResNetSpace.info.name)
+ANY_BACKBONE = "default"  # as `pretrained`: the first of the default backbones that can be had
 _RUNTIME_ALIASES = {"onnx": "onnxruntime", "ort": "onnxruntime", "pytorch": "torch"}
 
 
@@ -54,7 +59,9 @@ class Request:
     resize: str = RESIZES[0]
     group: str | None = None
     metric: str | None = None
-    pretrained: str | None = None  # where the weights are, or "auto" if the data is to decide
+    pretrained: str | None = None  # where the weights are, "auto" if the data is to decide, or `ANY_BACKBONE`
+    model: str | None = None  # a trained network to cut, in place of `pretrained`
+    weights: str | None = None  # of `model`
     max_latency: float | None = None  # milliseconds
     runtime: str = RUNTIMES[0]
     latency_threads: int = 1
@@ -116,7 +123,7 @@ def make_request(data: Any, arch: Any = None, paper: bool = False, **flags: Any)
         "augment": None if augment is None else list(augment),
         "resize": one_of(flags["resize"] or RESIZES[0], "--resize", RESIZES),
         "task": _name_of(flags["task"] or DEFAULT_TASK, TASKS, "task", "Task"),
-        "objects": live_objects(data=data, **{what: flags[what] for what in ("method", "space", "searcher", "task")}),
+        "objects": live_objects(data=data, **{what: flags[what] for what in _MAY_BE_OBJECTS}),
     }
     return Request(**{item.name: values[item.name] for item in fields(Request) if item.name in values})
 
@@ -166,6 +173,8 @@ def _method_fields(arch: Any, flags: dict[str, Any]) -> dict[str, Any]:
     if isinstance(arch, Mapping):
         space = space or _built_in_space_of(arch)
     method = _name_of(flags["method"], METHODS, "method", "Method")
+    if flags["model"] is not None or flags["weights"] is not None:
+        return _model_fields(arch, flags, method)
     if method is None:
         method = _default_method(space, searcher) if arch is None else TRAIN
     method_class = _method_class(method, flags["method"])
@@ -174,18 +183,38 @@ def _method_fields(arch: Any, flags: dict[str, Any]) -> dict[str, Any]:
 
     pretrained = _pretrained(flags, arch, space, fine_tunes)
     if pretrained not in (None, "auto"):
-        if space != ResNetSpace.info.name and (flags["space"] is not None or isinstance(arch, Mapping)):
-            raise InputError(f"Pretrained weights fit only the resnet space, not {space}. Leave --pretrained out.")
+        if space not in _TRAINED_SPACES and (flags["space"] is not None or isinstance(arch, Mapping)):
+            raise InputError(f"Pretrained weights do not fit the space {space}. Leave --pretrained out.")
         if searcher or (flags["method"] is not None and not fine_tunes):
             raise InputError(
                 f"Only the method {TRANSFER} starts from pretrained weights. Leave out --method and --searcher."
             )
-        space = ResNetSpace.info.name
+        space = space if space in _TRAINED_SPACES else CutSpace.info.name
         if arch is None and not fine_tunes:
             method = TRANSFER
-    elif fine_tunes:
-        raise InputError(f"The method {method} needs pretrained weights. Leave out --pretrained none.")
+    elif fine_tunes or space == CutSpace.info.name:
+        raise InputError("This method or architecture needs pretrained weights. Leave out --pretrained none.")
     return {"method": method, "space": space, "searcher": searcher, "pretrained": pretrained}
+
+
+def _model_fields(arch: Any, flags: dict[str, Any], method: str | None) -> dict[str, Any]:
+    """Return what `_method_fields` does, for a run with --model."""
+    if flags["model"] is None:
+        raise InputError("--weights needs the network that they belong to. Add --model FILE.py:FACTORY or timm:NAME.")
+    others = [name for name in ("space", "searcher") if flags[name] is not None]
+    if method not in (None, TRANSFER):
+        others.append("method")
+    if flags["pretrained"] is not None and str(flags["pretrained"]).lower() not in ("auto", "none", "false"):
+        others.append("pretrained")
+    if others:
+        raise InputError(f"--model is cut by the method {TRANSFER}, in a space of its own. Leave out --{others[0]}.")
+    return {
+        "method": TRANSFER if arch is None else TRAIN,
+        "space": CutSpace.info.name,
+        "searcher": None,
+        "pretrained": None,
+        "model": model_source(flags["model"]),
+    }
 
 
 def _name_of(value: Any, known: Collection[str], what: str, default_attribute: str) -> str | None:
@@ -231,12 +260,24 @@ def _pretrained(flags: dict[str, Any], arch: Any, space: str, fine_tunes: bool) 
     if value in (None, False) or str(value).lower() == "none":
         return None
     if value is not True and str(value).lower() != "auto":
-        return weights.source_of(value)
-    if value is True or fine_tunes or (space == ResNetSpace.info.name and flags["method"] is None):
+        return ANY_BACKBONE if value == ANY_BACKBONE else backbone_source(value)
+    if space == CutSpace.info.name and isinstance(arch, Mapping):
+        return _backbone_of(arch)
+    if space == ResNetSpace.info.name and (value is True or fine_tunes or flags["method"] is None):
         is_bottleneck = isinstance(arch, Mapping) and arch.get("block") == "bottleneck"
-        return weights.source_of("resnet50" if is_bottleneck else "resnet18")
+        return backbone_source("resnet50" if is_bottleneck else "resnet18")
+    if value is True or fine_tunes:
+        return ANY_BACKBONE
     names_a_part = any(flags[what] is not None for what in ("method", "space", "searcher"))
     return "auto" if arch is None and not flags["options"] and not names_a_part else None
+
+
+def _backbone_of(arch: Mapping[str, Any]) -> str:
+    """Return the backbone that an architecture was cut from. Code is run only if the user names it."""
+    network = str(arch[NETWORK])
+    if is_reference(network) or network.startswith(("timm:", "hf:", IN_PYTHON)):
+        raise InputError(f"The architecture was cut from {network}. Give that again with --model, and its --weights.")
+    return backbone_source(network)
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:

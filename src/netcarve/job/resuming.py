@@ -11,7 +11,7 @@ from netcarve.errors import InputError
 from netcarve.job import resources
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
-from netcarve.job.request import Request
+from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import Settings, versions
 
 _MAY_CHANGE = ("device", "devices", "memory", "objects", "tensorboard", "parent")
@@ -21,7 +21,10 @@ def require_same_request(stored: Request, repeated: Request, folder: RunFolder) 
     """Refuse a command that is not the run's own. An unfinished run's data is checked by its content instead."""
     for name, value in vars(repeated).items():
         may_change = name in _MAY_CHANGE or (name == "data" and not folder.finished)
-        if not may_change and value != getattr(stored, name):
+        # A run with --pretrained may have been made in the space that `cuts` has succeeded.
+        is_successor = name == "space" and (stored.space, value) == ("resnet", "cuts")
+        is_any_backbone = name == "pretrained" and stored.space == "resnet" and value == ANY_BACKBONE
+        if not (may_change or is_successor or is_any_backbone) and value != getattr(stored, name):
             raise InputError(
                 f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "
                 f"Repeat its command exactly, or {'add --overwrite' if repeated.parent else 'choose another --out'}."

@@ -71,7 +71,7 @@ class Job:
         planner = Planner(components, limits, runtime, self.stopwatch)
         data, layout, digest = team.own(lambda: self._load(request, runtime, planner.input_shape))
         facts = team.own(lambda: planner.data_facts(data, layout, digest))
-        _require_agreement(digest, request.seed, planner.components.weights_digest)
+        _require_agreement(digest, request.seed, _weights_digest(planner.components, facts))
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
         settings = team.first(lambda: _plan_and_save(planner, data, facts, feeds[0], claim))
         components = planner.components.after_planning(settings)
@@ -109,7 +109,7 @@ class Job:
             stack.enter_context(runtime.applied())
 
             data, _, digest = team.own(lambda: self._load(request, runtime, lambda _: stored.data.shapes.input_shape))
-            _require_agreement(digest, request.seed, team.own(lambda: components.weights_digest))
+            _require_agreement(digest, request.seed, team.own(lambda: _weights_digest(components, stored.data)))
             if digest != stored.data.fingerprint:
                 team.raise_together(
                     InputError(
@@ -227,6 +227,11 @@ def _updated_request(stored: Request, folder: RunFolder, memory: Any, data_path:
         parent=str(folder.path.absolute().parent.parent) if stored.parent else None,  # it may have moved
         memory=stored.memory if memory is None else parse_bytes(memory, "--memory"),
     )
+
+
+def _weights_digest(components: Components, facts: DataFacts) -> str | None:
+    about = components.about_weights(facts.shapes)
+    return about["sha256"] if about else None
 
 
 def _require_agreement(*facts: object) -> None:

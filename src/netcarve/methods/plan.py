@@ -92,6 +92,7 @@ class Plan:
         min_seconds: A time budget that leaves less for searching and training is refused.
         min_pictures: So is one in which fewer pictures than these could be trained on besides.
         min_steps_to_search: A run of fewer steps trains the first of the shortlist, with no search.
+        original_cost: How many times as long as the shortlist's first an original takes that the result is compared with.
         notes: Sentences that explain these choices to the user.
         warnings: Sentences that warn the user.
     """
@@ -109,6 +110,7 @@ class Plan:
     min_seconds: float = 1.0
     min_pictures: float = 0.0
     min_steps_to_search: float = 0.0
+    original_cost: float = 0.0
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -8,6 +8,7 @@ from typing import Any
 from netcarve.errors import InputError
 from netcarve.files import read_bytes
 from netcarve.models.capsules.space import CapsuleSpace
+from netcarve.models.cuts.space import CutSpace
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.darts.space import DartsSpace
 from netcarve.models.elastic.space import ElasticSpace
@@ -36,13 +37,13 @@ _LARGEST_FILE = 100_000_000
 def space_of(architecture: Values) -> type[Space]:
     """Return the built-in space that an architecture's labels belong to, or else the class of users' own."""
     # The default space is asked last, since others share its label "stem.width".
-    spaces = sorted(SPACES.values(), key=lambda space: space is ElasticSpace)
+    spaces = sorted([CutSpace, *SPACES.values()], key=lambda space: space is ElasticSpace)
     return next((space for space in spaces if space.info.recognises(architecture)), OwnSpace)
 
 
 def space_called(name: str) -> type[Space]:
     """Return a run's space. A user's gives a class with enough `info` to describe it, and loads none of their code."""
-    return SPACES.get(name, OwnSpace)
+    return CutSpace if name == CutSpace.info.name else SPACES.get(name, OwnSpace)
 
 
 def from_code(text: str) -> Architecture | None:

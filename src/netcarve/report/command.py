@@ -11,7 +11,7 @@ from netcarve.own_code import IN_PYTHON
 from netcarve.paper_flags import PAPER_SEARCH_FLAGS, PAPER_TRAIN_FLAGS, options_set_by
 from netcarve.report.record import Json, Record, as_argument
 
-_MAY_BE_OBJECTS = ("data", "space", "method", "searcher", "task")
+_MAY_BE_OBJECTS = ("data", "space", "method", "searcher", "task", "model")
 
 
 class Repeat(NamedTuple):
@@ -55,7 +55,7 @@ def _method_flags(request: Json) -> Json:
     """Leave out a method and a space that netcarve chose: naming them would change what --pretrained auto does."""
     method = request.get("method", "carve")
     space = request.get("space", "elastic")
-    if request.get("pretrained") is not None:
+    if request.get("pretrained") is not None or request.get("model") is not None:
         return {"method": None if method in ("carve", "transfer", "train") else method, "space": None}
     flags: Json = {}
     if method in ("carve", "train"):

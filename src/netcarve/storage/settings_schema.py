@@ -42,6 +42,8 @@ class Request(_Closed):
     pick: int | None
     objects: Json  # always empty
     task: str
+    model: str | None = None
+    weights: str | None = None
 
 
 class Data(_Closed):

@@ -47,6 +47,8 @@ class Finisher(Protocol):
 class FinalTraining:
     """Runs a trainer to the end of its budget, and then sets its network's batch norms for evaluation."""
 
+    original: nn.Module | None = None  # the network that this one was cut from, which the result is compared with
+
     def __init__(self, trainer: Trainer, reports: int = 10) -> None:
         self.trainer = trainer
         self._reporter = AccuracyReporter(trainer, reports)

@@ -80,7 +80,7 @@ def _request_for(
         budget = _winners_budget(settings)
     info = space_called(settings.space).info
     options = {}
-    if not info.scales:
+    if settings.pretrained or not info.scales:
         options = {key: value for key, value in settings.space_options.items() if key not in info.for_search}
     return dataclasses.replace(
         request,
@@ -95,7 +95,7 @@ def _request_for(
         searcher=None,
         options=options,
         image_size=settings.data.input_shape[1:],
-        pretrained=settings.pretrained["source"] if settings.pretrained else None,
+        pretrained=settings.pretrained["source"] if settings.pretrained and not request.model else None,
         parent=str(folder.path.absolute()),
         pick=point["id"],
     )

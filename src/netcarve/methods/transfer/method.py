@@ -1,10 +1,14 @@
-"""Cuts a network out of pretrained weights, and fine-tunes it.
+"""Cuts a trained network to the limits, and trains the cut with the whole network as its teacher.
 
-A *cut* is the pretrained network without some of its blocks, channels or resolution. The weights are thus a
-supernet that is trained already. So candidates are scored by a linear probe, and the winner's
-probe becomes its classifier.
+1. The whole network gets a head for the data's classes, and one backward pass ranks its channels and blocks.
+2. At each of a few resolutions and ends, the least important parts go until the network fits.
+3. Each such cut is repaired and scored, without training.
+4. The best one is distilled from the whole network.
 """
 
+import functools
+import itertools
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -14,44 +18,42 @@ from torch import Tensor, nn
 
 from netcarve.data.dataset import Shape
 from netcarve.data.read_options import DataPreview
-from netcarve.engine import host
 from netcarve.methods import fronts
 from netcarve.methods.base import Method
 from netcarve.methods.plan import Plan, Problem, Workload
 from netcarve.methods.scoreboard import Score, Scores
 from netcarve.methods.transfer import plan as planning
-from netcarve.methods.transfer.probe import probe, probe_pictures
-from netcarve.models.resnet.space import ResNetSpace
+from netcarve.methods.transfer import repair
+from netcarve.methods.transfer.distillation import Distillation
+from netcarve.methods.transfer.importance import Importance, measure_importance
+from netcarve.methods.transfer.probe import features_of, least_squares, probe_pictures, ridge
+from netcarve.methods.transfer.teacher import Teacher, create_teacher, head_outputs
+from netcarve.models.cuts import shrinking
+from netcarve.models.cuts.building import Builder
+from netcarve.models.cuts.labels import END, NATURAL_END, RESOLUTION
+from netcarve.models.cuts.space import CutSpace
 from netcarve.models.space import Space, Values
-from netcarve.space import Architecture, extract
+from netcarve.space import Architecture
 from netcarve.training.context import Context
-from netcarve.training.final import FinalTraining
-from netcarve.training.profiler import Profiler
-from netcarve.training.trainer import Trainer
+from netcarve.training.profiler import Profiler, weight_bytes
 
-_HARM_WEIGHT = 0.5  # what the space's estimate of a cut's harm counts, against the probe's error
-_SIZE_WEIGHT = 0.03  # what twice the MACs count against it, since a smaller network gets more steps
-
-
-def _network_to_tune(space: ResNetSpace, architecture: Values) -> nn.Module:
-    """Build a network and freeze its first layers, which suit any picture unless a cut in them has to heal."""
-    network = space.network(architecture)
-    network.get_submodule("stem").requires_grad_(False)
-    is_whole = all(architecture[label] == space.whole[label] for label in ("stage1.depth", "stage1.width"))
-    if is_whole and architecture["stages"] > 1:
-        network.get_submodule("stage1").requires_grad_(False)
-    return network
+import os
+log = logging.getLogger(__name__)
+_FEWEST_SCORED = 2  # however short the time
+_FALLBACKS = (0.95, 0.9, 0.8, 0.7)  # shares of the limits, in case the best cut measures slower than predicted
+_SIZE_WEIGHT = 0.03  # what twice the MACs count against a backbone's cut, since a smaller network gets more steps
+_EARLY_END_PENALTY = 0.05  # a probe favours few features
+_FROZEN_STRIDE = int(os.environ.get("T_FROZEN", 4))
 
 
 class Transfer(Method):
-    """Probes the context's shortlist in order. A given network is a shortlist of one."""
+    """Searches a `CutSpace`. With the option "candidates" at 1, it trains the context's one architecture."""
 
-    space: ResNetSpace
-    default_space = "resnet"
+    space: CutSpace
+    default_space = "cuts"
     search_share = 0
     searcher = None
     keeps_weights = True
-    _supernet: nn.Module | None = None  # only while the search runs
 
     @classmethod
     def input_shape(cls, problem: Problem, preview: DataPreview) -> Shape:
@@ -63,65 +65,181 @@ class Transfer(Method):
 
     @classmethod
     def workloads(cls, space: Space, options: Values, shortlist: Sequence[Architecture]) -> Iterator[Workload]:
-        space = cast(ResNetSpace, space)
-        assert space.weights
-        heaviest = max(shortlist, key=lambda cut: (cut["resolution"], space.cost(cut).macs))
-        more_params = max(space.cost(cut).params for cut in shortlist) - space.cost(heaviest).params
-        # The weights lie beside it twice, as read and as a supernet. A parameter takes 16 bytes under Adam.
-        yield Workload(_network_to_tune(space, heaviest), 2 * space.weights.path.stat().st_size + 16 * more_params)
+        space = cast(CutSpace, space)
+        original = planning.original_architecture(space, shortlist[0])
+        teacher = space.network(original)
+        readers = [step for step in space.trace().steps if step.reads_all_channels]
+        covariances = sum(4 * step.weights["weight"].shape[1] ** 2 for step in readers)
+        # No cut needs more than the whole network. Beside it lie the weights as loaded, and the teacher.
+        yield Workload(teacher, 2 * weight_bytes(teacher) + 2 * covariances)
 
-    def __init__(self, space: Space, context: Context, options: Values) -> None:
-        super().__init__(space, context, options)
-        self.choices = self.space.values
+    @functools.cached_property
+    def choices(self) -> dict[str, list[Any]]:
+        return self.space.values
 
     @property
     def has_choice(self) -> bool:
-        return len(self.context.shortlist) > 1
+        return self.options["candidates"] > 1
+
+    @functools.cached_property
+    def teacher(self) -> Teacher:
+        original = planning.original_architecture(self.space, self.context.shortlist[0])
+        return create_teacher(self.space, original, self.context)
+
+    @functools.cached_property
+    def importance(self) -> Importance:
+        return measure_importance(self.teacher, self.context, self.context.memory.micro_batch)
+
+    # Searching.
 
     def search(self) -> Sequence[Architecture]:
-        context = self.context
-        if self.has_choice:
-            with torch.random.fork_rng(devices=[]):
-                self._supernet = self.space.supernet()
-        self.score_candidates(self._next_on_shortlist, stop=self._is_late)
-        self._supernet = None
-        host.release_memory()
-        if self.has_choice:
-            probed = context.train.some(probe_pictures(self.space.shapes.classes, len(context.train)))
-            fronts.warn_if_uninformative(self.scoreboard, context.task, probed)
+        self.context.supervisor.emit("phase", phase=self.phase)
+        decision = self.teacher.head
+        if decision.is_surprising:
+            log.warning(decision.explanation)
+        if not self.has_choice:
+            return self.context.shortlist
+
+        proposals = self._proposals()
+        started = self.context.clock.fraction()
+
+        def propose(scores: Scores) -> list[Architecture]:
+            return list(itertools.islice((cut for cut in proposals if cut not in scores), self.context.runtime.processes))
+
+        def is_late() -> bool:
+            clock = self.context.clock
+            is_over = clock.timed and clock.fraction() >= started + planning.SEARCH_SHARE
+            return is_over and len(self.scoreboard) >= _FEWEST_SCORED
+
+        self.score_candidates(propose, most=self.options["candidates"], stop=is_late)
+        if not decision.order:
+            probed = self.context.train.some(probe_pictures(self.space.shapes.classes, len(self.context.train)))
+            fronts.warn_if_uninformative(self.scoreboard, self.context.task, probed)
+        best, *others = self._ranking()
+        smaller = [self._fitted(best, share) for share in _FALLBACKS] if self.context.timer else []
+        return [best, *smaller, *others]
+
+    def _fitted(self, start: Values, share: float = 1.0) -> Architecture:
+        return self.space.fitted(start, self.importance.harms, share)
+
+    def _proposals(self) -> Iterator[Architecture]:
+        """Yield different cuts within the limits, in the order in which they are worth the time."""
+        seen = set()
+        for resolution, end, share in self._starts():
+            cut = self._fitted(self.space.whole | {RESOLUTION: resolution, END: end}, share)
+            if cut not in seen and self.space.meter.fits(cut):
+                seen.add(cut)
+                yield cut
+        if not seen:
+            yield self.context.shortlist[0]
+
+    def _starts(self) -> Iterator[tuple[int, str, float]]:
+        """Yield a resolution, an end and the share of the limits to shrink to. Shares below 1 are for the front."""
+        space = self.space
+        typical = self.context.shortlist[0]
+        if os.environ.get("T_RES"):
+            yield int(os.environ["T_RES"]), typical[END], 1
+            return
+        top = self.teacher.builder.cut[RESOLUTION]
+        higher = [side for side in space.resolutions(top, at_least=typical[RESOLUTION] + 1)][::-1]
+        lower = list(itertools.islice(space.resolutions(typical[RESOLUTION] - 1), 1))
+        for side in [typical[RESOLUTION], *higher[:1], *lower]:
+            yield side, typical[END], 1
+        for end in space.trace().ends[:1]:
+            yield typical[RESOLUTION], end, 1
+        used = space.fraction_used(typical)
+        for times in fronts.CHEAPER_BY[:2]:
+            yield min(space.resolution_for(used / times), typical[RESOLUTION]), typical[END], used / times
+        for end, side in itertools.product(space.trace().heads, higher):
+            yield side, end, 1
+
+    def _ranking(self) -> list[Architecture]:
         scores = self.scoreboard.values()
-        return sorted(scores, key=lambda cut: _SIZE_WEIGHT * math.log2(self.space.cost(cut).macs) - scores[cut])
+        weight = 0 if self.teacher.head.order else _SIZE_WEIGHT
+        return sorted(scores, key=lambda cut: weight * math.log2(self.space.cost(cut).macs) - scores[cut])
 
-    def _next_on_shortlist(self, scores: Scores) -> list[Architecture]:
-        waiting = [cut for cut in self.context.shortlist if cut not in scores]
-        return waiting[: self.context.runtime.processes]
-
-    def _is_late(self) -> bool:
-        clock = self.context.clock
-        return len(self.scoreboard) > 0 and clock.timed and clock.fraction() >= planning.SEARCH_SHARE
+    def _repaired(self, architecture: Architecture) -> tuple[nn.Sequential, Builder]:
+        """Build a cut from the most important channels, and refit the layers that have lost inputs."""
+        builder = self.space.builder(architecture, self.importance.ranking)
+        repair.repair(builder, self.importance.moments)
+        network = self.space.assemble(builder)
+        head = network[-1]
+        if architecture[END] == NATURAL_END:
+            kept, _ = builder.kept_channels(builder.head_step)
+            whole = {key: x.cpu() for key, x in self.teacher.network[-1].state_dict().items()}
+            head.load_state_dict(whole | {"weight": whole["weight"][:, kept]})
+            repair.refit(head, whole["weight"], kept, self.importance.moments[builder.head_step.name])
+        return network, builder
 
     def score(self, candidate: Architecture) -> Score:
-        with torch.random.fork_rng(devices=[]):
-            network = extract(self._supernet, candidate) if self._supernet else self.space.network(candidate)
-        fit = probe(cast(nn.Sequential, network)[:-1], self.context)
-        return Score(-fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias})
+        """Refit the cut's head, and return its leave-one-out error: against the old head if that is kept."""
+        network, _ = self._repaired(candidate)
+        context = self.context
+        if not self.teacher.head.order:
+            count = probe_pictures(self.space.shapes.classes, len(context.train))
+            fit = ridge(*features_of(network[:-1], context, count, batch_stats=True), context.task)
+            return Score(-fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias})
+
+        targets = self._taught_logits
+        features, labels, counts = features_of(network[:-1], context, self._pictures_to_score, batch_stats=True)
+        missing = targets - head_outputs(network, features)
+        fit = least_squares(features, missing - missing.mean(1, keepdim=True), counts)
+        error = fit.error / max(float((targets - targets.mean(1, keepdim=True)).var(0).sum()), 1e-12)
+        accuracy = float(context.task.correct(targets - fit.residuals, labels).float().mean())
+        head = {key: x.cpu() for key, x in network[-1].state_dict().items()}
+        details = {"head.weight": head["weight"] + fit.weight.float(), "head.bias": head["bias"] + fit.bias.float()}
+        return Score(-error, accuracy, error, details=details)
+
+    @property
+    def _pictures_to_score(self) -> int:
+        return planning.pictures_to_score(self.space, len(self.context.train))
+
+    @functools.cached_property
+    def _taught_logits(self) -> Tensor:
+        teacher = self.teacher.network
+        return head_outputs(teacher, features_of(teacher[:-1], self.context, self._pictures_to_score, False).features)
 
     def prior_score(self, candidate: Architecture) -> float:
-        return -_HARM_WEIGHT * self.space.harm(candidate)
+        return 0.0 if candidate[END] == NATURAL_END else -_EARLY_END_PENALTY
 
-    def expected_error(self, combined_score: float) -> float:
-        return 0.01 - combined_score
+    def expected_error(self, combined_score: float) -> float | None:
+        # The distance from a teacher is not in proportion to an error.
+        return None if self.teacher.head.order else 0.01 - combined_score
 
     def _event_fields(self, score: Score) -> dict[str, Any]:
         return super()._event_fields(score) | {"split": "train"}
 
+    def findings(self, winner: Architecture) -> dict[str, Any]:
+        head = self.teacher.head
+        original = {"head": "kept" if head.order else "replaced", "about_head": head.explanation}
+        return super().findings(winner) | {"original": original | {"stays_whole": self.space.stays_whole()}}
+
+    # Finishing.
+
     def build_network(self, architecture: Architecture) -> nn.Module:
-        return _network_to_tune(self.space, architecture)
+        network, builder = self._repaired(architecture)
+        if self.space.is_backbone or self.teacher.head.order:
+            _freeze_first_layers(builder)
+        return network
 
     def initial_weights(self, winner: Architecture) -> Mapping[str, Tensor]:
-        if winner not in self.scoreboard:  # every candidate measured too slow, so the space's baseline won
+        if winner not in self.scoreboard:
             self.scoreboard.score_all([winner], self.score)
         return self.scoreboard.scores[winner].details
 
-    def finish(self, network: nn.Module, context: Context) -> FinalTraining:
-        return FinalTraining(Trainer(network, context), reports=4)
+    def finish(self, network: nn.Module, context: Context) -> Distillation:
+        return Distillation(network, self.teacher.network, context)
+
+
+def _freeze_first_layers(builder: Builder) -> None:
+    """Freeze the layers on the largest feature maps, which cost the most to train and suit any picture."""
+    trace = builder.trace
+    height = trace.steps[0].shape[2]
+    whole_path = trace.path(trace.whole)
+    for step, whole_step in zip(trace.path(builder.cut), whole_path[: len(whole_path) // 3]):
+        is_small = step.kind == "conv" and step.shape[2] * _FROZEN_STRIDE < height
+        is_cut = step is not whole_step or trace.shape(step, builder.cut) != step.shape
+        if is_small or (is_cut and not os.environ.get("T_FREEZECUT")):
+            return
+        if step.name in builder.layers:
+            builder.layers[step.name].requires_grad_(False)

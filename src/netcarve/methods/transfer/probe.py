@@ -17,6 +17,19 @@ _PENALTIES = (0.03, 0.1, 0.3, 1, 3, 10)  # times the mean squared singular value
 _LOGIT_SCALE = 6  # turns a fit to one-hot rows into scores of the usual size
 
 
+class Sample(NamedTuple):
+    features: Tensor
+    labels: Tensor
+    counts: Tensor  # how often each picture occurs
+
+
+class Fit(NamedTuple):
+    residuals: Tensor  # of each picture, when it is left out
+    error: float
+    weight: Tensor
+    bias: Tensor
+
+
 class Probe(NamedTuple):
     accuracy: float
     error: float  # the mean squared distance from the targets
@@ -29,34 +42,43 @@ def probe_pictures(classes: int, pictures: int) -> int:
     return min(pictures, max(600, min(5 * classes, 4000)))
 
 
-def ridge(features: Tensor, labels: Tensor, counts: Tensor, task: Task) -> Probe:
-    """Fit a probe with the penalty that has the least leave-one-out error. A picture weighs as much as its count."""
+def least_squares(features: Tensor, targets: Tensor, counts: Tensor, scale: float = 1) -> Fit:
+    """Fit a linear layer with the penalty that has the least leave-one-out error. A picture weighs as its count.
+
+    The layer gives `scale` times the targets.
+    """
     x = features.double()
-    y = task.encode(labels).double()
+    y = targets.double()
     shares = (counts / counts.sum()).double()
     roots = shares.sqrt()[:, None]
     mean_x = shares @ x
     mean_y = shares @ y
     u, singular, v = torch.linalg.svd(roots * (x - mean_x), full_matrices=False)
     projected = u.T @ (roots * (y - mean_y))
-    probes = []
+    fits = []
     for penalty in _PENALTIES:
         damped = singular / (singular.square() + penalty * singular.square().mean() + 1e-12)
         fitted = u @ ((damped * singular)[:, None] * projected) / roots
         # Dividing by one minus the leverage gives the residual that a picture would have if it were left out.
         leverage = shares + u.square() @ (damped * singular)
         residuals = (y - mean_y - fitted) / (1 - leverage)[:, None]
-        accuracy = shares @ task.correct(y - residuals, labels).double()
         error = shares @ residuals.square().sum(1)
-        weight = _LOGIT_SCALE * v.T @ (damped[:, None] * projected)
-        bias = _LOGIT_SCALE * mean_y - mean_x @ weight
-        probes.append(Probe(float(accuracy), float(error), weight.T.float(), bias.float()))
-    return min(probes, key=lambda fit: fit.error)
+        weight = scale * v.T @ (damped[:, None] * projected)
+        fits.append(Fit(residuals, float(error), weight.T, scale * mean_y - mean_x @ weight))
+    return min(fits, key=lambda fit: fit.error)
 
 
-def probe(body: nn.Module, context: Context) -> Probe:
-    """Fit a probe to a headless network's features of training pictures, with batch statistics as in training."""
-    feed = context.train.some(probe_pictures(len(context.task.classes), len(context.train)))
+def ridge(features: Tensor, labels: Tensor, counts: Tensor, task: Task) -> Probe:
+    """Fit a probe to the labels."""
+    targets = task.encode(labels).double()
+    fit = least_squares(features, targets, counts, _LOGIT_SCALE)
+    accuracy = (counts / counts.sum()).double() @ task.correct(targets - fit.residuals, labels).double()
+    return Probe(float(accuracy), fit.error, fit.weight.float(), fit.bias.float())
+
+
+def features_of(body: nn.Module, context: Context, count: int, batch_stats: bool) -> Sample:
+    """Run a headless network on `count` training pictures. `batch_stats` recalibrates its batch norms on each batch."""
+    feed = context.train.some(count)
     # A balanced feed repeats pictures. Each is run once, and weighs as often as it occurs.
     _, first_positions, counts = np.unique(feed.split.rows, return_index=True, return_counts=True)
     order = np.argsort(first_positions)
@@ -66,7 +88,7 @@ def probe(body: nn.Module, context: Context) -> Probe:
     evaluator = create_supervised_evaluator(body, amp_mode=context.runtime.amp_mode)
     with single_process(), accelerated(body), evaluator.stepping() as step:
         for norm in batch_norms(body):
-            norm.training = True
+            norm.training = batch_stats
         features = torch.cat([step(feed.plain(piece))[0] for piece in np.array_split(positions, pieces)])
     labels = torch.from_numpy(feed.split.labels[positions])
-    return ridge(features.float().cpu(), labels, torch.from_numpy(counts[order]), context.task)
+    return Sample(features.float().cpu(), labels, torch.from_numpy(counts[order]))

@@ -34,6 +34,13 @@ class Original:
             self._traces[size, trace.ends] = trace
         return self._checked[size]
 
+    @torch.no_grad()
+    def logits(self, x: Tensor) -> Tensor:
+        """Run the network on the CPU, without any softmax that it ends in."""
+        trace = self.checked_trace((x.shape[2], x.shape[3]))
+        outputs = self.pretrained.module(x).flatten(1)
+        return outputs.log() if trace.gives_probabilities else outputs
+
     def runs_at(self, size: Size) -> bool:
         try:
             self.checked_trace(size)

@@ -14,7 +14,7 @@ from netcarve.limits import Limits
 from netcarve.models.cuts import labels, shrinking
 from netcarve.models.cuts.building import Builder, Ranking
 from netcarve.models.cuts.costs import Work
-from netcarve.models.cuts.labels import DROP, END, KEEP, NETWORK, RESOLUTION
+from netcarve.models.cuts.labels import DROP, END, KEEP, NATURAL_END, NETWORK, RESOLUTION
 from netcarve.models.cuts.original import Original
 from netcarve.models.cuts.shrinking import Harms
 from netcarve.models.cuts.trace import Trace
@@ -23,7 +23,7 @@ from netcarve.space import Architecture, Cost
 from netcarve.space.blocks import Block
 
 _SIDES = (16, 20, 24, 28, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 320, 384, 448, 512)
-_USUAL_SIDE = 224  # of a stock network
+USUAL_SIDE = 224  # of a stock network
 _LEAST_STOCK_SIDE = 32
 _MOST_ENLARGEMENT = 4  # beyond this a small picture gains nothing
 _LEAST_LANES = 8
@@ -48,22 +48,45 @@ class CutSpace(Space):
     """
 
     info = SpaceInfo(
-        "cuts", method="transfer", validate=labels.validate, describe=labels.describe, recognises=labels.is_cut
+        "cuts",
+        defaults={"mean": (0.0,), "std": (1.0,)},  # of pictures in 0..1. Unless they are set, the network's own count.
+        method="transfer",
+        validate=labels.validate,
+        describe=labels.describe,
+        recognises=labels.is_cut,
     )
 
     def __init__(self, shapes: Shapes, limits: Limits, options: Values | None, original: Original) -> None:
         super().__init__(shapes, limits, options)
         self.original = original
         self.pretrained = original.pretrained
-        self._refusals: dict[int, str] = {}
+        self._refused: set[int] = set()
+
+    @property
+    def is_backbone(self) -> bool:
+        """Whether the network was trained for other classes by somebody else, so that it has no input size to keep."""
+        return self.pretrained.is_stock and len(self.pretrained.classes or ()) != self.shapes.classes
+
+    @property
+    def outputs(self) -> int:
+        """The number of the original head's outputs."""
+        return self.trace().heads[NATURAL_END].shape[1]
+
+    def stays_whole(self) -> dict[str, str]:
+        """Return what cannot be cut, each with the reason."""
+        reasons = dict(self.trace().stays_whole)
+        top = self.whole[RESOLUTION]
+        if next(self.resolutions(top - 1), None) is None and top > _SIDES[0]:
+            reasons[RESOLUTION] = "the network does not run, or has other layers, at any lower one"
+        return reasons
 
     @functools.cached_property
     def whole(self) -> Architecture:
-        """The uncut network. A stock one is at the highest resolution that the pictures can use."""
+        """The uncut network. A backbone is at the highest resolution that the pictures can use."""
         side = self.shapes.side
         resolution = round(side)
-        if self.pretrained.is_stock:
-            most = min(_MOST_ENLARGEMENT * side if side <= 64 else 1.5 * side, max(_USUAL_SIDE, side))
+        if self.is_backbone:
+            most = min(_MOST_ENLARGEMENT * side if side <= 64 else 1.5 * side, max(USUAL_SIDE, side))
             usable = max((r for r in _SIDES if _LEAST_STOCK_SIDE <= r <= most), default=_LEAST_STOCK_SIDE)
             resolution = usable if self.original.runs_at(resized(self.shapes.input_shape, usable)) else resolution
         trace = self.original.checked_trace(resized(self.shapes.input_shape, resolution))
@@ -76,23 +99,21 @@ class CutSpace(Space):
             return whole
         return self.original.trace_like(whole, resized(self.shapes.input_shape, resolution))
 
-    def resolutions(self, at_most: float = math.inf) -> Iterator[int]:
+    def resolutions(self, at_most: float = math.inf, at_least: float = 0) -> Iterator[int]:
         """Yield the resolutions that the network runs at, from the highest down. Each is traced when it is reached."""
         top = self.whole[RESOLUTION]
-        least = _LEAST_STOCK_SIDE if self.pretrained.is_stock else top / 4
+        least = _LEAST_STOCK_SIDE if self.is_backbone else top / 4
         for side in [top, *(side for side in reversed(_SIDES) if least <= side < 0.95 * top)]:
-            if side <= at_most and not self.why_not(side):
+            if at_least <= side <= at_most and self._runs_at(side):
                 yield side
 
-    def why_not(self, resolution: int) -> str:
-        """Return why the network cannot have this resolution, or "" if it can."""
-        if resolution not in self._refusals:
+    def _runs_at(self, resolution: int) -> bool:
+        if resolution not in self._refused:
             try:
                 self.trace(resolution)
-                self._refusals[resolution] = ""
-            except InputError as error:
-                self._refusals[resolution] = str(error)
-        return self._refusals[resolution]
+            except InputError:
+                self._refused.add(resolution)
+        return resolution not in self._refused
 
     @functools.cached_property
     def inner_values(self) -> dict[str, list[Any]]:
@@ -189,10 +210,10 @@ class CutSpace(Space):
         return self.canonical(cut)
 
     def resolution_for(self, share: float) -> int:
-        """Return the highest resolution at which the whole network should take about this share of the limits."""
+        """Return the resolution to shrink from, for a cut that is to take this share of the limits."""
         usage = self._usage(self.whole)
         del usage["params"]
-        excess = self.limits.fraction_used(usage) / share
+        excess = self.limits.fraction_used(usage) / (share * _EXCESS)
         most = self.whole[RESOLUTION] / math.sqrt(max(excess, 1))
         return next(self.resolutions(most), None) or min(self.resolutions())
 
@@ -204,7 +225,7 @@ class CutSpace(Space):
         harms = shrinking.guessed_harms(self.trace())
         tried = []
         for end in self.trace().heads:
-            for resolution in self.resolutions(self.resolution_for(_EXCESS)):
+            for resolution in self.resolutions(self.resolution_for(1)):
                 tried.append(self.fitted(self.whole | {RESOLUTION: resolution, END: end}, harms))
                 if self.meter.fraction_used(tried[-1]) <= 1:
                     return tried[-1]

@@ -42,7 +42,9 @@ class Trace:
 
     def __init__(self, network: nn.Module, input_shape: Sequence[int], ends: Sequence[str] | None = None) -> None:
         recordings = (record(network, noise(count, input_shape)) for count in (BATCH, BATCH + 1))
-        self.steps = structure.with_head(to_steps(network, *recordings))
+        steps = to_steps(network, *recordings)
+        self.gives_probabilities = steps[-1].kind == "softmax"
+        self.steps = structure.with_head(steps)
         self.residuals = {block_label(block.name): block for block in structure.residuals(self.steps)}
         self.heads = {NATURAL_END: self.steps[-1]}
         self.feature_maps = structure.feature_maps(self.steps)

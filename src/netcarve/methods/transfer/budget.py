@@ -1,0 +1,116 @@
+"""Sizes a run that starts from trained weights to its time, and says when a run should start so unasked."""
+
+import math
+from dataclasses import replace
+from typing import Any, cast
+
+from netcarve.data.augmentation import are_photographs
+from netcarve.data.read_options import DataPreview
+from netcarve.engine.runtime import Runtime
+from netcarve.errors import InputError
+from netcarve.limits import Limits
+from netcarve.methods import sizing
+from netcarve.methods.plan import Plan, Problem
+from netcarve.methods.transfer.probe import probe_pictures
+from netcarve.models.space import Shapes
+from netcarve.training.recipe import Recipe
+from netcarve.units import format_count
+
+PROBES_PER_TRAINED_PICTURE = 2.5  # pictures that a probe gets through in the time of training on one
+_FEW_PICTURES = 10_000
+_LEAST_MACS = 50_000_000  # below this, too little of a backbone is left to take it unasked
+_LEAST_PARAMS = 1_500_000
+_LEAST_SECONDS = 20
+_OVERHEAD_SECONDS = 8
+_CORE_MACS_A_SECOND = 20e9  # of fine-tuning a ResNet, counted as forward MACs
+_CARD_MACS_A_SECOND = 2e12
+
+
+def is_small_set_of_photographs(preview: DataPreview) -> bool:
+    could_be = preview.count <= _FEW_PICTURES and preview.channels == 3 and min(preview.sizes["median"]) >= 32
+    return could_be and are_photographs(preview.sample(32))
+
+
+def require_room(problem: Problem) -> None:
+    """Refuse pretrained weights if the limits or the time leave no room for any. The error says why."""
+    if problem.limits.fraction_used({"macs": _LEAST_MACS, "params": _LEAST_PARAMS}) > 1:
+        raise InputError(f"They need a limit of at least {Limits(_LEAST_MACS, _LEAST_PARAMS)}.")
+    if problem.time and problem.time < _LEAST_SECONDS:
+        raise InputError(f"They need --time {_LEAST_SECONDS}s or more.")
+
+
+def require_suitable(problem: Problem) -> None:
+    """Refuse a backbone that cannot be had, or of which the limits leave too little. The error says why."""
+    limits = problem.limits
+    space = replace(problem, shapes=Shapes((3, 32, 32), problem.shapes.classes)).space(limits)
+    macs = space.cost(space.baseline()).macs
+    if limits.latency_ms and macs < _LEAST_MACS:
+        raise InputError(f"Within {limits}, too little of the network would be left.")
+
+
+def macs_a_second(runtime: Runtime) -> float:
+    per_process = _CORE_MACS_A_SECOND * runtime.threads**0.85 if runtime.device == "cpu" else _CARD_MACS_A_SECOND
+    return per_process * runtime.processes
+
+
+def limits_and_time(problem: Problem, slowness: float = 1.0, may_aim_lower: bool = True) -> tuple[Limits, float | None]:
+    """Return the limits to aim at, and the seconds of the whole run.
+
+    Args:
+        problem: Its space has the uncut network as `whole`.
+        slowness: How many times as long as in a ResNet a multiply-accumulate takes to train.
+        may_aim_lower: Whether a short time lowers the limits, as suits a network that has much to learn.
+    """
+    asked = problem.limits
+    space = cast(Any, problem.space(asked))
+    if problem.architecture is not None:
+        macs = space.cost(space.adopt(problem.architecture)).macs
+    elif asked.latency_ms:
+        largest = space.cost(space.baseline()).macs
+        macs = min(asked.macs or largest, largest)
+    else:
+        whole = space.cost(space.whole).macs
+        macs = min(asked.macs or whole // 2, whole)
+
+    enough_samples = 400 * math.sqrt(problem.pictures)  # about 13 epochs of 1,000 pictures, or 23 of 300
+    seconds_per_mac = slowness * enough_samples / macs_a_second(problem.runtime)
+    seconds = problem.time
+    if not (problem.time or problem.epochs):
+        seconds = 60.0 * min(max(math.ceil(macs * seconds_per_mac / 60), 1), 10)
+    if problem.architecture is not None:
+        return asked, seconds
+
+    if seconds and may_aim_lower:
+        affordable = max(sizing.two_digits(max(seconds - _OVERHEAD_SECONDS, 0) / seconds_per_mac), _LEAST_MACS)
+        if affordable < macs:
+            return asked.but(macs=affordable), seconds
+    if asked.macs or asked.latency_ms or (asked.params and not may_aim_lower):
+        return asked, seconds
+    return asked.but(macs=macs), seconds
+
+
+def fine_tuning_plan(problem: Problem, limits: Limits, seconds: float | None) -> Plan:
+    """Return a plan for what `limits_and_time` chose. It has no shortlist yet."""
+    notes = []
+    if seconds and not problem.time:
+        seconds += problem.seconds_for_loading()
+        notes.append(sizing.default_budget_note(seconds))
+    if limits.macs != problem.limits.macs:
+        if problem.limits.macs or problem.limits.latency_ms:
+            notes.append(sizing.lower_aim_note(limits))
+        else:
+            notes.append(f"No limit on MACs given: using --max-macs {format_count(limits.macs or 0, up=True)}.")
+
+    runtime = problem.runtime
+    batch_size = min(problem.pictures, (32 if runtime.device == "cpu" else 64) * max(1, runtime.processes // 2))
+    # The rate comes to 0.0015 in a run of 400 steps.
+    recipe = Recipe(batch_size, label_smoothing=0.1, optimizer="adam", rate=0.03, calibration=512)
+    return Plan(
+        limits,
+        seconds,
+        recipe,
+        step_cost=2,  # its steps are too slow to spend any on measuring, and its first layers are frozen
+        shift=min(problem.shapes.input_shape[1:]) // 8,  # a short run too gains from wide shifts
+        min_pictures=probe_pictures(problem.shapes.classes, problem.pictures) / PROBES_PER_TRAINED_PICTURE,
+        notes=notes,
+    )

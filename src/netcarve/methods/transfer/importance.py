@@ -1,0 +1,128 @@
+"""Measures on the user's pictures how much each channel and block matters, and how channels vary together.
+
+A channel's *effect* on a picture is the change in the logits, to first order, if the layers that read it saw its
+mean instead. One backward pass gives the effects of all channels along one random direction of the logits. The mean
+square over pictures then estimates the squared error in the logits, and needs no labels.
+"""
+
+import functools
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from netcarve.engine import single_process
+from netcarve.kernels import accelerated
+from netcarve.methods.transfer.teacher import Teacher
+from netcarve.models.cuts.building import Ranking
+from netcarve.models.cuts.graph import Step
+from netcarve.models.cuts.labels import DROP, KEEP
+from netcarve.models.cuts.shrinking import Harms
+from netcarve.training.context import Context
+from netcarve.training.evaluation import fixed_batches
+
+import os
+PICTURES = int(os.environ.get("T_PICS", 64))
+_ROWS_PER_PICTURE = 48  # places in a feature map that go into the covariance
+_BLOCK_WEIGHT = float(os.environ.get("T_BLOCK", 1))
+
+
+class Moments(NamedTuple):
+    """The mean and the covariance of a layer's input channels, over `rows` places in the pictures."""
+
+    mean: Tensor
+    covariance: Tensor
+    rows: int
+
+
+@dataclass(frozen=True)
+class Importance:
+    ranking: Ranking
+    harms: Harms
+    moments: dict[str, Moments]  # by the layer's name
+
+
+class _Reader:
+    """Watches the input of one layer, and the gradient that the layer sends back to it."""
+
+    def __init__(self, step: Step) -> None:
+        self.dim = 1 if step.kind == "conv" else -1
+        self.rows: list[Tensor] = []
+        self.products: list[Tensor] = []  # of the gradient and the input, for each picture and channel
+        self.gradients: list[Tensor] = []
+
+    def watch(self, pictures: int, x: Tensor) -> Tensor:
+        """Return an alias of `x`, whose gradient comes from this layer alone."""
+        # Where the pictures are not the first dimension, these are mixtures of them, which serve as well.
+        places = x.detach().movedim(self.dim, -1).reshape(pictures, -1, x.shape[self.dim])
+        chosen = torch.randperm(places.shape[1], generator=torch.Generator().manual_seed(len(self.rows)))
+        self.rows.append(places[:, chosen[:_ROWS_PER_PICTURE].to(x.device)].flatten(0, 1).cpu())
+        alias = x.view_as(x)
+        alias.register_hook(functools.partial(self._note_gradient, places))
+        return alias
+
+    def _note_gradient(self, places: Tensor, gradient: Tensor) -> None:
+        gradient = gradient.movedim(self.dim, -1).reshape(places.shape)
+        self.products.append((gradient * places).sum(1).cpu())
+        self.gradients.append(gradient.sum(1).cpu())
+
+    def conclude(self) -> tuple[Tensor, Moments]:
+        """Return each channel's effect on each picture, and the moments."""
+        rows = torch.cat(self.rows)
+        self.rows.clear()
+        mean = rows.mean(0)
+        rows -= mean
+        effects = torch.cat(self.products) - torch.cat(self.gradients) * mean
+        return effects, Moments(mean, rows.T @ rows / len(rows), len(rows))
+
+
+def measure_importance(teacher: Teacher, context: Context, micro_batch: int) -> Importance:
+    """Run the whole network forward and backward on some training pictures, `micro_batch` at a time."""
+    trace = teacher.builder.trace
+    readers = _run(teacher, context, micro_batch)
+    effects = {}
+    moments = {}
+    for step, reader in readers.items():
+        effects[step], moments[step.name] = reader.conclude()
+    unit_effects = torch.zeros(len(effects[teacher.builder.head_step]), trace.unit_count)
+    for step, effect in effects.items():
+        axis = trace.axes.get(step.inputs[0])
+        if axis and axis.dim == readers[step].dim % len(step.shape):
+            unit_effects.index_add_(1, torch.from_numpy(axis.ids).long(), effect)
+    unit_harms = unit_effects.square().mean(0).nan_to_num().double().numpy()
+
+    ranking = {}
+    harms: dict[str, Any] = {}
+    for label, group in trace.groups.items():
+        ranking[label] = np.argsort(-unit_harms[group.units], kind="stable")
+        least_first = unit_harms[group.units][ranking[label]][::-1]
+        harms[label] = [*least_first.cumsum()[::-1].tolist(), 0.0]
+    for label, block in trace.residuals.items():
+        # Without the input of its last layer, a block adds no more than a constant.
+        effect = effects.get(block.last_layer)
+        harm = unit_harms.sum() if effect is None else float(effect.sum(1).square().mean().nan_to_num())
+        harms[label] = {KEEP: 0.0, DROP: _BLOCK_WEIGHT * harm}
+    return Importance(ranking, harms, moments)
+
+
+def _run(teacher: Teacher, context: Context, micro_batch: int) -> dict[Step, _Reader]:
+    builder = teacher.builder
+    layers = {step: builder.layers.get(step.name) for step in builder.trace.path(builder.cut) if step.reads_all_channels}
+    layers[builder.head_step] = teacher.network[-1]
+    readers = {step: _Reader(step) for step in layers}
+    generator = torch.Generator().manual_seed(context.seed)
+    with single_process(), accelerated(teacher.network), torch.enable_grad():
+        for x, _ in fixed_batches(context.train, PICTURES, micro_batch):
+            with ExitStack() as hooks:
+                for step, layer in layers.items():
+                    assert layer is not None
+                    watch = functools.partial(readers[step].watch, len(x))
+                    hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs, watch=watch: watch(*inputs)))
+                logits = teacher.network(x.requires_grad_())
+            direction = torch.randn(logits.shape, generator=generator)
+            direction -= direction.mean(1, keepdim=True)  # what all logits share changes no answer
+            logits.backward(direction.to(logits.device))
+    return readers

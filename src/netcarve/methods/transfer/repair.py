@@ -1,0 +1,49 @@
+"""Refits each layer that has lost input channels, so that it gives what it gave with them.
+
+The lost channels are predicted from those that stay, by least squares, and the prediction is folded into the
+layer's weights. That needs only the moments of the whole network's channels, and no pass over the pictures.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from netcarve.methods.transfer.importance import Moments
+from netcarve.models.cuts.building import Builder
+
+import os
+_RIDGE = float(os.environ.get("T_RIDGE", 0.1))  # on the correlations, for as many rows as channels. It falls as the rows grow.
+_LEAST_RIDGE = 1e-3
+
+
+@torch.no_grad()
+def repair(builder: Builder, moments: dict[str, Moments]) -> None:
+    """Refit the layers of a freshly built body."""
+    for step in builder.trace.path(builder.cut)[:-1]:
+        if not step.reads_all_channels:
+            continue
+        inputs, outputs = builder.kept_channels(step)
+        whole = step.weights["weight"]
+        if len(inputs) < whole.shape[1]:
+            refit(builder.layers[step.name], whole[outputs], inputs, moments[step.name])
+
+
+@torch.no_grad()
+def refit(layer: nn.Module, whole: Tensor, kept: Tensor, moments: Moments) -> None:
+    """Add to a layer the work of its lost inputs. `whole` is its weight with all inputs, of which it has `kept`."""
+    is_lost = torch.ones(whole.shape[1], dtype=torch.bool)
+    is_lost[kept] = False
+    covariance = moments.covariance[kept]
+    among_kept = covariance[:, kept]
+    variances = among_kept.diagonal()
+    ridge = max(_RIDGE * len(kept) / moments.rows, _LEAST_RIDGE)
+    variances += ridge * (variances + variances.mean()) + 1e-12
+    factor, failed = torch.linalg.cholesky_ex(among_kept)
+    if failed:  # the activations were not finite
+        return
+    mixing = torch.cholesky_solve(covariance[:, is_lost], factor)  # kept x lost
+
+    lost = whole[:, is_lost].movedim(1, -1)
+    layer.get_parameter("weight").add_((lost @ mixing.T).movedim(-1, 1))
+    if isinstance(layer.bias, Tensor):  # without one, the batch norm that follows makes up for it
+        offsets = moments.mean[is_lost] - moments.mean[kept] @ mixing
+        layer.bias.add_((lost @ offsets).reshape(len(whole), -1).sum(1))
