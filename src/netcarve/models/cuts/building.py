@@ -22,13 +22,15 @@ _ACTIVATIONS = {"relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish"
 _BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d}
 _SIGNS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 _FUNCTIONAL = (
-    "adaptive_avg_pool2d avg_pool2d elu gelu hardsigmoid hardswish hardtanh interpolate layer_norm leaky_relu linear "
-    "max_pool2d mish pad relu6 scaled_dot_product_attention silu softplus"
+    "adaptive_avg_pool2d avg_pool2d elu gelu hardsigmoid hardswish hardtanh interpolate leaky_relu max_pool2d "
+    "mish pad pixel_shuffle pixel_unshuffle relu6 scaled_dot_product_attention silu softplus"
 )
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(F, name) for name in _FUNCTIONAL.split()},
     "constant_pad_nd": lambda x, sides, value=0: F.pad(x, sides, value=value),
     "einsum": torch.einsum,
+    "functional layer_norm": lambda *arguments: F.layer_norm(*arguments[:5]),  # the sixth is about cuDNN
+    "functional linear": F.linear,
     "getitem": operator.getitem,
     "linalg_vector_norm": torch.linalg.vector_norm,
     "rsub": lambda x, other: other - x,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from netcarve.models.cuts.graph import BATCH, PerPicture, Step, Untraceable, ancestors
+from netcarve.models.cuts.graph import BATCH, LAYER_KINDS, PerPicture, Step, Untraceable, ancestors
 from netcarve.models.cuts.recording import Call, Recording
 
 _IDENTITIES = {"alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as"}
@@ -136,10 +136,13 @@ class _Writer:
             return self._step("interpolate", y, x, size=list(y.shape[2:]), mode=_UPSAMPLING[name], align_corners=corners)
         if name == "hardtanh" and (named["min_val"], named["max_val"]) == (0, 6):
             return self._step("relu6", y, x)
+        if name == "prelu" and named["weight"].numel() == 1:
+            return self._step("leaky_relu", y, x, float(named["weight"]))
         return self._layer(call, named) or self._as_recorded(name, call, y)
 
     def _as_recorded(self, name: str, call: Call, y: Tensor) -> Step:
-        step = self._step(name, y, *call.args, **call.kwargs)
+        kind = f"functional {name}" if name in LAYER_KINDS else name
+        step = self._step(kind, y, *call.args, **call.kwargs)
         step.operator = call.operator
         return step
 
@@ -207,7 +210,7 @@ def _layer_options(name: str, named: dict[str, Any], y: Tensor) -> dict[str, Any
         return geometry | {"groups": named["groups"]}
     if name == "linear" and named["weight"].ndim == 2:
         return {}
-    if name == "prelu" and named["weight"].numel() > 1:
+    if name == "prelu":
         return {}
     if name == "batch_norm" and not named["training"] and y.ndim <= 4:
         return {"eps": named["eps"]}
