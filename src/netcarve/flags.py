@@ -155,7 +155,9 @@ class TrainFlags(TypedDict, total=False):
     ]
     pretrained: Annotated[
         AnyPath | bool | None,
-        Flag("NAME", "A backbone: lite0, mobilenetv3_large, resnet18..., a path, or none. auto: for few photos.", "auto"),
+        Flag(
+            "NAME", "A backbone: lite0, mobilenetv3_large, resnet18..., a path, or none. auto: for few photos.", "auto"
+        ),
     ]
     model: Annotated[Any, Flag("NAME", "A trained network to cut down: FILE.py:FACTORY, timm:NAME or hf:NAME.")]
     weights: Annotated[

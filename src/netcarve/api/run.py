@@ -10,6 +10,7 @@ from netcarve.flags import SEARCH_FLAGS, AnyPath
 from netcarve.job import run as stored_run
 from netcarve.job.commands.evaluate import evaluate as evaluate_model
 from netcarve.job.commands.inspect import inspect as inspect_target
+from netcarve.job.commands.inspect_model import inspect_model
 from netcarve.job.commands.predict import predict as predict_pictures
 
 
@@ -115,7 +116,15 @@ def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[
     return predict_pictures(open_run(run), pictures, str(device or "auto"))
 
 
-def inspect(data_or_run: Any, *, group: str | None = None, progress: bool = True) -> dict[str, Any]:
+def inspect(
+    data_or_run: Any,
+    *,
+    group: str | None = None,
+    progress: bool = True,
+    model: Any = None,
+    weights: AnyPath | None = None,
+    image_size: str | int | tuple[int, int] | None = None,
+) -> dict[str, Any]:
     """Describe data, a run or an architecture.
 
     Args:
@@ -123,9 +132,16 @@ def inspect(data_or_run: Any, *, group: str | None = None, progress: bool = True
             the file or name of one.
         group: For data: what keeps the shots of one object on one side of every split, as in `search`.
         progress: In a terminal, show a bar while the data loads.
+        model: For data: a trained network, as in `search`. The facts then say under "model" what can be cut from it.
+        weights: The weights of `model`.
+        image_size: The size of the pictures that `model` takes.
 
     Returns:
         What `netcarve inspect --json` prints. Its "kind" is "data", "run" or "architecture".
     """
     with showing_loading(progress) as on_progress:
-        return inspect_target(data_or_run, SEARCH_FLAGS["group"].stored(group), on_progress)
+        facts = inspect_target(data_or_run, SEARCH_FLAGS["group"].stored(group), on_progress)
+    if model is None and weights is None and image_size is None:
+        return facts
+    weights_path = SEARCH_FLAGS["weights"].stored(weights)
+    return facts | {"model": inspect_model(facts, model, weights_path, SEARCH_FLAGS["image_size"].stored(image_size))}

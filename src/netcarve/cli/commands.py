@@ -114,12 +114,15 @@ def predict(
 def inspect(
     target: Annotated[str, Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder, or what --arch takes.")],
     group: o.Group = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="With DATA: show what can be cut from it.")] = None,
+    weights: o.Weights = None,
+    image_size: o.ImageSize = None,
     as_json: o.Json = False,
 ) -> None:
-    """Show what netcarve sees in data, a run or an architecture."""
+    """Show what netcarve sees in data, a trained network, a run or an architecture."""
     from netcarve.display import summaries  # it imports PyTorch
 
-    facts = netcarve.inspect(target, group=group)
+    facts = netcarve.inspect(target, group=group, model=model, weights=weights, image_size=image_size)
     if as_json:
         show_json(facts)
     else:

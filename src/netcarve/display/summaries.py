@@ -9,6 +9,8 @@ from netcarve.display.answers import lowest_recalls
 from netcarve.display.text import Facts, Row, labelled, table, warning_lines
 from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
+from netcarve.models.cuts.labels import some_of
+from netcarve.report.original import comparison, whole_parts
 from netcarve.units import counted, format_count, format_seconds
 
 _NARROW_INTERVAL = 0.03
@@ -130,6 +132,15 @@ def _front(front: list[Facts], quoted: str) -> list[str]:
     return [f"Other points of the front, for `netcarve export {quoted} --pick ID`:", *labelled(rows)] if rows else []
 
 
+def _beside_original(facts: Facts) -> list[str]:
+    compared = comparison(facts)
+    if compared is None:
+        return []
+    lines = table([("original", "result", ""), *compared.rows])
+    remarks = [remark for remark in compared.remarks if remark not in facts["warnings"]]
+    return ["Beside the original:", *(line.rstrip() for line in lines), *(f"  {remark}" for remark in remarks)]
+
+
 def result(facts: Facts, folder: Path) -> list[str]:
     """Return the summary of a finished run, from its result.json."""
     quoted = shlex.quote(str(folder))
@@ -154,6 +165,7 @@ def result(facts: Facts, folder: Path) -> list[str]:
     return [
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
         *labelled(rows),
+        *_beside_original(facts),
         *_front(facts["front"], quoted),
         *warnings,
         f"Next: netcarve predict {quoted} PICTURE...",
@@ -176,6 +188,22 @@ def _quality_rows(facts: Facts) -> Iterator[Row]:
         yield "mirroring", "suits these pictures" if facts["mirror"] else "does not suit these pictures"
 
 
+def _what_can_be_cut(model: Facts) -> list[str]:
+    shape = "x".join(map(str, model["input_shape"]))
+    choices = {
+        "resolution": [str(side) for side in model["resolutions"]],
+        "end after": model["ends"],
+        "blocks": model["blocks"],
+        "widths": model["groups"],
+    }
+    rows = [(name, some_of(values)) for name, values in choices.items() if values]
+    return [
+        f"{model['source']} has {_cost(model)} for {shape} inputs. What can be cut (--json lists it all):",
+        *labelled(rows),
+        *(whole_parts(model["stays_whole"]) or ["Nothing has to be left whole."]),
+    ]
+
+
 def inspection(facts: Facts, target: str) -> list[str]:
     """Return the lines of `netcarve inspect`, for a run, an architecture or data."""
     if facts["kind"] == "run":
@@ -193,4 +221,5 @@ def inspection(facts: Facts, target: str) -> list[str]:
     lines += labelled(list(_quality_rows(facts)))
     if facts["set_aside"]:
         lines.append(f"A run sets the {' and '.join(facts['set_aside'])} pictures aside by its seed.")
-    return lines + warning_lines(facts["warnings"])
+    lines += warning_lines(facts["warnings"])
+    return lines + _what_can_be_cut(facts["model"]) if "model" in facts else lines

@@ -16,19 +16,19 @@ from netcarve.methods.catalogue import METHODS, TRAIN, TRANSFER
 from netcarve.methods.darts.paper import PaperSearch, PaperTraining
 from netcarve.methods.given import GivenNetwork
 from netcarve.methods.options import split_options
+from netcarve.methods.resnet_transfer.method import ResNetTransfer
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.methods.transfer.method import Transfer
 from netcarve.models import own
 from netcarve.models.catalogue import space_called
 from netcarve.models.cuts.original import Original
 from netcarve.models.cuts.space import CutSpace
-from netcarve.models.pretrained import load_backbone, load_model
-from netcarve.own_code import IN_PYTHON, is_reference
-from netcarve.methods.resnet_transfer.method import ResNetTransfer
 from netcarve.models.elastic.space import ElasticSpace
+from netcarve.models.pretrained import load_backbone, load_model
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.resnet.weights import Weights, fetch
 from netcarve.models.space import Shapes, Space
+from netcarve.own_code import IN_PYTHON, is_reference
 from netcarve.training.clock import Clock
 from netcarve.training.context import Context
 
@@ -128,9 +128,7 @@ class Components:
         about = self.about_weights(settings.data.shapes)
         if about and settings.pretrained and settings.pretrained["sha256"] != about["sha256"]:
             source = self.request.weights or about["source"]
-            raise InputError(
-                f"The weights {source} have changed since the run began. Put them back, or start anew."
-            )
+            raise InputError(f"The weights {source} have changed since the run began. Put them back, or start anew.")
         return self.create_space(settings.data.shapes, settings.limits, settings.space_options)
 
     def create_method(self, settings: Settings, context: Context) -> Method:

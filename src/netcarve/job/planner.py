@@ -27,9 +27,9 @@ from netcarve.methods.catalogue import DEFAULT, TRAIN, TRANSFER
 from netcarve.methods.plan import Plan, Problem
 from netcarve.methods.transfer import budget
 from netcarve.methods.transfer.normalisation import find_normalisation
-from netcarve.models.resnet import weights
 from netcarve.models.cuts.space import CutSpace
 from netcarve.models.pretrained import DEFAULT_BACKBONES
+from netcarve.models.resnet import weights
 from netcarve.models.space import Shapes
 from netcarve.tasks import Task
 from netcarve.tasks.catalogue import TASKS

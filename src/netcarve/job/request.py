@@ -19,10 +19,10 @@ from netcarve.latency.tables import read_table
 from netcarve.methods.catalogue import METHODS, TRAIN, TRANSFER
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
-from netcarve.models.elastic.space import ElasticSpace
-from netcarve.models.own import OwnSpace
 from netcarve.models.cuts.labels import NETWORK
 from netcarve.models.cuts.space import CutSpace
+from netcarve.models.elastic.space import ElasticSpace
+from netcarve.models.own import OwnSpace
 from netcarve.models.pretrained import backbone_source, model_source
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.own_code import IN_PYTHON, is_reference, load, reference_to

@@ -17,6 +17,7 @@ from netcarve.report.formatting import duration, plural
 from netcarve.report.front import front
 from netcarve.report.history import History
 from netcarve.report.network import network
+from netcarve.report.original import comparison
 from netcarve.report.record import Record
 from netcarve.report.verdict import verdict
 
@@ -45,6 +46,7 @@ def render(record: Record) -> str:
         state=_state(record, history),
         figures=[*overview.figures(record)],
         warnings=overview.warnings(record),
+        original=comparison(record.result),
         front=front(record),
         network=network(record),
         ends=(overview.shape(record), plural(len(record.classes), "class", "classes")),

@@ -36,6 +36,19 @@ class FrontPoint(Struct):
     latency_ms: float | None = None
 
 
+class Original(Struct):
+    """The network that a run's model was cut from."""
+
+    head: Literal["kept", "replaced"]
+    about_head: str
+    stays_whole: dict[str, str]
+    params: int
+    macs: int
+    latency_ms: float | None
+    accuracy: Accuracy
+    balanced_accuracy: Accuracy
+
+
 class Result(Struct):
     method: str
     space: str
@@ -60,6 +73,7 @@ class Result(Struct):
     balanced_accuracy: dict[str, float | None] | None = None
     balanced_accuracy_interval: dict[str, Interval | None] | None = None
     recall: dict[str, list[float | None] | None] | None = None
+    original: Original | None = None
 
 
 class Resize(Struct):

@@ -18,8 +18,8 @@ from netcarve.engine import host
 from netcarve.methods import fronts
 from netcarve.methods.base import Method
 from netcarve.methods.plan import Plan, Problem, Workload
-from netcarve.methods.scoreboard import Score, Scores
 from netcarve.methods.resnet_transfer import plan as planning
+from netcarve.methods.scoreboard import Score, Scores
 from netcarve.methods.transfer.probe import features_of, probe_pictures, ridge
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.space import Space, Values

@@ -1,6 +1,7 @@
 """The winner's training: on the labels, and on what the whole network says of the same augmented pictures."""
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from netcarve.training.context import Context
 from netcarve.training.final import FinalTraining
 from netcarve.training.trainer import Trainer
 
-import os
 _TAUGHT_SHARE = float(os.environ.get("T_SHARE", 0.25))  # of each batch
 _TEMPERATURE = float(os.environ.get("T_TEMP", 2))
 _WEIGHT = float(os.environ.get("T_KD", 0.5))

@@ -50,9 +50,13 @@ def by_evidence(logits: Tensor, labels: Tensor, classes: Sequence[str], new_accu
             "so it is replaced. If it was trained on these classes, check --weights, --image-size and the normalisation."
         )
         return HeadDecision(None, explanation, is_surprising=True)
-    moved = [f"output {output} is {name}" for index, (name, output) in enumerate(zip(classes, order)) if output != index]
+    moved = [
+        f"output {output} is {name}" for index, (name, output) in enumerate(zip(classes, order)) if output != index
+    ]
     if not moved:
-        return HeadDecision(order, f"The head is kept: with its outputs in the order of the classes, it gets {evidence} right.")
+        return HeadDecision(
+            order, f"The head is kept: with its outputs in the order of the classes, it gets {evidence} right."
+        )
     explanation = (
         f"The head is kept, but its outputs are not in the order of the classes: {listing(moved)}. So read, it gets "
         f"{evidence} right. The new model's outputs follow the classes in model.json."

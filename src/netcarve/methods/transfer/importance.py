@@ -6,6 +6,7 @@ square over pictures then estimates the squared error in the logits, and needs n
 """
 
 import functools
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,7 +25,6 @@ from netcarve.models.cuts.shrinking import Harms
 from netcarve.training.context import Context
 from netcarve.training.evaluation import fixed_batches
 
-import os
 PICTURES = int(os.environ.get("T_PICS", 64))
 _ROWS_PER_PICTURE = 48  # places in a feature map that go into the covariance
 _BLOCK_WEIGHT = float(os.environ.get("T_BLOCK", 1))
@@ -110,7 +110,9 @@ def measure_importance(teacher: Teacher, context: Context, micro_batch: int) -> 
 
 def _run(teacher: Teacher, context: Context, micro_batch: int) -> dict[Step, _Reader]:
     builder = teacher.builder
-    layers = {step: builder.layers.get(step.name) for step in builder.trace.path(builder.cut) if step.reads_all_channels}
+    layers = {
+        step: builder.layers.get(step.name) for step in builder.trace.path(builder.cut) if step.reads_all_channels
+    }
     layers[builder.head_step] = teacher.network[-1]
     readers = {step: _Reader(step) for step in layers}
     generator = torch.Generator().manual_seed(context.seed)

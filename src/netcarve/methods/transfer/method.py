@@ -10,10 +10,10 @@ import functools
 import itertools
 import logging
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from netcarve.data.dataset import Shape
@@ -28,7 +28,6 @@ from netcarve.methods.transfer.distillation import Distillation
 from netcarve.methods.transfer.importance import Importance, measure_importance
 from netcarve.methods.transfer.probe import features_of, least_squares, probe_pictures, ridge
 from netcarve.methods.transfer.teacher import Teacher, create_teacher, head_outputs
-from netcarve.models.cuts import shrinking
 from netcarve.models.cuts.building import Builder
 from netcarve.models.cuts.labels import END, NATURAL_END, RESOLUTION
 from netcarve.models.cuts.space import CutSpace
@@ -37,7 +36,6 @@ from netcarve.space import Architecture
 from netcarve.training.context import Context
 from netcarve.training.profiler import Profiler, weight_bytes
 
-import os
 log = logging.getLogger(__name__)
 _FEWEST_SCORED = 2  # however short the time
 _FALLBACKS = (0.95, 0.9, 0.8, 0.7)  # shares of the limits, in case the best cut measures slower than predicted
@@ -104,7 +102,9 @@ class Transfer(Method):
         started = self.context.clock.fraction()
 
         def propose(scores: Scores) -> list[Architecture]:
-            return list(itertools.islice((cut for cut in proposals if cut not in scores), self.context.runtime.processes))
+            return list(
+                itertools.islice((cut for cut in proposals if cut not in scores), self.context.runtime.processes)
+            )
 
         def is_late() -> bool:
             clock = self.context.clock
@@ -178,7 +178,9 @@ class Transfer(Method):
         if not self.teacher.head.order:
             count = probe_pictures(self.space.shapes.classes, len(context.train))
             fit = ridge(*features_of(network[:-1], context, count, batch_stats=True), context.task)
-            return Score(-fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias})
+            return Score(
+                -fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias}
+            )
 
         targets = self._taught_logits
         features, labels, counts = features_of(network[:-1], context, self._pictures_to_score, batch_stats=True)

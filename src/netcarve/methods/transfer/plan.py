@@ -1,6 +1,7 @@
 """Plans a run that cuts a trained network: the size of its pictures, its limits, and how many cuts it compares."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -51,16 +52,16 @@ def _limits_and_time(problem: Problem) -> tuple[Limits, float | None]:
     return budget.limits_and_time(problem, _slowness(space), may_aim_lower=space.is_backbone)
 
 
-def _likely_size(preview: DataPreview) -> tuple[int, int]:
-    """Return the size that a network for these pictures was most likely trained at."""
-    height, width = preview.sizes["median"]
-    is_uniform = preview.sizes["smallest"] == preview.sizes["largest"]
+def likely_size(sizes: Mapping[str, Sequence[int]]) -> tuple[int, int]:
+    """Return the size that a network was most likely trained at, given its pictures' smallest, median and largest."""
+    height, width = sizes["median"]
+    is_uniform = sizes["smallest"] == sizes["largest"]
     return (height, width) if is_uniform and max(height, width) <= _LARGEST_KEPT_SIDE else (USUAL_SIDE, USUAL_SIDE)
 
 
 def input_shape(problem: Problem, preview: DataPreview) -> Shape:
     """Return the shape that a trained network takes. For a backbone, shrink large pictures to what it will use."""
-    height, width = problem.image_size or _likely_size(preview)
+    height, width = problem.image_size or likely_size(preview.sizes)
     space = _space(replace(problem, shapes=Shapes((preview.channels, height, width), preview.classes)), Limits())
     pretrained = space.pretrained
     if not problem.image_size:

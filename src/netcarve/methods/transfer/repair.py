@@ -4,14 +4,17 @@ The lost channels are predicted from those that stay, by least squares, and the 
 layer's weights. That needs only the moments of the whole network's channels, and no pass over the pictures.
 """
 
+import os
+
 import torch
 from torch import Tensor, nn
 
 from netcarve.methods.transfer.importance import Moments
 from netcarve.models.cuts.building import Builder
 
-import os
-_RIDGE = float(os.environ.get("T_RIDGE", 0.1))  # on the correlations, for as many rows as channels. It falls as the rows grow.
+_RIDGE = float(
+    os.environ.get("T_RIDGE", 0.1)
+)  # on the correlations, for as many rows as channels. It falls as the rows grow.
 _LEAST_RIDGE = 1e-3
 
 

@@ -168,7 +168,9 @@ class _Tracker:
             return self.axes[step].ids
         self._pin(step, f"{reader.name or reader.kind} works along another dimension than its channels")
         ids = self._new_ids(step.shape[dim])
-        self.pins.append((ids, f"{reader.name or reader.kind} joins its channels to those of a tensor that stays whole"))
+        self.pins.append(
+            (ids, f"{reader.name or reader.kind} joins its channels to those of a tensor that stays whole")
+        )
         return ids
 
     def _can_follow_reader(self, step: Step, dim: int) -> bool:

@@ -22,7 +22,15 @@ _KINDS = {
     "interpolate": "resize",
     "cat": "join",
 }
-_MAY_MULTIPLY = ("conv", "mm", "linear", "einsum", "tensordot", "matmul", "attention")  # parts of other operators' names
+_MAY_MULTIPLY = (
+    "conv",
+    "mm",
+    "linear",
+    "einsum",
+    "tensordot",
+    "matmul",
+    "attention",
+)  # parts of other operators' names
 
 
 class Work(NamedTuple):

@@ -77,7 +77,7 @@ class CutSpace(Space):
         reasons = dict(self.trace().stays_whole)
         top = self.whole[RESOLUTION]
         if next(self.resolutions(top - 1), None) is None and top > _SIDES[0]:
-            reasons[RESOLUTION] = "the network does not run, or has other layers, at any lower one"
+            reasons["the resolution"] = "the network does not run, or has other layers, at any lower one"
         return reasons
 
     @functools.cached_property
@@ -179,7 +179,9 @@ class CutSpace(Space):
 
     def canonical(self, choices: Values) -> Architecture:
         in_use = {RESOLUTION, *self.trace().labels_in_use(choices)}
-        return Architecture({label: choices[label] if label in in_use else whole for label, whole in self.whole.items()})
+        return Architecture(
+            {label: choices[label] if label in in_use else whole for label, whole in self.whole.items()}
+        )
 
     def adopt(self, architecture: Values) -> Architecture:
         if set(architecture) != set(self.whole) or architecture[END] not in self.trace().heads:

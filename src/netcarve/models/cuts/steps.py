@@ -133,7 +133,9 @@ class _Writer:
             return self._step(name, y, x, named["dim"] % y.ndim)
         if name in _UPSAMPLING:
             corners = named.get("align_corners")
-            return self._step("interpolate", y, x, size=list(y.shape[2:]), mode=_UPSAMPLING[name], align_corners=corners)
+            return self._step(
+                "interpolate", y, x, size=list(y.shape[2:]), mode=_UPSAMPLING[name], align_corners=corners
+            )
         if name == "hardtanh" and (named["min_val"], named["max_val"]) == (0, 6):
             return self._step("relu6", y, x)
         if name == "prelu" and named["weight"].numel() == 1:

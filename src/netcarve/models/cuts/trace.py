@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.models.cuts import structure
-from netcarve.models.cuts.costs import Work, work_of
-from netcarve.models.cuts.labels import DROP, END, KEEP, NATURAL_END, block_label, group_label
 from netcarve.models.cuts.channels import Group, find_channels
+from netcarve.models.cuts.costs import Work, work_of
 from netcarve.models.cuts.graph import BATCH, Step, ancestors
+from netcarve.models.cuts.labels import DROP, END, KEEP, NATURAL_END, block_label, group_label
 from netcarve.models.cuts.recording import record
 from netcarve.models.cuts.steps import to_steps
 

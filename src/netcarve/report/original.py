@@ -1,0 +1,47 @@
+"""Puts a run's result beside the network that it was cut from, for the report and for the terminal."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from netcarve.models.cuts.labels import some_of
+from netcarve.report.formatting import milliseconds, percent
+from netcarve.report.record import Json
+from netcarve.units import format_count
+
+_KEPT_HEAD = "If the original was trained on some of these pictures, that flatters both."
+_NEW_HEAD = "The original is measured with a new linear head, and without any fine-tuning."
+
+
+class Comparison(NamedTuple):
+    rows: list[tuple[str, str, str]]  # a figure of the original, that of the result, and what they measure
+    remarks: list[str]
+
+
+def comparison(result: Json) -> Comparison | None:
+    """Return None for a run that did not start from a trained network."""
+    original = result.get("original")
+    if not original:
+        return None
+    caveat = _KEPT_HEAD if original["head"] == "kept" else _NEW_HEAD
+    remarks = [original["about_head"], caveat, *whole_parts(original["stays_whole"])]
+    return Comparison(list(_rows(original, result)), remarks)
+
+
+def _rows(original: Json, result: Json) -> Iterator[tuple[str, str, str]]:
+    key = "balanced_accuracy" if result["metric"] == "balanced" else "accuracy"
+    for split in ("validation", "test"):
+        if original[key][split] is not None:
+            yield percent(original[key][split]), percent(result[key][split]), f"{split} {key.replace('_', ' ')}"
+    if original["latency_ms"] is not None:
+        yield milliseconds(original["latency_ms"]), milliseconds(result["latency_ms"]), "latency"
+    yield format_count(original["macs"]), format_count(result["macs"]), "MACs"
+    yield format_count(original["params"]), format_count(result["params"]), "parameters"
+
+
+def whole_parts(reasons: Mapping[str, str]) -> list[str]:
+    """Return a sentence for each reason why parts of a network cannot be cut."""
+    parts = defaultdict(list)
+    for part, reason in reasons.items():
+        parts[reason].append(part)
+    return [f"Left whole: {some_of(names)}, since {reason}." for reason, names in parts.items()]
