@@ -17,8 +17,8 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "/
 _OPERATORS |= {"mod": "%", "gt": ">", "ge": ">=", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 # The names that torch and Tensor both have, then those of torch, Tensor and torch.nn.functional alone.
 _OF_BOTH = (
-    "abs add amax amin argmax bmm chunk clamp clone cos cumsum div erf exp flatten flip log log_softmax matmul max maximum "
-    "mean min minimum movedim mul narrow neg norm permute pow relu repeat_interleave reshape roll rsqrt select "
+    "abs add amax amin argmax bmm chunk clamp clone cos cumsum div erf exp flatten flip log log_softmax matmul max "
+    "maximum mean min minimum movedim mul narrow neg norm permute pow relu repeat_interleave reshape roll rsqrt select "
     "sigmoid sin softmax split sqrt square squeeze std sub sum tanh transpose unbind unflatten unsqueeze var where"
 )
 _OF_TORCH = "addcmul cat concat einsum ones_like stack zeros_like"

@@ -92,7 +92,7 @@ class Plan:
         min_seconds: A time budget that leaves less for searching and training is refused.
         min_pictures: So is one in which fewer pictures than these could be trained on besides.
         min_steps_to_search: A run of fewer steps trains the first of the shortlist, with no search.
-        original_cost: How many times as long as the shortlist's first an original takes that the result is compared with.
+        original_cost: The MACs of the network that the result is compared with, if any, over the result's.
         notes: Sentences that explain these choices to the user.
         warnings: Sentences that warn the user.
     """

@@ -37,7 +37,7 @@ _LARGEST_FILE = 100_000_000
 def space_of(architecture: Values) -> type[Space]:
     """Return the built-in space that an architecture's labels belong to, or else the class of users' own."""
     # The default space is asked last, since others share its label "stem.width".
-    spaces = sorted([CutSpace, *SPACES.values()], key=lambda space: space is ElasticSpace)
+    spaces: list[type[Space]] = [CutSpace, *sorted(SPACES.values(), key=lambda space: space is ElasticSpace)]
     return next((space for space in spaces if space.info.recognises(architecture)), OwnSpace)
 
 

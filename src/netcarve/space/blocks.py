@@ -19,8 +19,8 @@ _KINDS = {
     **dict.fromkeys(["max_pool2d_with_indices", "adaptive_max_pool2d"], "max_pool"),
     **dict.fromkeys(["avg_pool2d", "adaptive_avg_pool2d", "mean"], "average_pool"),
     **dict.fromkeys(["mm", "addmm", "bmm"], "product"),
-    **dict.fromkeys(["upsample_bicubic2d", "upsample_bilinear2d"], "resize"),
     **dict.fromkeys(["cat", "stack"], "join"),
+    "upsample_bicubic2d": "resize",  # the other ways to resize take about as long as a copy
 }
 _FREE = ("empty", "unsafe_view")
 

@@ -16,9 +16,11 @@ def inspect_model(data: dict[str, Any], model: Any, weights: str | None, size: l
     if model is None or data["kind"] != "data":
         raise InputError("To inspect a network, give it with its pictures: netcarve inspect DATA --model NAME.")
     classes = len(data["classes"])
-    likely = size or likely_size(data["sizes"])
-    pretrained = load_model(model, weights, Shapes((data["input_shape"][0], *likely), classes))
-    input_shape = (pretrained.channels, *(size or pretrained.size or likely))
+    height, width = size or likely_size(data["sizes"])
+    pretrained = load_model(model, weights, Shapes((data["input_shape"][0], height, width), classes))
+    if pretrained.size and not size:
+        height, width = pretrained.size
+    input_shape = (pretrained.channels, height, width)
     space = CutSpace(Shapes(input_shape, classes), Limits(), {}, Original(pretrained))
     trace = space.trace()
     return {

@@ -47,7 +47,7 @@ def by_evidence(logits: Tensor, labels: Tensor, classes: Sequence[str], new_accu
     if accuracy < needed:
         explanation = (
             f"The head has as many outputs as there are classes, but in the best order gets only {evidence} right, "
-            "so it is replaced. If it was trained on these classes, check --weights, --image-size and the normalisation."
+            "so it is replaced. If it knows these classes, check --weights, --image-size and the normalisation."
         )
         return HeadDecision(None, explanation, is_surprising=True)
     moved = [

@@ -1,4 +1,4 @@
-"""Builds the module of a cut. It holds only torch.nn's layers and torch's functions, and none of the original's code."""
+"""Builds the module of a cut. It holds only PyTorch's layers and functions, and none of the original's code."""
 
 import operator
 import re
@@ -95,7 +95,8 @@ class Builder:
         if isinstance(value, Step):
             return self._values[self._source(value)]
         if isinstance(value, PerPicture):
-            return self._input.size(0) if value.count == 1 else self._input.size(0) * value.count
+            batch_size: Any = self._input.size(0)
+            return batch_size if value.count == 1 else batch_size * value.count
         return self._input.device if isinstance(value, torch.device) else value
 
     def _add(self, step: Step) -> Any:

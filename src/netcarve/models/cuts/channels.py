@@ -166,10 +166,11 @@ class _Tracker:
                 source = step.inputs[0]
                 self._link(self.axes[step].ids, self._ids(source, dim + len(source.shape) - len(step.shape), reader))
             return self.axes[step].ids
-        self._pin(step, f"{reader.name or reader.kind} works along another dimension than its channels")
+        name = reader.name or reader.kind
+        self._pin(step, f"{name} works along another dimension than its channels")
         ids = self._new_ids(step.shape[dim])
         self.pins.append(
-            (ids, f"{reader.name or reader.kind} joins its channels to those of a tensor that stays whole")
+            (ids, f"{name} joins its channels to those of a tensor that stays whole")
         )
         return ids
 

@@ -19,7 +19,6 @@ _KINDS = {
     **dict.fromkeys(["avg_pool2d", "adaptive_avg_pool2d", *REDUCTIONS], "average_pool"),
     "batch_norm": "norm",
     "max_pool2d": "max_pool",
-    "interpolate": "resize",
     "cat": "join",
 }
 _MAY_MULTIPLY = (
@@ -30,7 +29,7 @@ _MAY_MULTIPLY = (
     "tensordot",
     "matmul",
     "attention",
-)  # parts of other operators' names
+)  # in other operators' names
 
 
 class Work(NamedTuple):
@@ -53,6 +52,8 @@ def work_of(step: Step, inputs: list[Shape], shape: Shape) -> Work:
         return Work(0, sum(_macs(block) for block in blocks if block.kind != "curve"), blocks)
 
     kind = _KINDS.get(step.kind, "curve" if is_elementwise(step) else "copy")
+    if step.kwargs.get("mode") == "bicubic":
+        kind = "resize"  # the other ways to resize take about as long as a copy
     if kind in ("norm", "relu") and _follows_convolution(step):
         kind = f"folded_{kind}"
     block = _block(kind, shape)

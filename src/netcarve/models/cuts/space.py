@@ -143,8 +143,7 @@ class CutSpace(Space):
         parts = OrderedDict[str, nn.Module]()
         size = builder.trace.steps[0].shape[2:]
         if size != tuple(self.shapes.input_shape[1:]):
-            is_larger = math.prod(size) > self.shapes.side**2
-            parts["resize"] = nn.Upsample(size, mode="bicubic" if is_larger else "bilinear")
+            parts["resize"] = nn.Upsample(size, mode="bilinear")  # bicubic takes ONNX Runtime 40 times as long or more
         inputs, _ = builder.kept_channels(builder.head_step)
         weights = {"weight": torch.zeros(self.shapes.classes, len(inputs)), "bias": torch.zeros(self.shapes.classes)}
         stored = builder.head_step.weights
@@ -166,7 +165,7 @@ class CutSpace(Space):
         classes = self.shapes.classes
         first = [Block("input", *input_shape)]
         if trace.steps[0].shape[1:] != tuple(input_shape):
-            first.append(Block("resize", *trace.steps[0].shape[1:]))
+            first.append(Block("copy", *trace.steps[0].shape[1:]))
         last = [Block("product", classes, 1, 1, features), Block("output", classes, 1, 1)]
         blocks = [*first, *body.blocks, *last]
         return Work(body.params + (features + 1) * classes, body.macs + features * classes, blocks)
@@ -179,9 +178,7 @@ class CutSpace(Space):
 
     def canonical(self, choices: Values) -> Architecture:
         in_use = {RESOLUTION, *self.trace().labels_in_use(choices)}
-        return Architecture(
-            {label: choices[label] if label in in_use else whole for label, whole in self.whole.items()}
-        )
+        return self.whole | {label: choices[label] for label in in_use}
 
     def adopt(self, architecture: Values) -> Architecture:
         if set(architecture) != set(self.whole) or architecture[END] not in self.trace().heads:

@@ -1,7 +1,7 @@
 """Finds the large parts of a graph: its classifier, its residual blocks, and the places where it can end early."""
 
 import math
-import os
+import posixpath
 from typing import NamedTuple
 
 import torch
@@ -90,7 +90,7 @@ def residuals(steps: list[Step]) -> list[Residual]:
         shortcut, end = sorted(step.inputs, key=position.__getitem__)
         layers = [part for part in _branch(shortcut, end, position) if part.kind in DENSE_KINDS]
         if layers and shortcut.shape == step.shape:
-            name = ".".join(os.path.commonprefix([layer.name.split(".") for layer in layers]))
+            name = posixpath.commonpath([layer.name.replace(".", "/") for layer in layers]).replace("/", ".")
             if not name or name in blocks:
                 name = f"{layers[0].name} to {layers[-1].name}"
             blocks.setdefault(name, Residual(name, step, shortcut, layers[-1]))
