@@ -12,6 +12,7 @@ from netcarve.space.blocks import Block
 
 Shape = tuple[int, ...]
 _FREE = ("input", "constant", "reshape", "expand", "getitem")
+_FOLDED = ("pad", "constant_pad_nd")  # into the convolution or the pool that follows
 _KINDS = {
     **dict.fromkeys(["add", "sub", "rsub", "mul", "div"], "sum"),
     **dict.fromkeys(["relu", "relu6", "hardtanh", "clamp", "leaky_relu"], "relu"),
@@ -19,7 +20,7 @@ _KINDS = {
     **dict.fromkeys(["avg_pool2d", "adaptive_avg_pool2d", *REDUCTIONS], "average_pool"),
     "batch_norm": "norm",
     "max_pool2d": "max_pool",
-    "cat": "join",
+    **dict.fromkeys(["cat", "narrow"], "join"),
 }
 _MAY_MULTIPLY = (
     "conv",
@@ -40,7 +41,7 @@ class Work(NamedTuple):
 
 def work_of(step: Step, inputs: list[Shape], shape: Shape) -> Work:
     """Return the work of a step for one picture, given the shapes of its inputs and its result in a cut."""
-    if step.kind in _FREE:
+    if step.kind in _FREE or step.kind in _FOLDED:
         return Work(math.prod(shape) if step.is_learnt else 0, 0, [])
     if step.kind in DENSE_KINDS:
         block = _convolution(step, inputs[0], shape) if step.kind == "conv" else _product(shape, inputs[0][-1])
