@@ -103,7 +103,7 @@ def test_max_pool_with_ties(native, batch, height, width, channels, window, thre
     sides,
     sides,
     st.integers(1, 40),
-    st.sampled_from(["identity", "relu", "silu"]),
+    st.sampled_from(["identity", "relu", "silu", "relu6"]),
     st.booleans(),
     threads,
 )
@@ -111,7 +111,7 @@ def test_batch_norm_and_its_statistics(native, batch, height, width, channels, a
     torch.set_num_threads(threads)
     mine = [torch.randn(channels), torch.rand(channels) + 0.5]
     theirs = [statistic.double() for statistic in mine]
-    act = {"identity": nn.Identity(), "relu": F.relu, "silu": F.silu}[activation]
+    act = {"identity": nn.Identity(), "relu": F.relu, "silu": F.silu, "relu6": F.relu6}[activation]
     x = (torch.randn(batch, channels, height, width) + 5).requires_grad_()
     agree(
         lambda x, w=None, b=None: kernels.batch_norm(x, *mine, w, b, True, 0.3, activation=activation),
@@ -130,7 +130,7 @@ def test_a_nan_is_not_swallowed(native):
     x = torch.randn(2, 3, 4, 4)
     x[0, 1, 2, 2] = torch.nan
     assert kernels.max_pool(x, (2, 2)).isnan().sum() == 1
-    for activation in ("relu", "silu"):
+    for activation in ("relu", "silu", "relu6"):
         y = kernels.batch_norm(x, torch.zeros(3), torch.ones(3), None, None, True, activation=activation)
         assert y.isnan().all((0, 2, 3)).tolist() == [False, True, False]
 

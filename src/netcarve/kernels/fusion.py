@@ -21,7 +21,7 @@ from netcarve.kernels.units import SEPARABLE, chains_of, has_hooks, square_size
 from netcarve.kernels.views import lenient_views, strict_views
 from netcarve.patching import patch_forward
 
-_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
+_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.ReLU6: "relu6"}
 _KNOWN = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AdaptiveMaxPool2d)
 
 

@@ -14,6 +14,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # in the order of the en
     "identity": lambda x: x,
     "relu": F.relu,
     "silu": F.silu,
+    "relu6": F.relu6,
 }
 
 

@@ -1,7 +1,7 @@
 /* Batch norm and the activation after it: two passes forward, two backward, one tensor kept. */
 #include "vector.h"
 
-enum { IDENTITY, RELU, SILU };
+enum { IDENTITY, RELU, SILU, RELU6 };
 #define BLOCK 32 /* rows summed in float32, in the first-level cache, before they join a float64 total */
 
 INLINE vec sigmoid(vec z) {
@@ -15,10 +15,12 @@ INLINE vec sigmoid(vec z) {
 }
 
 INLINE vec activate(vec z, i64 kind) {
+    if (kind == RELU6) return blend(z > 6, splat(6), rectify(z));
     return kind == SILU ? z * sigmoid(z) : kind == RELU ? rectify(z) : z;
 }
 
 INLINE vec through(vec gradient, vec z, i64 kind) {
+    if (kind == RELU6) return blend((z > 0) & (z < 6), gradient, ZERO);
     if (kind != SILU) return kind == RELU ? blend(z > 0, gradient, ZERO) : gradient;
     vec s = sigmoid(z);
     return gradient * s * (1 + z * (1 - s));

@@ -6,7 +6,6 @@ square over pictures then estimates the squared error in the logits, and needs n
 """
 
 import functools
-import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,9 +24,8 @@ from netcarve.models.cuts.shrinking import Harms
 from netcarve.training.context import Context
 from netcarve.training.evaluation import fixed_batches
 
-PICTURES = int(os.environ.get("T_PICS", 64))
+_PICTURES = 64
 _ROWS_PER_PICTURE = 48  # places in a feature map that go into the covariance
-_BLOCK_WEIGHT = float(os.environ.get("T_BLOCK", 1))
 
 
 class Moments(NamedTuple):
@@ -102,9 +100,11 @@ def measure_importance(teacher: Teacher, context: Context, micro_batch: int) -> 
         harms[label] = [*least_first.cumsum()[::-1].tolist(), 0.0]
     for label, block in trace.residuals.items():
         # Without the input of its last layer, a block adds no more than a constant.
-        effect = effects.get(block.last_layer)
-        harm = unit_harms.sum() if effect is None else float(effect.sum(1).square().mean().nan_to_num())
-        harms[label] = {KEEP: 0.0, DROP: _BLOCK_WEIGHT * harm}
+        if block.last_layer in effects:
+            harm = float(effects[block.last_layer].sum(1).square().mean().nan_to_num())
+        else:  # that layer is grouped, and was not watched
+            harm = unit_harms.sum()
+        harms[label] = {KEEP: 0.0, DROP: harm}
     return Importance(ranking, harms, moments)
 
 
@@ -117,7 +117,7 @@ def _run(teacher: Teacher, context: Context, micro_batch: int) -> dict[Step, _Re
     readers = {step: _Reader(step) for step in layers}
     generator = torch.Generator().manual_seed(context.seed)
     with single_process(), accelerated(teacher.network), torch.enable_grad():
-        for x, _ in fixed_batches(context.train, PICTURES, micro_batch):
+        for x, _ in fixed_batches(context.train, _PICTURES, micro_batch):
             with ExitStack() as hooks:
                 for step, layer in layers.items():
                     assert layer is not None

@@ -10,7 +10,6 @@ import functools
 import itertools
 import logging
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -41,7 +40,7 @@ _FEWEST_SCORED = 2  # however short the time
 _FALLBACKS = (0.95, 0.9, 0.8, 0.7)  # shares of the limits, in case the best cut measures slower than predicted
 _SIZE_WEIGHT = 0.03  # what twice the MACs count against a backbone's cut, since a smaller network gets more steps
 _EARLY_END_PENALTY = 0.05  # a probe favours few features
-_FROZEN_STRIDE = int(os.environ.get("T_FROZEN", 4))
+_FROZEN_STRIDE = 4  # the layers whose feature maps have at least a quarter of the side
 
 
 class Transfer(Method):
@@ -137,13 +136,10 @@ class Transfer(Method):
         """Yield a resolution, an end and the share of the limits to shrink to. Shares below 1 are for the front."""
         space = self.space
         typical = self.context.shortlist[0]
-        if os.environ.get("T_RES"):
-            yield int(os.environ["T_RES"]), typical[END], 1
-            return
         top = self.teacher.builder.cut[RESOLUTION]
-        higher = [side for side in space.resolutions(top, at_least=typical[RESOLUTION] + 1)][::-1]
+        higher = sorted(space.resolutions(top, at_least=typical[RESOLUTION] + 1))
         lower = list(itertools.islice(space.resolutions(typical[RESOLUTION] - 1), 1))
-        for side in [typical[RESOLUTION], *higher[:1], *lower]:
+        for side in [typical[RESOLUTION], *higher[:1], *lower, *higher[1:2]]:
             yield side, typical[END], 1
         for end in space.trace().ends[:1]:
             yield typical[RESOLUTION], end, 1
@@ -172,22 +168,24 @@ class Transfer(Method):
         return network, builder
 
     def score(self, candidate: Architecture) -> Score:
-        """Refit the cut's head, and return its leave-one-out error: against the old head if that is kept."""
+        """Repair a cut and refit its head. The score is minus the head's leave-one-out error."""
         network, _ = self._repaired(candidate)
-        context = self.context
-        if not self.teacher.head.order:
-            count = probe_pictures(self.space.shapes.classes, len(context.train))
-            fit = ridge(*features_of(network[:-1], context, count, batch_stats=True), context.task)
-            return Score(
-                -fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias}
-            )
+        return self._score_on_logits(network) if self.teacher.head.order else self._score_on_labels(network)
 
+    def _score_on_labels(self, network: nn.Sequential) -> Score:
+        context = self.context
+        count = probe_pictures(self.space.shapes.classes, len(context.train))
+        fit = ridge(*features_of(network[:-1], context, count, batch_stats=True), context.task)
+        return Score(-fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias})
+
+    def _score_on_logits(self, network: nn.Sequential) -> Score:
+        """Fit the head to the original's logits. The error is the share of their variance that it misses."""
         targets = self._taught_logits
-        features, labels, counts = features_of(network[:-1], context, self._pictures_to_score, batch_stats=True)
+        features, labels, counts = features_of(network[:-1], self.context, self._pictures_to_score, batch_stats=True)
         missing = targets - head_outputs(network, features)
-        fit = least_squares(features, missing - missing.mean(1, keepdim=True), counts)
-        error = fit.error / max(float((targets - targets.mean(1, keepdim=True)).var(0).sum()), 1e-12)
-        accuracy = float(context.task.correct(targets - fit.residuals, labels).float().mean())
+        fit = least_squares(features, _centred(missing), counts)
+        error = fit.error / max(float(_centred(targets).var(0).sum()), 1e-12)
+        accuracy = float(self.context.task.correct(targets - fit.residuals, labels).float().mean())
         head = {key: x.cpu() for key, x in network[-1].state_dict().items()}
         details = {"head.weight": head["weight"] + fit.weight.float(), "head.bias": head["bias"] + fit.bias.float()}
         return Score(-error, accuracy, error, details=details)
@@ -233,15 +231,17 @@ class Transfer(Method):
         return Distillation(network, self.teacher.network, context)
 
 
+def _centred(logits: Tensor) -> Tensor:
+    """Take out what all of a picture's logits share, which changes no answer."""
+    return logits - logits.mean(1, keepdim=True)
+
+
 def _freeze_first_layers(builder: Builder) -> None:
     """Freeze the layers on the largest feature maps, which cost the most to train and suit any picture."""
-    trace = builder.trace
-    height = trace.steps[0].shape[2]
-    whole_path = trace.path(trace.whole)
-    for step, whole_step in zip(trace.path(builder.cut), whole_path[: len(whole_path) // 3]):
-        is_small = step.kind == "conv" and step.shape[2] * _FROZEN_STRIDE < height
-        is_cut = step is not whole_step or trace.shape(step, builder.cut) != step.shape
-        if is_small or (is_cut and not os.environ.get("T_FREEZECUT")):
+    path = builder.trace.path(builder.cut)
+    height = path[0].shape[2]
+    for step in path[: len(path) // 3]:
+        if step.kind == "conv" and step.shape[2] * _FROZEN_STRIDE < height:
             return
         if step.name in builder.layers:
             builder.layers[step.name].requires_grad_(False)

@@ -4,7 +4,6 @@ The lost channels are predicted from those that stay, by least squares, and the 
 layer's weights. That needs only the moments of the whole network's channels, and no pass over the pictures.
 """
 
-import os
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +11,7 @@ from torch import Tensor, nn
 from netcarve.methods.transfer.importance import Moments
 from netcarve.models.cuts.building import Builder
 
-_RIDGE = float(
-    os.environ.get("T_RIDGE", 0.1)
-)  # on the correlations, for as many rows as channels. It falls as the rows grow.
+_RIDGE = 0.1  # on the correlations, for as many rows as channels. It falls as the rows grow.
 _LEAST_RIDGE = 1e-3
 
 

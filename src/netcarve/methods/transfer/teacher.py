@@ -1,6 +1,6 @@
 """The whole network, with a head for the run's classes. Cuts are ranked by it, scored against it and taught by it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ def create_teacher(space: CutSpace, architecture: Architecture, context: Context
     to_channels_last(network, context.train.device).eval()
     classes = context.task.classes
     decision = head.by_names(space.outputs, space.pretrained.classes, classes) or _test_head(network, context)
-    layer = network[-1]
+    layer = cast(nn.Linear, network[-1])
     if decision.order:
         weight, bias = layer.weight[decision.order], layer.bias[decision.order]
     else:
@@ -57,5 +57,5 @@ def _test_head(network: nn.Sequential, context: Context) -> HeadDecision:
 @torch.no_grad()
 def head_outputs(network: nn.Sequential, features: Tensor) -> Tensor:
     """Apply a network's head to features that are on the CPU."""
-    layer = network[-1]
+    layer = cast(nn.Linear, network[-1])
     return torch.nn.functional.linear(features, layer.weight.cpu(), layer.bias.cpu())
