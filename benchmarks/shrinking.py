@@ -9,7 +9,7 @@ its own and the same seconds. Loading counts as time spent, and the test does no
     original    fine-tunes the pretrained network, at a peak learning rate of 1e-3
     resolution  fine-tunes the original at the largest side that is within the limit, at 5e-4
     pruning     prunes the original by the least uniform ratio that is within the limit, and fine-tunes it at 1e-3
-    netcarve    searches from the original
+    netcarve    searches from the original. Its time includes starting Python, exporting and timing the result.
 
 The plain ways find their side or ratio outside their time. A machine's speed drifts, so the limit is half of what the
 original takes at that moment, and each result is timed in turns with the original.
@@ -21,6 +21,7 @@ long a search from a ResNet-50 takes to score its first candidate.
 import argparse
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -85,9 +86,20 @@ def model_flags(case: Case) -> list[object]:
     return ["--model", f"timm:{NETWORKS[case.network].timm_name}", "--weights", case.folder / "original.safetensors"]
 
 
+def without_test(case: Case) -> Path:
+    """Return a copy of the task with one test picture of each class, since a search pays for its test in time."""
+    copy = case.work / case.task.name / "pictures"
+    if not copy.exists():
+        shutil.copytree(case.task / "train", copy / "train")
+        for folder in (case.task / "test").iterdir():
+            (copy / "test" / folder.name).mkdir(parents=True)
+            shutil.copy(min(folder.iterdir()), copy / "test" / folder.name)
+    return copy
+
+
 def search_arguments(case: Case, limit_ms: float, out: Path) -> list[object]:
     """Return Python's arguments for a search, without the flags that name the network to start from."""
-    arguments = ["-m", "netcarve", "search", case.task, "--image-size", NETWORKS[case.network].side]
+    arguments = ["-m", "netcarve", "search", without_test(case), "--image-size", NETWORKS[case.network].side]
     arguments += ["--max-latency", f"{limit_ms:.3f}ms", "--time", f"{case.seconds}s", "--seed", case.seed]
     arguments += ["--metric", "accuracy", "--device", "cpu", "--out", out, "--overwrite"]
     if not case.mirror:
@@ -100,8 +112,9 @@ def run_netcarve(case: Case) -> dict:
     limit_ms = LATENCY_SHARE * original_latency_ms(case)
     command = measure(*search_arguments(case, limit_ms, out), *model_flags(case))
     reported = json.loads((out / "result.json").read_text())
+    tested = json.loads(measure("-m", "netcarve", "evaluate", out, case.task / "test", "--json").output)
     result = {
-        "accuracy": reported["accuracy"]["test"],
+        "accuracy": tested["accuracy"],
         "seconds": reported["seconds"],
         "command_seconds": command.seconds,
         "limit_ms": limit_ms,

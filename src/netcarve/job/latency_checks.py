@@ -75,8 +75,11 @@ def create_timer(request: Request, input_shape: Sequence[int]) -> Timer | None:
     return Timer(request, input_shape) if request.max_latency and not request.latency_table else None
 
 
-def calibrate_predictor(request: Request, problem: Problem) -> Limits:
-    """Return the limits, with the predictor scaled by measurements until the typical network really fits."""
+def calibrate_predictor(request: Request, problem: Problem, once: bool = False) -> Limits:
+    """Return the limits, with the predictor scaled by measurements until the typical network really fits.
+
+    `once` stops at the first measurement, for a search that needs no such network to fall back on.
+    """
     limits = problem.limits
     predictor = limits.predictor
     timer = create_timer(request, problem.shapes.input_shape)
@@ -93,6 +96,8 @@ def calibrate_predictor(request: Request, problem: Problem) -> Limits:
         if round_number and latency <= MARGIN * (limits.latency_ms or 0):
             return scaled
         predictor = replace(predictor, scale=float(f"{latency / space.meter.latency(architecture):.4g}"))
+        if once:
+            return limits.but(predictor=predictor)
     raise InputError(
         f"Networks that should be within {limits} keep measuring slower; the last took {latency:.3g} ms. Let the "
         "machine be idle and run `netcarve profile --here`, or raise the limit."

@@ -159,7 +159,8 @@ class Planner:
         """Ask the method for its plan, and complete that with the memory plans, the steps and the augmentation."""
         components = self.components
         problem = self._problem(components, facts.shapes, len(data.train), len(data.validation))
-        problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem))
+        trims_winner = components.space_class is CutSpace and problem.searches
+        problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem, trims_winner))
         scores = components.space_class.info.scores
         task = self.request.part("task", TASKS, Task)(facts.classes, scores)
         plan = components.method_class.plan(problem, Profiler(train, task, self.runtime))

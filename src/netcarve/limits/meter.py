@@ -28,6 +28,7 @@ class Meter:
     def __init__(self, space: Measurable) -> None:
         self.space = space
         self._latencies: dict[Architecture, float] = {}
+        self._recorded: set[Architecture] = set()
 
     def latency(self, architecture: Values) -> float:
         """Return the predicted or recorded milliseconds, or zero if there is no limit on them."""
@@ -45,6 +46,10 @@ class Meter:
     def record_latency(self, architecture: Values, ms: float) -> None:
         """Replace the prediction with a measurement."""
         self._latencies[Architecture(architecture)] = ms
+        self._recorded.add(Architecture(architecture))
+
+    def is_recorded(self, architecture: Values) -> bool:
+        return Architecture(architecture) in self._recorded
 
     def fraction_used(self, architecture: Values) -> float:
         """Return the share of the tightest limit that the architecture takes up."""

@@ -1,9 +1,8 @@
 """Measures a search's winner before it trains. Latency does not depend on the weights, so it is known by then."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from netcarve.engine import processes
 from netcarve.models.space import Space
@@ -18,9 +17,10 @@ _MOST_MEASURED = 10
 def first_within_latency(context: Context, space: Space, candidates: Sequence[Architecture]) -> Architecture:
     """Return the architecture of the first candidate that measures within the limit on latency.
 
-    If none does, return the space's baseline, which measured within it when the run was planned.
+    If none does, return the space's baseline, which measured within it when the run was planned. A method that has
+    measured its best candidate itself, and recorded that with the meter, is taken at its word.
     """
-    if context.timer is None:
+    if context.timer is None or space.meter.is_recorded(candidates[0]):
         return space.resolve(candidates[0])
     bound = MARGIN * (space.limits.latency_ms or 0)
     baseline = space.baseline()
@@ -36,18 +36,20 @@ def first_within_latency(context: Context, space: Space, candidates: Sequence[Ar
             predicted = space.meter.latency(architecture)
             latency = predicted * min(slowdowns, default=1)
             if len(slowdowns) < _ALWAYS_MEASURED or latency <= bound:
-                latency = _measure(context.timer, space, architecture)
-                is_within = latency <= bound
-                context.supervisor.emit(
-                    "confirmed", architecture=dict(architecture), latency_ms=latency, within=is_within
-                )
-                if is_within:
+                latency = measure_candidate(context, space, architecture)
+                if latency <= bound:
                     return architecture
                 slowdowns.append(latency / predicted)
             space.meter.record_latency(architecture, latency)
     return baseline
 
 
-def _measure(timer: Callable[[nn.Module], float], space: Space, architecture: Architecture) -> float:
+def measure_candidate(context: Context, space: Space, architecture: Architecture) -> float:
+    """Measure an architecture's latency in the first process, and report it."""
+    timer = context.timer
+    assert timer is not None
     with torch.random.fork_rng(devices=[]):
-        return processes.team().first(lambda: timer(space.network(architecture)))
+        latency = processes.team().first(lambda: timer(space.network(architecture)))
+    is_within = latency <= MARGIN * (space.limits.latency_ms or 0)
+    context.supervisor.emit("confirmed", architecture=dict(architecture), latency_ms=latency, within=is_within)
+    return latency

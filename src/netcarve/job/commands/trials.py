@@ -49,6 +49,7 @@ class Trials:
             augmentation=replace(settings.recipe.augmentation, erase=0.0),
             optimizer=settings.recipe.optimizer,
             rate=settings.recipe.rate,
+            filter_rate=settings.recipe.filter_rate,
         )
 
     def accuracy(self, architecture: Architecture, seed: int, seconds: float | None) -> float:

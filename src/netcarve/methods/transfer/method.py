@@ -25,8 +25,9 @@ from netcarve.methods.transfer import plan as planning
 from netcarve.methods.transfer import repair
 from netcarve.methods.transfer.distillation import Distillation
 from netcarve.methods.transfer.importance import Importance, measure_importance
+from netcarve.methods.transfer.latency import fit_to_measurements
 from netcarve.methods.transfer.probe import features_of, least_squares, probe_pictures, ridge
-from netcarve.methods.transfer.teacher import Teacher, create_teacher, head_outputs
+from netcarve.methods.transfer.teacher import Teacher, compared_pictures, create_teacher, head_outputs
 from netcarve.models.cuts.building import Builder
 from netcarve.models.cuts.labels import END, NATURAL_END, RESOLUTION
 from netcarve.models.cuts.space import CutSpace
@@ -37,7 +38,6 @@ from netcarve.training.profiler import Profiler, weight_bytes
 
 log = logging.getLogger(__name__)
 _FEWEST_SCORED = 2  # however short the time
-_FALLBACKS = (0.95, 0.9, 0.8, 0.7)  # shares of the limits, in case the best cut measures slower than predicted
 _SIZE_WEIGHT = 0.03  # what twice the MACs count against a backbone's cut, since a smaller network gets more steps
 _EARLY_END_PENALTY = 0.05  # a probe favours few features
 _FROZEN_STRIDE = 4  # the layers whose feature maps have at least a quarter of the side
@@ -114,18 +114,28 @@ class Transfer(Method):
         if not decision.order:
             probed = self.context.train.some(probe_pictures(self.space.shapes.classes, len(self.context.train)))
             fronts.warn_if_uninformative(self.scoreboard, self.context.task, probed)
-        best, *others = self._ranking()
-        smaller = [self._fitted(best, share) for share in _FALLBACKS] if self.context.timer else []
-        return [best, *smaller, *others]
+        best = self._best()
+        if self.context.timer:
+            best = fit_to_measurements(self.context, self.space, best, functools.partial(self._within_latency, best))
+        return [best]
 
-    def _fitted(self, start: Values, share: float = 1.0) -> Architecture:
-        return self.space.fitted(start, self.importance.harms, share)
+    def _within_latency(self, like: Architecture, predicted_ms: float) -> Architecture:
+        """Return a cut with the end of `like`, and if it can be, its resolution."""
+        space = self.space
+        assert space.limits.predictor
+        limits = space.limits.but(latency_ms=predicted_ms / space.limits.predictor.headroom)
+        for resolution in space.resolutions(like[RESOLUTION]):
+            start = space.whole | {RESOLUTION: resolution, END: like[END]}
+            cut = space.fitted(start, self.importance.harms, limits=limits)
+            if space.fraction_used(cut, limits) <= 1:
+                break
+        return cut
 
     def _proposals(self) -> Iterator[Architecture]:
         """Yield different cuts within the limits, in the order in which they are worth the time."""
         seen = set()
         for resolution, end, share in self._starts():
-            cut = self._fitted(self.space.whole | {RESOLUTION: resolution, END: end}, share)
+            cut = self.space.fitted(self.space.whole | {RESOLUTION: resolution, END: end}, self.importance.harms, share)
             if cut not in seen and self.space.meter.fits(cut):
                 seen.add(cut)
                 yield cut
@@ -149,10 +159,10 @@ class Transfer(Method):
         for end, side in itertools.product(space.trace().heads, higher):
             yield side, end, 1
 
-    def _ranking(self) -> list[Architecture]:
+    def _best(self) -> Architecture:
         scores = self.scoreboard.values()
         weight = 0 if self.teacher.head.order else _SIZE_WEIGHT
-        return sorted(scores, key=lambda cut: weight * math.log2(self.space.cost(cut).macs) - scores[cut])
+        return min(scores, key=lambda cut: weight * math.log2(self.space.cost(cut).macs) - scores[cut])
 
     def _repaired(self, architecture: Architecture) -> tuple[nn.Sequential, Builder]:
         """Build a cut from the most important channels, and refit the layers that have lost inputs."""
@@ -170,7 +180,8 @@ class Transfer(Method):
     def score(self, candidate: Architecture) -> Score:
         """Repair a cut and refit its head. The score is minus the head's leave-one-out error."""
         network, _ = self._repaired(candidate)
-        return self._score_on_logits(network) if self.teacher.head.order else self._score_on_labels(network)
+        logits = self.teacher.logits
+        return self._score_on_labels(network) if logits is None else self._score_on_logits(network, logits)
 
     def _score_on_labels(self, network: nn.Sequential) -> Score:
         context = self.context
@@ -178,10 +189,10 @@ class Transfer(Method):
         fit = ridge(*features_of(network[:-1], context, count, batch_stats=True), context.task)
         return Score(-fit.error, fit.accuracy, fit.error, details={"head.weight": fit.weight, "head.bias": fit.bias})
 
-    def _score_on_logits(self, network: nn.Sequential) -> Score:
+    def _score_on_logits(self, network: nn.Sequential, targets: Tensor) -> Score:
         """Fit the head to the original's logits. The error is the share of their variance that it misses."""
-        targets = self._taught_logits
-        features, labels, counts = features_of(network[:-1], self.context, self._pictures_to_score, batch_stats=True)
+        count = compared_pictures(self.space.shapes.classes, len(self.context.train))
+        features, labels, counts = features_of(network[:-1], self.context, count, batch_stats=True)
         missing = targets - head_outputs(network, features)
         fit = least_squares(features, _centred(missing), counts)
         error = fit.error / max(float(_centred(targets).var(0).sum()), 1e-12)
@@ -189,15 +200,6 @@ class Transfer(Method):
         head = {key: x.cpu() for key, x in network[-1].state_dict().items()}
         details = {"head.weight": head["weight"] + fit.weight.float(), "head.bias": head["bias"] + fit.bias.float()}
         return Score(-error, accuracy, error, details=details)
-
-    @property
-    def _pictures_to_score(self) -> int:
-        return planning.pictures_to_score(self.space, len(self.context.train))
-
-    @functools.cached_property
-    def _taught_logits(self) -> Tensor:
-        teacher = self.teacher.network
-        return head_outputs(teacher, features_of(teacher[:-1], self.context, self._pictures_to_score, False).features)
 
     def prior_score(self, candidate: Architecture) -> float:
         return 0.0 if candidate[END] == NATURAL_END else -_EARLY_END_PENALTY

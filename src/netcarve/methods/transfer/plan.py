@@ -11,6 +11,7 @@ from netcarve.limits import Limits
 from netcarve.methods.plan import Plan, Problem
 from netcarve.methods.transfer import budget
 from netcarve.methods.transfer.recipes import with_optimizer
+from netcarve.methods.transfer.teacher import compared_pictures
 from netcarve.models.cuts.labels import RESOLUTION
 from netcarve.models.cuts.space import USUAL_SIDE, CutSpace
 from netcarve.models.space import Shapes
@@ -35,10 +36,10 @@ def original_architecture(space: CutSpace, typical: Architecture) -> Architectur
     return space.whole | {RESOLUTION: typical[RESOLUTION]} if space.is_backbone else space.whole
 
 
-def pictures_to_score(space: CutSpace, pictures: int) -> int:
+def _pictures_to_score(space: CutSpace, pictures: int) -> int:
     """Return how many pictures score a cut. Labels are a noisier guide than the outputs of a trained head."""
     classes = space.shapes.classes
-    return budget.probe_pictures(classes, pictures) if space.is_backbone else min(pictures, 96)
+    return budget.probe_pictures(classes, pictures) if space.is_backbone else compared_pictures(classes, pictures)
 
 
 def _slowness(space: CutSpace) -> float:
@@ -89,7 +90,7 @@ def plan(problem: Problem) -> Plan:
     macs = space.cost(typical).macs
     plan.recipe = with_optimizer(plan.recipe, space, typical, macs * _slowness(space))
     plan.original_cost = space.cost(original_architecture(space, typical)).macs / macs
-    plan.min_pictures = pictures_to_score(space, problem.pictures) / budget.PROBES_PER_TRAINED_PICTURE
+    plan.min_pictures = _pictures_to_score(space, problem.pictures) / budget.PROBES_PER_TRAINED_PICTURE
 
     if plan.seconds:
         samples = plan.seconds * budget.macs_a_second(problem.runtime) / (macs * _slowness(space))

@@ -15,17 +15,30 @@ from netcarve.space import Architecture
 from netcarve.training.context import Context
 from netcarve.training.evaluation import recalibrate
 
-_PICTURES_PER_CLASS = 5  # that show which output stands for which class
+_PICTURES_PER_CLASS = 3
 _FEWEST_PICTURES = 96
 _CALIBRATION_PICTURES = 128
 
 
 class Teacher(NamedTuple):
-    """The network in eval mode and on the run's device, how it was built, and what became of its head."""
+    """The whole network, and what became of its head.
+
+    Attributes:
+        network: In eval mode, on the run's device.
+        builder: What built it.
+        head: Whether its own head was kept, and why.
+        logits: If so, what it gives for the first `compared_pictures`, in the order of the classes.
+    """
 
     network: nn.Sequential
     builder: Builder
     head: HeadDecision
+    logits: Tensor | None = None
+
+
+def compared_pictures(classes: int, pictures: int) -> int:
+    """Return on how many training pictures a trained head is compared with the labels, and each cut with that head."""
+    return min(pictures, max(_FEWEST_PICTURES, _PICTURES_PER_CLASS * classes))
 
 
 def create_teacher(space: CutSpace, architecture: Architecture, context: Context) -> Teacher:
@@ -33,25 +46,25 @@ def create_teacher(space: CutSpace, architecture: Architecture, context: Context
     builder = space.builder(architecture)
     network = space.assemble(builder).requires_grad_(False)
     to_channels_last(network, context.train.device).eval()
-    classes = context.task.classes
-    decision = head.by_names(space.outputs, space.pretrained.classes, classes) or _test_head(network, context)
     layer = cast(nn.Linear, network[-1])
-    if decision.order:
-        weight, bias = layer.weight[decision.order], layer.bias[decision.order]
-    else:
-        recalibrate(network, context, _CALIBRATION_PICTURES)
-        sample = features_of(network[:-1], context, probe_pictures(len(classes), len(context.train)), batch_stats=False)
-        _, _, weight, bias = ridge(*sample, context.task)
-    layer.load_state_dict({"weight": weight, "bias": bias})
-    return Teacher(network.eval(), builder, decision)
-
-
-def _test_head(network: nn.Sequential, context: Context) -> HeadDecision:
     classes = context.task.classes
-    count = max(_FEWEST_PICTURES, _PICTURES_PER_CLASS * len(classes))
-    sample = features_of(network[:-1], context, count, batch_stats=False)
-    logits = head_outputs(network, sample.features)
-    return head.by_evidence(logits, sample.labels, classes, ridge(*sample, context.task).accuracy)
+    decision = head.by_names(space.outputs, space.pretrained.classes, classes)
+    if space.outputs == len(classes):
+        count = compared_pictures(len(classes), len(context.train))
+        sample = features_of(network[:-1], context, count, batch_stats=False)
+        logits = head_outputs(network, sample.features)
+        if decision is None:
+            decision = head.by_evidence(logits, sample.labels, classes, ridge(*sample, context.task).accuracy)
+        if decision.order:
+            layer.load_state_dict({"weight": layer.weight[decision.order], "bias": layer.bias[decision.order]})
+            return Teacher(network.eval(), builder, decision, logits[:, decision.order])
+
+    assert decision is not None
+    recalibrate(network, context, _CALIBRATION_PICTURES)
+    sample = features_of(network[:-1], context, probe_pictures(len(classes), len(context.train)), batch_stats=False)
+    probe = ridge(*sample, context.task)
+    layer.load_state_dict({"weight": probe.weight, "bias": probe.bias})
+    return Teacher(network.eval(), builder, decision)
 
 
 @torch.no_grad()

@@ -186,25 +186,28 @@ class CutSpace(Space):
                 f"The architecture was cut from {architecture[NETWORK]}, and is not part of {self.pretrained.source}. "
                 "Name its network with --model or --pretrained."
             )
-        return self.meter.require_fit(self.canonical(architecture))
+        cut = self.canonical(architecture)
+        # Only a measurement refuses it for its latency, since a search's winner may be faster than predicted.
+        is_small_enough = self.limits.fraction_used(self.cost(cut)._asdict()) <= 1
+        return cut if is_small_enough else self.meter.require_fit(cut)
 
     def _usage(self, cut: Values) -> dict[str, float]:
         work = self._work(cut)
         predictor = self.limits.predictor
         return {"macs": work.macs, "params": work.params, "latency_ms": predictor(work.blocks) if predictor else 0}
 
-    def fraction_used(self, cut: Values) -> float:
+    def fraction_used(self, cut: Values, limits: Limits | None = None) -> float:
         """Return what `meter.fraction_used` does, without remembering the thousands of cuts that are tried."""
-        return self.limits.fraction_used(self._usage(cut))
+        return (limits or self.limits).fraction_used(self._usage(cut))
 
-    def shrink(self, start: Values, harms: Harms) -> Iterator[Values]:
-        """Yield ever cheaper cuts with the resolution and the end of `start`."""
-        return shrinking.shrink(self.trace(), start, self.inner_values, harms, self.fraction_used)
+    def fitted(self, start: Values, harms: Harms, share: float = 1.0, limits: Limits | None = None) -> Architecture:
+        """Shrink `start` until it is within this share of the limits, or can lose no more.
 
-    def fitted(self, start: Values, harms: Harms, share: float = 1.0) -> Architecture:
-        """Shrink `start` until it is within this share of the limits, or can lose no more."""
-        for cut in self.shrink(start, harms):
-            if self.fraction_used(cut) <= share:
+        Its resolution and its end stay. `limits` takes the place of the space's own.
+        """
+        cost = functools.partial(self.fraction_used, limits=limits)
+        for cut in shrinking.shrink(self.trace(), start, self.inner_values, harms, cost):
+            if cost(cut) <= share:
                 break
         return self.canonical(cut)
 
