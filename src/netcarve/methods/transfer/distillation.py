@@ -19,6 +19,8 @@ from netcarve.training.trainer import Trainer
 _TAUGHT_SHARE = 0.25  # of each batch
 _TAUGHT_UNTIL = 1 / 3  # of the training
 _WEIGHT = 0.5  # against 1 for the loss on the labels
+_STEPS_PER_REPORT = 100  # a report of the validation accuracy takes as long as several steps
+_MOST_REPORTS = 4
 
 
 class Distillation(FinalTraining):
@@ -29,7 +31,8 @@ class Distillation(FinalTraining):
     def __init__(self, student: nn.Module, teacher: nn.Module, context: Context) -> None:
         self.original = teacher
         self._label_loss = context.task.loss(context.recipe.label_smoothing)
-        super().__init__(Trainer(student, context, model_fn=self._forward, loss_fn=self._loss), reports=4)
+        reports = min(_MOST_REPORTS, math.ceil(context.recipe.steps / _STEPS_PER_REPORT))
+        super().__init__(Trainer(student, context, model_fn=self._forward, loss_fn=self._loss), reports)
 
     def _forward(self, student: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
         """Return the student's logits, and while it is taught, the teacher's for the first few pictures."""

@@ -10,7 +10,7 @@ from netcarve.data.read_options import DataPreview
 from netcarve.limits import Limits
 from netcarve.methods.plan import Plan, Problem
 from netcarve.methods.transfer import budget
-from netcarve.methods.transfer.recipes import with_optimizer
+from netcarve.methods.transfer.recipes import adapted_recipe
 from netcarve.methods.transfer.teacher import compared_pictures
 from netcarve.models.cuts.labels import RESOLUTION
 from netcarve.models.cuts.space import USUAL_SIDE, CutSpace
@@ -88,7 +88,7 @@ def plan(problem: Problem) -> Plan:
     plan.shortlist = [typical]
     plan.notes[:0] = _notes(problem, space)
     macs = space.cost(typical).macs
-    plan.recipe = with_optimizer(plan.recipe, space, typical, macs * _slowness(space))
+    plan.recipe = adapted_recipe(plan.recipe, space, typical, macs * _slowness(space))
     plan.original_cost = space.cost(original_architecture(space, typical)).macs / macs
     plan.min_pictures = _pictures_to_score(space, problem.pictures) / budget.PROBES_PER_TRAINED_PICTURE
 

@@ -1,10 +1,11 @@
-"""Chooses the optimizer that fine-tunes a cut."""
+"""Chooses the optimizer and the learning rate that fine-tune a cut."""
 
 from dataclasses import replace
 
 from netcarve.models.cuts.space import CutSpace
 from netcarve.space import Architecture
 from netcarve.space.blocks import CONVOLUTIONS, Block
+from netcarve.training.evaluation import CALIBRATION_PICTURES
 from netcarve.training.recipe import Recipe
 
 _PASSES = 3  # the work of a training step, in forward passes
@@ -13,8 +14,9 @@ _MUON_FILTER_RATE = 0.4  # with the rate, this turns a filter by 0.008 radians a
 _UNNORMALISED_RATE = 0.003  # which comes to 0.00015 in a run of 400 steps
 
 
-def with_optimizer(recipe: Recipe, space: CutSpace, cut: Architecture, step_macs: float) -> Recipe:
+def adapted_recipe(recipe: Recipe, space: CutSpace, cut: Architecture, step_macs: float) -> Recipe:
     """Adapt a recipe for Adam to a cut. `step_macs` is what one picture's forward pass takes as long as."""
+    recipe = replace(recipe, calibration=CALIBRATION_PICTURES)
     blocks = space.blocks(cut)
     layers = [block for block in blocks if block.kind in (*CONVOLUTIONS, "product")]
     batch_norms = [block for block in blocks if block.kind in ("norm", "folded_norm")]
