@@ -77,6 +77,13 @@ def shapes(count, size=(12, 12), channels=1, classes=3, seed=0):
     return images, labels
 
 
+def photos(count=48, side=40):
+    """Smooth colours, with a class in the mean hue."""
+    random, labels = np.random.default_rng(0), np.arange(count) % 3
+    small = random.integers(0, 150, (count, 4, 4, 3)) + 100 * np.eye(3)[labels][:, None, None]
+    return np.stack([Image.fromarray(x.astype(np.uint8)).resize((side, side)) for x in small]), labels
+
+
 def write_npz(path, images, labels, **more):
     np.savez(path, x=images, y=labels, **more)
     return path

@@ -69,7 +69,7 @@ def check_ships_within_the_limit(run):
 
 
 def check_scores_again(run):
-    objects = {} if run.result["space"] in ("elastic", "resnet") else {"space": space}
+    objects = {} if run.result["space"] in ("elastic", "cuts") else {"space": space}
     with reopen_search(run, DATA, "cpu", objects) as finished:
         score = finished.rate(run.architecture)["score"]
         assert not math.isnan(score) and finished.rate(run.architecture)["score"] == score

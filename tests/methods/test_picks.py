@@ -143,4 +143,4 @@ def test_transfer_cuts_off_the_stage_that_destroys_the_signal():
     blind = search("blind", 0.0)
     assert_that_scores_fall_as_losses_rise(sound, blind)
     favourite = next(iter(candidates(blind).values()))  # the guess, before any measurement
-    assert favourite["architecture"]["stages"] == 4 and blind.architecture["stages"] < 4
+    assert favourite["architecture"]["end"] == "head" and blind.architecture["end"] == "layer3.0.conv2"

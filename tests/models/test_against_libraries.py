@@ -1,6 +1,7 @@
 """Compares with timm and transformers themselves. As a script, this records tests/oracles/timm.json."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,14 +74,19 @@ def test_a_users_timm_model_loads_from_weights_or_a_folder():
         load_model("timm:convnxt_tiny", None, SHAPES)
 
 
+@pytest.fixture
+def transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", None)  # or it takes the folder tests/kernels for a package that it uses
+    return pytest.importorskip("transformers")
+
+
 def small_vit(transformers, labels):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     config = transformers.ViTConfig(image_size=32, patch_size=8, id2label=dict(enumerate(labels)), **sizes)
     return transformers.ViTForImageClassification(config).eval()
 
 
-def test_a_transformers_classifier_loads_in_silence(capfd):
-    transformers = pytest.importorskip("transformers")
+def test_a_transformers_classifier_loads_in_silence(transformers, capfd):
     theirs = small_vit(transformers, ["cat", "dog"])
     tuned = small_vit(transformers, "abcde")
     theirs.save_pretrained("vit")
@@ -101,8 +107,7 @@ def test_a_transformers_classifier_loads_in_silence(capfd):
 
 
 @pytest.mark.parametrize("family", ["ViT", "ConvNext", "MobileViT", "EfficientNet"])
-def test_the_normalisation_is_the_image_processors(family):
-    transformers = pytest.importorskip("transformers")
+def test_the_normalisation_is_the_image_processors(family, transformers):
     theirs = small_vit(transformers, "ab")
     processor = getattr(transformers, f"{family}ImageProcessor")()
     theirs.save_pretrained("vit")

@@ -1,20 +1,25 @@
 """Finds how a trained network wants its pictures normalised."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
+from torch.distributions import Normal, kl_divergence
 
 from netcarve.data.dataset import Dataset
 from netcarve.errors import InputError
 from netcarve.methods.transfer.head import best_order
 from netcarve.models.cuts.space import CutSpace
+from netcarve.training.evaluation import batch_norms
 from netcarve.training.prediction import as_input, batch_size
 
 _IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 _PICTURES = 32
-_CLEAR_LEAD = 0.9  # a rarer normalisation must have a loss of at most this share of a more usual one's
+_CLEAR_LEAD = 0.9  # a rarer normalisation must have at most this share of a more usual one's misfit
+_LOGIT_SPREAD = 2
 _WAY_OUT = "--set mean=0.5 --set std=0.5, or three values each, would say otherwise."
 
 
@@ -25,7 +30,7 @@ class Normalisation(NamedTuple):
 
 
 def find_normalisation(space: CutSpace, data: Dataset) -> Normalisation:
-    """Return what the user set or the network declares, or else the usual one under which it does best."""
+    """Return what the user set or the network declares, or else the usual one that suits it best."""
     pretrained = space.pretrained
     channels = data.shape[0]
     if space.options.get("mean") or space.options.get("std"):
@@ -44,12 +49,13 @@ def find_normalisation(space: CutSpace, data: Dataset) -> Normalisation:
     }
     name, *others = [name for name, (mean, _) in usual.items() if len(mean) == channels]
     reason = "as is most usual"
-    if space.outputs == len(data.classes):
-        least = _loss(space, data, *usual[name])
+    if misfit := _measure_of_misfit(space, data):
+        pictures = as_input(data.train.some(_PICTURES).pixels())
+        least = misfit(_normalised(pictures, *usual[name]))
         for other in others:
-            loss = _loss(space, data, *usual[other])
-            if loss < _CLEAR_LEAD * least:
-                name, least = other, loss
+            value = misfit(_normalised(pictures, *usual[other]))
+            if value < _CLEAR_LEAD * least:
+                name, least = other, value
         reason = f"which suits it best of {len(others) + 1} usual ways"
     note = f"The network does not say how to normalise. Pictures are scaled {name}, {reason}. {_WAY_OUT}"
     return Normalisation(*usual[name], note)
@@ -64,15 +70,51 @@ def _as_set(mean: Sequence[float], std: Sequence[float], channels: int) -> Norma
     return Normalisation(list(mean) * (channels // len(mean)), list(std) * (channels // len(std)))
 
 
+def _normalised(pictures: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    return (pictures - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
+
+
+def _measure_of_misfit(space: CutSpace, data: Dataset) -> Callable[[Tensor], float] | None:
+    """Return a function that says how badly normalised pictures suit the network, if anything can tell that."""
+    network = space.pretrained.module
+    first_norm = next((norm for norm in batch_norms(network) if isinstance(norm, nn.BatchNorm2d)), None)
+    if first_norm is not None and first_norm.running_mean is not None and first_norm.running_mean.any():
+        return functools.partial(_distance_from_statistics, network, first_norm)
+    if space.outputs == len(data.classes):
+        return functools.partial(_loss, space, torch.from_numpy(data.train.some(_PICTURES).labels).long())
+    return None
+
+
+class _Reached(Exception):
+    """Ends a forward pass at a layer, and carries that layer's input."""
+
+
 @torch.no_grad()
-def _loss(space: CutSpace, data: Dataset, mean: Sequence[float], std: Sequence[float]) -> float:
-    """Return the cross-entropy on a few training pictures, with the outputs in the order that suits them best."""
-    sample = data.train.some(_PICTURES)
-    x = (as_input(sample.pixels()) - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
-    logits = torch.cat([space.original.logits(part) for part in x.split(batch_size(data.shape))])
+def _distance_from_statistics(network: nn.Module, norm: Any, x: Tensor) -> float:
+    """Return the symmetric divergence between what a batch norm receives and what it received in training."""
+
+    def stop(_: nn.Module, inputs: tuple[Tensor]) -> None:
+        raise _Reached(inputs[0])
+
+    try:
+        with norm.register_forward_pre_hook(stop):
+            network(x)
+    except _Reached as reached:
+        variance, mean = torch.var_mean(reached.args[0], (0, 2, 3))
+        seen = Normal(mean, (variance + norm.eps).sqrt(), validate_args=False)
+        expected = Normal(norm.running_mean, (norm.running_var + norm.eps).sqrt(), validate_args=False)
+        return float((kl_divergence(seen, expected) + kl_divergence(expected, seen)).mean())
+    return math.inf  # the network does not use that norm
+
+
+@torch.no_grad()
+def _loss(space: CutSpace, labels: Tensor, x: Tensor) -> float:
+    """Return the cross-entropy, with the outputs in the order that suits the labels best."""
+    logits = torch.cat([space.original.logits(part) for part in x.split(batch_size(x.shape[1:]))])
     if not logits.isfinite().all():
         return math.inf
-    labels = torch.from_numpy(sample.labels).long()
-    log_probabilities = logits.log_softmax(1)
+    # Larger inputs give larger logits, and that confidence must not count as a better fit.
+    spread = logits.var(1).mean().sqrt() + 1e-12
+    log_probabilities = (_LOGIT_SPREAD * logits / spread).log_softmax(1)
     order = best_order(log_probabilities, labels)
-    return float(torch.nn.functional.nll_loss(log_probabilities[:, order], labels))
+    return float(nn.functional.nll_loss(log_probabilities[:, order], labels))

@@ -4,7 +4,6 @@ The lost channels are predicted from those that stay, by least squares, and the 
 layer's weights. That needs only the moments of the whole network's channels, and no pass over the pictures.
 """
 
-
 import torch
 from torch import Tensor, nn
 

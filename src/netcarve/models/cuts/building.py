@@ -22,8 +22,8 @@ _ACTIVATIONS = {"relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish"
 _BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d}
 _SIGNS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 _FUNCTIONAL = (
-    "adaptive_avg_pool2d avg_pool2d elu gelu hardsigmoid hardswish hardtanh interpolate leaky_relu max_pool2d "
-    "mish pad pixel_shuffle pixel_unshuffle relu6 scaled_dot_product_attention silu softplus"
+    "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d elu gelu hardsigmoid hardswish hardtanh interpolate "
+    "leaky_relu max_pool2d mish pad pixel_shuffle pixel_unshuffle relu6 scaled_dot_product_attention silu softplus"
 )
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(F, name) for name in _FUNCTIONAL.split()},

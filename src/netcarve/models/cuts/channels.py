@@ -19,7 +19,7 @@ from netcarve.models.cuts.graph import DENSE_KINDS, PerPicture, Step
 
 _ELEMENTWISE = {"relu6", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "mish", "softplus", "square"}
 _ELEMENTWISE |= {"rsub", "selu", "celu", "where", "masked_fill", "to"}
-SPATIAL = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate"}
+SPATIAL = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d", "interpolate"}
 REDUCTIONS = {"mean", "sum", "var", "std", "amax", "amin", "linalg_vector_norm"}
 PRODUCTS = {"matmul", "scaled_dot_product_attention"}
 
@@ -169,9 +169,7 @@ class _Tracker:
         name = reader.name or reader.kind
         self._pin(step, f"{name} works along another dimension than its channels")
         ids = self._new_ids(step.shape[dim])
-        self.pins.append(
-            (ids, f"{name} joins its channels to those of a tensor that stays whole")
-        )
+        self.pins.append((ids, f"{name} joins its channels to those of a tensor that stays whole"))
         return ids
 
     def _can_follow_reader(self, step: Step, dim: int) -> bool:

@@ -19,7 +19,7 @@ _KINDS = {
     **dict.fromkeys(["layer_norm", "group_norm", "softmax", "log_softmax", "prelu"], "curve"),
     **dict.fromkeys(["avg_pool2d", "adaptive_avg_pool2d", *REDUCTIONS], "average_pool"),
     "batch_norm": "norm",
-    "max_pool2d": "max_pool",
+    **dict.fromkeys(["max_pool2d", "adaptive_max_pool2d"], "max_pool"),
     **dict.fromkeys(["cat", "narrow"], "join"),
 }
 _MAY_MULTIPLY = (
@@ -60,7 +60,7 @@ def work_of(step: Step, inputs: list[Shape], shape: Shape) -> Work:
     block = _block(kind, shape)
     if step.kind in ("max_pool2d", "avg_pool2d"):
         block = block._replace(reads=step.args[1][0] * step.args[1][-1])
-    elif kind == "average_pool":
+    elif kind.endswith("pool"):
         block = block._replace(reads=max(1, math.prod(inputs[0]) // math.prod(shape)))
     params = 0
     if "weight" in step.weights:

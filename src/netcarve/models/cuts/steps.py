@@ -143,7 +143,7 @@ class _Writer:
         return self._layer(call, named) or self._as_recorded(name, call, y)
 
     def _as_recorded(self, name: str, call: Call, y: Tensor) -> Step:
-        kind = f"functional {name}" if name in LAYER_KINDS else name
+        kind = f"functional {name}" if name in LAYER_KINDS or name == "adaptive_max_pool2d" else name
         step = self._step(kind, y, *call.args, **call.kwargs)
         step.operator = call.operator
         return step
@@ -183,7 +183,10 @@ class _Writer:
             sizes = [y.shape[dim] for y in call.result]
             return [self._slice(x, y, dim, sum(sizes[:index])) for index, y in enumerate(call.result)]
         results = self._as_recorded(call.name, call, call.result[0])
-        return [self._step("getitem", y, results, index) for index, y in enumerate(call.result)]
+        steps = [self._step("getitem", y, results, index) for index, y in enumerate(call.result)]
+        if call.name == "adaptive_max_pool2d":  # its second result, the places of the maxima, is seldom used
+            steps[0] = self._step(call.name, call.result[0], *call.args)
+        return steps
 
     def _layer(self, call: Call, named: dict[str, Any]) -> Step | None:
         """Return the step of one of torch.nn's layers, if that is what the call amounts to."""

@@ -1,8 +1,7 @@
-"""The elastic ResNet and the transfer method, on made-up weights in timm's form."""
+"""The `resnet` space and its runs, on made-up weights in timm's form."""
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +10,16 @@ import torch
 from finetune import ResNet18
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import count_by_hooks, weights
+from support import count_by_hooks, photos, weights
 from torch import nn
 
 import netcarve
-from netcarve.data.augmentation import are_photographs
 from netcarve.limits import Limits
-from netcarve.methods.transfer.probe import ridge
 from netcarve.models.resnet import weights as stored
 from netcarve.models.resnet.space import RESNET18, ResNetSpace
 from netcarve.models.space import Shapes
 from netcarve.space import extract, sample
-from netcarve.tasks import Classification
 
 
 @pytest.fixture(scope="session")
@@ -41,13 +36,6 @@ def timm(tmp_path_factory):
     save_file(model.state_dict(), folder / "model.safetensors")
     (folder / "README.md").write_text("---\nlicense: cc0-1.0\n---\n")
     return folder, model.eval()
-
-
-def photos(count=48, side=40):
-    """Smooth colours, with a class in the mean hue."""
-    random, labels = np.random.default_rng(0), np.arange(count) % 3
-    small = random.integers(0, 150, (count, 4, 4, 3)) + 100 * np.eye(3)[labels][:, None, None]
-    return np.stack([Image.fromarray(x.astype(np.uint8)).resize((side, side)) for x in small]), labels
 
 
 @torch.no_grad()
@@ -78,25 +66,10 @@ def test_the_shortlist_is_within_the_limits(macs, params):
     assert all(space.cost(path).macs <= macs and space.cost(path).params <= params for path in space.shortlist())
 
 
-def test_the_probe_equals_leaving_each_picture_out(monkeypatch):
-    monkeypatch.setattr("netcarve.methods.transfer.probe._PENALTIES", [0.5])
-    x, labels, counts = torch.randn(12, 4).double(), torch.arange(12) % 3, torch.arange(1, 13)
-    y, shares = torch.eye(3).double()[labels], counts.double() / counts.sum()
-    penalty = 0.5 * (shares @ (x - shares @ x).square()).mean() * torch.diag(torch.tensor([1.0, 1, 1, 1, 0]))
-    ones = torch.cat([x, torch.ones(12, 1)], 1)
-
-    def fit(shares):
-        return torch.linalg.solve(ones.T @ (shares[:, None] * ones) + penalty, ones.T @ (shares[:, None] * y))
-
-    left_out = torch.stack([ones[i] @ fit(shares * (torch.arange(12) != i)) for i in range(12)])
-    found = ridge(x, labels, counts, Classification("abc"))
-    assert found.error == pytest.approx(float(shares @ (left_out - y).square().sum(1)), 1e-4)
-    torch.testing.assert_close(x.float() @ found.weight.T + found.bias, 6 * (ones @ fit(shares)).float())
-
-
 def test_a_search_keeps_the_weights_says_so_and_resumes_exactly(timm, broken_up):
     asked = {
         "pretrained": timm[0],
+        "space": "resnet",
         "epochs": 2,
         "max_macs": "12M",
         "max_params": "1M",
@@ -116,27 +89,6 @@ def test_a_search_keeps_the_weights_says_so_and_resumes_exactly(timm, broken_up)
     assert weights("broken") == weights("whole") and set(phases) == {"search", "finish"}
 
 
-def test_few_photographs_take_the_weights_if_they_can_be_had(timm, monkeypatch, interrupt):
-    def notes(data, out, **more):
-        interrupt(10**6 if out == "online" else 1)  # the others are ordinary runs, once they are planned
-        with suppress(KeyboardInterrupt):
-            netcarve.search(data, epochs=1, device="cpu", progress=False, out=out, **more)
-        settings = json.loads(Path(out, "settings.json").read_text())
-        return settings["space"], " ".join(settings["notes"])
-
-    space, said = notes(photos(24, 32), "offline")
-    assert space == "elastic" and "from scratch" in said and "timm/resnet18.a1_in1k cannot be fetched" in said
-    shutil.copytree(timm[0], "weights/timm/resnet18.a1_in1k")
-    monkeypatch.setenv("NETCARVE_WEIGHTS", "weights")
-    space, said = notes(photos(24, 32), "online", max_macs="60M")
-    assert space == "resnet" and "timm/resnet18.a1_in1k (licence: cc0-1.0)" in said
-    space, said = notes(photos(24, 32), "tight", max_macs="1M")
-    assert space == "elastic" and "at least 50M MACs" in said
-    assert notes(photos(24, 32), "declined", pretrained="none")[0] == "elastic"
-    noise = np.random.default_rng(0).integers(256, size=(9, 32, 32, 3), dtype=np.uint8)
-    assert not are_photographs(noise) and not are_photographs(photos(9, 32)[0] // 128 * 128)
-
-
 def test_bad_weights_are_explained(timm):
     tensors = load_file(timm[0] / "model.safetensors")
     save_file({key: value for key, value in tensors.items() if key.startswith(("conv1", "layer1"))}, "cut.safetensors")
@@ -148,10 +100,10 @@ def test_bad_weights_are_explained(timm):
         ("missing.safetensors", {}, "There are no weights"),
         ("resnet50", {}, "download https://huggingface.co/timm/resnet50.a1_in1k"),
         ("good", {"max_macs": "1M"}, "No ResNet fits"),
-        ("good", {"space": "darts"}, "only the resnet space"),
+        ("good", {"space": "darts"}, "do not fit the space darts"),
         ("good", {"method": "spos"}, "Only the method transfer"),
         ("none", {"method": "transfer"}, "needs pretrained weights"),
     ):
         with pytest.raises(netcarve.InputError, match=message):
-            netcarve.search(photos(9), pretrained=given_, progress=False, **more)
+            netcarve.search(photos(9), pretrained=given_, progress=False, **{"space": "resnet"} | more)
     assert not Path("runs").exists()

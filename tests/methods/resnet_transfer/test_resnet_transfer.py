@@ -1,4 +1,4 @@
-"""Which cut of pretrained weights wins, and which of its layers are tuned."""
+"""Which cut of the `resnet` space wins, and which of its layers are tuned."""
 
 import dataclasses
 
@@ -6,8 +6,8 @@ import pytest
 from support import context_for, shapes, write_resnet
 
 from netcarve.limits import Limits
+from netcarve.methods.resnet_transfer.method import ResNetTransfer
 from netcarve.methods.scoreboard import Score
-from netcarve.methods.transfer.method import Transfer
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.resnet.weights import fetch
 from netcarve.models.space import Shapes
@@ -21,7 +21,7 @@ def space(tmp_path_factory):
 
 def transfer(space, *shortlist):
     context = context_for(*shapes(9, (16, 16), 3), 8, 1)
-    return Transfer(space, dataclasses.replace(context, shortlist=shortlist), {})
+    return ResNetTransfer(space, dataclasses.replace(context, shortlist=shortlist), {})
 
 
 def test_the_stem_is_frozen_and_so_is_a_first_stage_that_was_not_cut(space):
