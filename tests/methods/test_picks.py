@@ -141,6 +141,6 @@ def test_transfer_cuts_off_the_stage_that_destroys_the_signal():
 
     sound = search("sound", 1.0)
     blind = search("blind", 0.0)
-    assert_that_scores_fall_as_losses_rise(sound, blind)
     favourite = next(iter(candidates(blind).values()))  # the guess, before any measurement
+    assert favourite["loss"] > 2 * next(iter(candidates(sound).values()))["loss"]
     assert favourite["architecture"]["end"] == "head" and blind.architecture["end"] == "layer3.0.conv2"

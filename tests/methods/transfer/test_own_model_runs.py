@@ -1,6 +1,7 @@
 """Runs that cut down a network which the user has trained."""
 
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -82,7 +83,7 @@ def test_the_head_and_the_normalisation_are_found_out_and_told(run):
     assert (settings["data"]["mean"], settings["data"]["std"]) == ([0.5], [0.5])
     assert "scaled to -1..1" in " ".join(settings["notes"])
     assert run.result["original"]["head"] == "kept"
-    assert "output 2 is 0, output 0 is 1" in " ".join(run.result["warnings"])
+    assert "output 2 is '0', output 0 is '1'" in " ".join(run.result["warnings"])
     images, labels = shapes(60, seed=2)
     answers = run.model(torch.from_numpy(images).permute(0, 3, 1, 2) / 255).argmax(1)
     assert np.mean(answers.numpy() == labels) > 0.9
@@ -100,10 +101,7 @@ def test_the_original_stands_beside_the_result(run, trained):
 
 def test_the_model_folder_needs_nothing_of_the_users(run):
     source = (run.path / "model" / "model.py").read_text()
-    imported = {
-        line.split()[1].partition(".")[0] for line in source.splitlines() if line.startswith(("import", "from"))
-    }
-    assert imported <= {"json", "pathlib", "torch", "safetensors"}
+    assert set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) <= {"json", "pathlib", "torch", "safetensors"}
     x = torch.rand(2, 1, 12, 12)
     torch.testing.assert_close(runpy.run_path(str(run.path / "model" / "model.py"))["load"]()(x), run.model(x))
 

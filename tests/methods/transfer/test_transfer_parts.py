@@ -127,5 +127,5 @@ def test_the_first_batch_norm_tells_how_pictures_were_normalised(mean, std):
     network = nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8, momentum=1), *two_layers()[4:])
     network((as_input(shapes(60, seed=1)[0]) - mean) / std)
     split = Split(images, np.arange(60), labels)
-    found = find_normalisation(transfer(network).space, Dataset(split, split, split, ("0", "1", "2")))
+    found = find_normalisation(transfer(network).space, Dataset(split, split, split, ("0", "1", "2"), ()))
     assert (found.mean, found.std) == ([mean], [std])

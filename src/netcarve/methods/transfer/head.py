@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from netcarve.data.names import listing
+from netcarve.models.cuts.labels import some_of
 
 _SLACK = 0.15  # how far below a new head's accuracy the old one's may be, if it is to count as knowing the classes
 _CLEARLY_BETTER = 2  # a new order must get this many times as many of the classes' pictures right
@@ -51,14 +51,14 @@ def by_evidence(logits: Tensor, labels: Tensor, classes: Sequence[str], new_accu
         )
         return HeadDecision(None, explanation, is_surprising=True)
     moved = [
-        f"output {output} is {name}" for index, (name, output) in enumerate(zip(classes, order)) if output != index
+        f"output {output} is {name!r}" for index, (name, output) in enumerate(zip(classes, order)) if output != index
     ]
     if not moved:
         return HeadDecision(
             order, f"The head is kept: with its outputs in the order of the classes, it gets {evidence} right."
         )
     explanation = (
-        f"The head is kept, but its outputs are not in the order of the classes: {listing(moved)}. So read, it gets "
+        f"The head is kept, but its outputs are not in the order of the classes: {some_of(moved)}. So read, it gets "
         f"{evidence} right. The new model's outputs follow the classes in model.json."
     )
     return HeadDecision(order, explanation, is_surprising=True)
