@@ -143,4 +143,4 @@ def test_transfer_cuts_off_the_stage_that_destroys_the_signal():
     blind = search("blind", 0.0)
     favourite = next(iter(candidates(blind).values()))  # the guess, before any measurement
     assert favourite["loss"] > 2 * next(iter(candidates(sound).values()))["loss"]
-    assert favourite["architecture"]["end"] == "head" and blind.architecture["end"] == "layer3.0.conv2"
+    assert favourite["architecture"]["end"] == "head" and blind.architecture["end"] == "layer3.0.downsample.0"

@@ -24,10 +24,10 @@ _OF_BOTH = (
 _OF_TORCH = "addcmul cat concat einsum ones_like stack zeros_like"
 _OF_TENSOR = "contiguous detach dim expand expand_as float new_ones new_zeros repeat reshape_as size type_as"
 _FUNCTIONAL = (
-    "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm channel_shuffle conv2d dropout dropout2d elu gelu "
-    "group_norm hardsigmoid hardswish hardtanh interpolate layer_norm leaky_relu linear log_softmax max_pool2d mish "
-    "normalize pad pixel_shuffle pixel_unshuffle relu relu6 scaled_dot_product_attention sigmoid silu softmax softplus "
-    "tanh unfold"
+    "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm channel_shuffle conv1d conv2d dropout dropout2d "
+    "elu gelu group_norm hardsigmoid hardswish hardtanh interpolate layer_norm leaky_relu linear log_softmax "
+    "max_pool2d mish normalize pad pixel_shuffle pixel_unshuffle relu relu6 scaled_dot_product_attention sigmoid silu "
+    "softmax softplus tanh unfold"
 )
 
 

@@ -101,7 +101,12 @@ def test_the_original_stands_beside_the_result(run, trained):
 
 def test_the_model_folder_needs_nothing_of_the_users(run):
     source = (run.path / "model" / "model.py").read_text()
-    assert set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) <= {"json", "pathlib", "torch", "safetensors"}
+    assert set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) <= {
+        "json",
+        "pathlib",
+        "torch",
+        "safetensors",
+    }
     x = torch.rand(2, 1, 12, 12)
     torch.testing.assert_close(runpy.run_path(str(run.path / "model" / "model.py"))["load"]()(x), run.model(x))
 
