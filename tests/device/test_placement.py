@@ -1,6 +1,7 @@
 """These run on a CUDA card if there is one, and on a simulated device if not."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -28,8 +29,12 @@ from netcarve.limits import Limits
 from netcarve.methods.darts.bilevel import Bilevel
 from netcarve.methods.darts.method import Darts
 from netcarve.methods.darts.relaxation import Logits
+from netcarve.methods.transfer.method import Transfer
 from netcarve.models import darts_supernet, elastic
+from netcarve.models.cuts.original import Original
+from netcarve.models.cuts.space import CutSpace
 from netcarve.models.elastic import scaling
+from netcarve.models.pretrained import load_model
 from netcarve.models.space import Shapes
 from netcarve.schedules import cosine_decay
 from netcarve.space import activate, sample
@@ -167,3 +172,22 @@ def test_a_darts_step_equals_the_cpus_and_never_waits(device, order, partial):
         stage.fit()
     assert audits[0].waits == [] and len(audits[0].copies) == 2, audits[0].copies
     torch.testing.assert_close(*(on_host(stage.model) for stage in stages), atol=2e-3, rtol=2e-2)
+
+
+@pytest.mark.parametrize("classes", [["0", "1", "2"], ["other", "classes"]])
+def test_a_cut_is_scored_as_on_the_cpu_and_its_distillation_never_waits(device, classes):
+    layers = nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU()
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, len(classes)))
+    network.classes = classes
+    task = Shapes((1, 12, 12), 3)
+    space = CutSpace(task, Limits(), {}, Original(load_model(network, None, task)))
+    cut = space.whole | {"0 (16 channels)": 8}
+    contexts = [
+        dataclasses.replace(context_for(*shapes(24), 8, 9, place), shortlist=[cut]) for place in (device, "cpu")
+    ]
+    here, on_cpu = (Transfer(space, context, {"candidates": 1}) for context in contexts)
+    assert here.score(cut).loss == pytest.approx(on_cpu.score(cut).loss, rel=0.05)
+    training = here.finish(here.build_network(cut), contexts[0])
+    audits = audited(training.trainer.engine, 2)
+    training.run()
+    assert audits[0].waits == [] and len(audits[0].copies) == 1, audits[0].copies

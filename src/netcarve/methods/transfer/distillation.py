@@ -45,7 +45,7 @@ class Distillation(FinalTraining):
     def _loss(self, outputs: tuple[Tensor, ...], labels: Tensor) -> Tensor:
         loss = self._label_loss(outputs[0], labels)
         if len(outputs) > 1:
-            loss = loss + _WEIGHT * distillation_loss(*outputs, labels=labels)
+            loss = loss + _WEIGHT * distillation_loss(outputs[0], outputs[1], labels)
         return loss
 
     def run(self) -> nn.Module:
