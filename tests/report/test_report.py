@@ -269,6 +269,7 @@ def repeating(request):
         "search demo --space 'my space.py:build' --searcher random --augment shift,mirror --device cpu",
         "search demo --searcher random",
         "search demo --pretrained resnet50",
+        "search demo --space resnet --pretrained resnet18",
         "search demo --space resnet --method spos",
         "search demo --max-latency 0.25ms --runtime torch --latency-threads 2 --tensorboard",
         "search demo --task own.py:Task --searcher random --method spos",

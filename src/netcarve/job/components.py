@@ -129,7 +129,10 @@ class Components:
         if about and settings.pretrained and settings.pretrained["sha256"] != about["sha256"]:
             source = self.request.weights or about["source"]
             raise InputError(f"The weights {source} have changed since the run began. Put them back, or start anew.")
-        return self.create_space(settings.data.shapes, settings.limits, settings.space_options)
+        space = self.create_space(settings.data.shapes, settings.limits, settings.space_options)
+        if isinstance(space, CutSpace):
+            space.require_own(settings.shortlist[0])
+        return space
 
     def create_method(self, settings: Settings, context: Context) -> Method:
         method = self.method_class(self.space(settings), context, settings.options)

@@ -259,8 +259,10 @@ def _pretrained(flags: dict[str, Any], arch: Any, space: str, fine_tunes: bool) 
     value = flags["pretrained"]
     if value in (None, False) or str(value).lower() == "none":
         return None
+    if value == ANY_BACKBONE:
+        value = True
     if value is not True and str(value).lower() != "auto":
-        return ANY_BACKBONE if value == ANY_BACKBONE else backbone_source(value)
+        return backbone_source(value)
     if space == CutSpace.info.name and isinstance(arch, Mapping):
         return _backbone_of(arch)
     if space == ResNetSpace.info.name and (value is True or fine_tunes or flags["method"] is None):

@@ -18,7 +18,7 @@ def first_within_latency(context: Context, space: Space, candidates: Sequence[Ar
     """Return the architecture of the first candidate that measures within the limit on latency.
 
     If none does, return the space's baseline, which measured within it when the run was planned. A method that has
-    measured its best candidate itself, and recorded that with the meter, is taken at its word.
+    measured its best candidate itself, and recorded that with the meter, needs no baseline and is taken at its word.
     """
     if context.timer is None or space.meter.is_recorded(candidates[0]):
         return space.resolve(candidates[0])

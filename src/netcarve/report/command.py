@@ -56,7 +56,8 @@ def _method_flags(request: Json) -> Json:
     method = request.get("method", "carve")
     space = request.get("space", "elastic")
     if request.get("pretrained") is not None or request.get("model") is not None:
-        return {"method": None if method in ("carve", "transfer", "train") else method, "space": None}
+        named_space = space if space == "resnet" else None
+        return {"method": None if method in ("carve", "transfer", "train") else method, "space": named_space}
     flags: Json = {}
     if method in ("carve", "train"):
         flags = {"method": None, "space": None if space == "elastic" else space}

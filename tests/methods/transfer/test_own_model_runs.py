@@ -148,3 +148,13 @@ def test_an_architecture_does_not_run_the_code_that_it_names(run):
     with pytest.raises(netcarve.InputError, match="Give that again with --model"):
         netcarve.train(DATA, run.path, **ASKED)
     assert not Path("runs").exists()
+
+
+def test_code_with_other_layers_than_the_run_had_is_refused(flags, interrupt, method_alone):
+    Path("net.py").write_text(SOURCE)
+    interrupt(1)
+    with pytest.raises(KeyboardInterrupt):
+        netcarve.search(DATA, out="run", **flags | {"model": "net.py"}, **ASKED)
+    Path("net.py").write_text(SOURCE.replace("x + self.block(x)", "self.block(x)"))
+    with pytest.raises(netcarve.InputError, match="has other layers than when it was cut"):
+        netcarve.resume("run", data=DATA, progress=False)

@@ -129,3 +129,38 @@ def test_the_first_batch_norm_tells_how_pictures_were_normalised(mean, std):
     split = Split(images, np.arange(60), labels)
     found = find_normalisation(transfer(network).space, Dataset(split, split, split, ("0", "1", "2"), ()))
     assert (found.mean, found.std) == ([mean], [std])
+
+
+class Awkward(nn.Module):
+    """Has names that netcarve or Python use themselves, and a layer that reads only a learnt query."""
+
+    classes = ("0", "1", "2")
+
+    def __init__(self):
+        super().__init__()
+        self.add_module("in", nn.Conv2d(1, 16, 3))
+        self.meta = nn.Conv2d(16, 16, 3, 2)
+        self.query = nn.Parameter(torch.randn(1, 1, 16))
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+        self.head = nn.Conv2d(16, 3, 1)
+
+    def forward(self, x):
+        tokens = self.meta(self.get_submodule("in")(x).relu()).flatten(2).mT
+        pooled, _ = self.attention(self.query.expand(len(x), -1, -1), tokens, tokens)
+        return self.head(pooled.mT[..., None]).mean((2, 3))
+
+
+def flattening():
+    network = nn.Sequential(nn.Conv2d(1, 512, 3), nn.ReLU(), nn.Flatten(), nn.Linear(51_200, 3))
+    network.classes = Awkward.classes
+    return network
+
+
+@pytest.mark.parametrize("build", [Awkward, flattening])
+def test_unusual_networks_are_ranked_and_repaired_in_little_memory(build):
+    method = transfer(build())
+    space = method.space
+    [workload] = Transfer.workloads(space, {}, [space.whole])
+    assert workload.extra_bytes < 10**7
+    halved = space.whole | {label: size // 2 for label, size in space.trace().sizes.items()}
+    assert method.score(space.whole).loss < 1e-3 < method.score(halved).loss < math.inf

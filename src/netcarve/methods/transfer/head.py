@@ -18,6 +18,10 @@ class HeadDecision(NamedTuple):
     explanation: str
     is_surprising: bool = False
 
+    @property
+    def is_kept(self) -> bool:
+        return self.order is not None
+
 
 def best_order(scores: Tensor, labels: Tensor) -> list[int]:
     """Return an output for each class, so that the pictures' scores for their own classes add up to the most."""

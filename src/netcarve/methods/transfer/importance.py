@@ -21,10 +21,12 @@ from netcarve.models.cuts.building import Ranking
 from netcarve.models.cuts.graph import Step
 from netcarve.models.cuts.labels import DROP, KEEP
 from netcarve.models.cuts.shrinking import Harms
+from netcarve.models.cuts.trace import Trace
 from netcarve.training.context import Context
 from netcarve.training.evaluation import fixed_batches
 
 _PICTURES = 64
+_MOST_INPUTS = 4096  # the covariance of a flattened feature map would take gigabytes
 _ROWS_PER_PICTURE = 48  # places in a feature map that go into the covariance
 
 
@@ -32,7 +34,7 @@ class Moments(NamedTuple):
     """The mean and the covariance of a layer's input channels, over `rows` places in the pictures."""
 
     mean: Tensor
-    covariance: Tensor
+    covariance: Tensor | None  # none for a layer with more than `_MOST_INPUTS`
     rows: int
 
 
@@ -58,7 +60,7 @@ class _Reader:
         places = x.detach().movedim(self.dim, -1).reshape(pictures, -1, x.shape[self.dim])
         chosen = torch.randperm(places.shape[1], generator=torch.Generator().manual_seed(len(self.rows)))
         self.rows.append(places[:, chosen[:_ROWS_PER_PICTURE].to(x.device)].flatten(0, 1).cpu())
-        alias = x.view_as(x)
+        alias = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()  # a learnt query needs none
         alias.register_hook(functools.partial(self._note_gradient, places))
         return alias
 
@@ -74,13 +76,20 @@ class _Reader:
         mean = rows.mean(0)
         rows -= mean
         effects = torch.cat(self.products) - torch.cat(self.gradients) * mean
-        return effects, Moments(mean, rows.T @ rows / len(rows), len(rows))
+        covariance = rows.T @ rows / len(rows) if len(mean) <= _MOST_INPUTS else None
+        return effects, Moments(mean, covariance, len(rows))
 
 
-def measure_importance(teacher: Teacher, context: Context, micro_batch: int) -> Importance:
-    """Run the whole network forward and backward on some training pictures, `micro_batch` at a time."""
+def covariance_bytes(trace: Trace) -> int:
+    """Return the memory that the moments of all a network's layers take."""
+    widths = [step.weights["weight"].shape[1] for step in trace.steps if step.reads_all_channels]
+    return sum(4 * width**2 for width in widths if width <= _MOST_INPUTS)
+
+
+def measure_importance(teacher: Teacher, context: Context) -> Importance:
+    """Run the whole network forward and backward on some training pictures."""
     trace = teacher.builder.trace
-    readers = _run(teacher, context, micro_batch)
+    readers = _run(teacher, context)
     effects = {}
     moments = {}
     for step, reader in readers.items():
@@ -108,7 +117,7 @@ def measure_importance(teacher: Teacher, context: Context, micro_batch: int) -> 
     return Importance(ranking, harms, moments)
 
 
-def _run(teacher: Teacher, context: Context, micro_batch: int) -> dict[Step, _Reader]:
+def _run(teacher: Teacher, context: Context) -> dict[Step, _Reader]:
     builder = teacher.builder
     layers = {
         step: builder.layers.get(step.name) for step in builder.trace.path(builder.cut) if step.reads_all_channels
@@ -117,7 +126,7 @@ def _run(teacher: Teacher, context: Context, micro_batch: int) -> dict[Step, _Re
     readers = {step: _Reader(step) for step in layers}
     generator = torch.Generator().manual_seed(context.seed)
     with single_process(), accelerated(teacher.network), torch.enable_grad():
-        for x, _ in fixed_batches(context.train, _PICTURES, micro_batch):
+        for x, _ in fixed_batches(context.train, _PICTURES, context.memory.micro_batch):
             with ExitStack() as hooks:
                 for step, layer in layers.items():
                     assert layer is not None

@@ -9,7 +9,6 @@
 import functools
 import itertools
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from netcarve.data.dataset import Shape
 from netcarve.data.read_options import DataPreview
+from netcarve.engine import processes
 from netcarve.methods import fronts
 from netcarve.methods.base import Method
 from netcarve.methods.plan import Plan, Problem, Workload
@@ -24,12 +24,13 @@ from netcarve.methods.scoreboard import Score, Scores
 from netcarve.methods.transfer import plan as planning
 from netcarve.methods.transfer import repair
 from netcarve.methods.transfer.distillation import Distillation
-from netcarve.methods.transfer.importance import Importance, measure_importance
+from netcarve.methods.transfer.importance import Importance, covariance_bytes, measure_importance
 from netcarve.methods.transfer.latency import fit_to_measurements
 from netcarve.methods.transfer.probe import features_of, least_squares, probe_pictures, ridge
 from netcarve.methods.transfer.teacher import Teacher, compared_pictures, create_teacher, head_outputs
 from netcarve.models.cuts.building import Builder
 from netcarve.models.cuts.labels import END, NATURAL_END, RESOLUTION
+from netcarve.models.cuts.shrinking import Harms
 from netcarve.models.cuts.space import CutSpace
 from netcarve.models.space import Space, Values
 from netcarve.space import Architecture
@@ -38,7 +39,6 @@ from netcarve.training.profiler import Profiler, weight_bytes
 
 log = logging.getLogger(__name__)
 _FEWEST_SCORED = 2  # however short the time
-_SIZE_WEIGHT = 0.03  # what twice the MACs count against a backbone's cut, since a smaller network gets more steps
 _EARLY_END_PENALTY = 0.05  # a probe favours few features
 _FROZEN_STRIDE = 4  # the layers whose feature maps have at least a quarter of the side
 
@@ -65,10 +65,8 @@ class Transfer(Method):
         space = cast(CutSpace, space)
         original = planning.original_architecture(space, shortlist[0])
         teacher = space.network(original)
-        readers = [step for step in space.trace().steps if step.reads_all_channels]
-        covariances = sum(4 * step.weights["weight"].shape[1] ** 2 for step in readers)
         # No cut needs more than the whole network. Beside it lie the weights as loaded, and the teacher.
-        yield Workload(teacher, 2 * weight_bytes(teacher) + 2 * covariances)
+        yield Workload(teacher, 2 * weight_bytes(teacher) + 2 * covariance_bytes(space.trace()))
 
     @functools.cached_property
     def choices(self) -> dict[str, list[Any]]:
@@ -85,7 +83,9 @@ class Transfer(Method):
 
     @functools.cached_property
     def importance(self) -> Importance:
-        return measure_importance(self.teacher, self.context, self.context.memory.micro_batch)
+        """The first process's measurement, since cards differ in rounding and all must propose the same cuts."""
+        teacher = self.teacher
+        return processes.team().first(lambda: measure_importance(teacher, self.context))
 
     # Searching.
 
@@ -94,11 +94,12 @@ class Transfer(Method):
         decision = self.teacher.head
         if decision.is_surprising:
             log.warning(decision.explanation)
+        started = self.context.clock.fraction()
+        harms = self.importance.harms
         if not self.has_choice:
             return self.context.shortlist
 
-        proposals = self._proposals()
-        started = self.context.clock.fraction()
+        proposals = self._proposals(harms)
 
         def propose(scores: Scores) -> list[Architecture]:
             return list(
@@ -111,16 +112,19 @@ class Transfer(Method):
             return is_over and len(self.scoreboard) >= _FEWEST_SCORED
 
         self.score_candidates(propose, most=self.options["candidates"], stop=is_late)
-        if not decision.order:
+        if not decision.is_kept:
             probed = self.context.train.some(probe_pictures(self.space.shapes.classes, len(self.context.train)))
             fronts.warn_if_uninformative(self.scoreboard, self.context.task, probed)
-        best = self._best()
+        best = self.scoreboard.ranking()[0]
         if self.context.timer:
             best = fit_to_measurements(self.context, self.space, best, functools.partial(self._within_latency, best))
         return [best]
 
     def _within_latency(self, like: Architecture, predicted_ms: float) -> Architecture:
-        """Return a cut with the end of `like`, and if it can be, its resolution."""
+        """Return the best cut that is predicted to take at most `predicted_ms`, with the end of `like`.
+
+        It has the resolution of `like` too, unless only a lower one is fast enough.
+        """
         space = self.space
         assert space.limits.predictor
         limits = space.limits.but(latency_ms=predicted_ms / space.limits.predictor.headroom)
@@ -131,11 +135,11 @@ class Transfer(Method):
                 break
         return cut
 
-    def _proposals(self) -> Iterator[Architecture]:
+    def _proposals(self, harms: Harms) -> Iterator[Architecture]:
         """Yield different cuts within the limits, in the order in which they are worth the time."""
         seen = set()
         for resolution, end, share in self._starts():
-            cut = self.space.fitted(self.space.whole | {RESOLUTION: resolution, END: end}, self.importance.harms, share)
+            cut = self.space.fitted(self.space.whole | {RESOLUTION: resolution, END: end}, harms, share)
             if cut not in seen and self.space.meter.fits(cut):
                 seen.add(cut)
                 yield cut
@@ -149,20 +153,19 @@ class Transfer(Method):
         top = self.teacher.builder.cut[RESOLUTION]
         higher = sorted(space.resolutions(top, at_least=typical[RESOLUTION] + 1))
         lower = list(itertools.islice(space.resolutions(typical[RESOLUTION] - 1), 1))
+        # The plan's guess and its neighbours: a higher resolution leaves fewer channels.
         for side in [typical[RESOLUTION], *higher[:1], *lower, *higher[1:2]]:
             yield side, typical[END], 1
+        # Without the last stage.
         for end in space.trace().ends[:1]:
             yield typical[RESOLUTION], end, 1
+        # Cheaper cuts, for the front.
         used = space.fraction_used(typical)
         for times in fronts.CHEAPER_BY[:2]:
             yield min(space.resolution_for(used / times), typical[RESOLUTION]), typical[END], used / times
+        # If there is time, every end at every higher resolution.
         for end, side in itertools.product(space.trace().heads, higher):
             yield side, end, 1
-
-    def _best(self) -> Architecture:
-        scores = self.scoreboard.values()
-        weight = 0 if self.teacher.head.order else _SIZE_WEIGHT
-        return min(scores, key=lambda cut: weight * math.log2(self.space.cost(cut).macs) - scores[cut])
 
     def _repaired(self, architecture: Architecture) -> tuple[nn.Sequential, Builder]:
         """Build a cut from the most important channels, and refit the layers that have lost inputs."""
@@ -172,9 +175,9 @@ class Transfer(Method):
         head = network[-1]
         if architecture[END] == NATURAL_END:
             kept, _ = builder.kept_channels(builder.head_step)
-            whole = {key: x.cpu() for key, x in self.teacher.network[-1].state_dict().items()}
-            head.load_state_dict(whole | {"weight": whole["weight"][:, kept]})
-            repair.refit(head, whole["weight"], kept, self.importance.moments[builder.head_step.name])
+            full_head = {key: x.cpu() for key, x in self.teacher.network[-1].state_dict().items()}
+            head.load_state_dict(full_head | {"weight": full_head["weight"][:, kept]})
+            repair.refit(head, full_head["weight"], kept, self.importance.moments[builder.head_step.name])
         return network, builder
 
     def score(self, candidate: Architecture) -> Score:
@@ -206,21 +209,21 @@ class Transfer(Method):
 
     def expected_error(self, combined_score: float) -> float | None:
         # The distance from a teacher is not in proportion to an error.
-        return None if self.teacher.head.order else 0.01 - combined_score
+        return None if self.teacher.head.is_kept else 0.01 - combined_score
 
     def _event_fields(self, score: Score) -> dict[str, Any]:
         return super()._event_fields(score) | {"split": "train"}
 
     def findings(self, winner: Architecture) -> dict[str, Any]:
         head = self.teacher.head
-        original = {"head": "kept" if head.order else "replaced", "about_head": head.explanation}
+        original = {"head": "kept" if head.is_kept else "replaced", "about_head": head.explanation}
         return super().findings(winner) | {"original": original | {"stays_whole": self.space.stays_whole()}}
 
     # Finishing.
 
     def build_network(self, architecture: Architecture) -> nn.Module:
         network, builder = self._repaired(architecture)
-        if self.space.is_backbone or self.teacher.head.order:
+        if self.space.is_backbone or self.teacher.head.is_kept:
             _freeze_first_layers(builder)
         return network
 

@@ -26,7 +26,7 @@ _WAY_OUT = "--set mean=0.5 --set std=0.5, or three values each, would say otherw
 class Normalisation(NamedTuple):
     mean: list[float]
     std: list[float]
-    note: str | None = None  # for the user, if it is a guess
+    note: str | None = None  # for the user, if it may be wrong
 
 
 def find_normalisation(space: CutSpace, data: Dataset) -> Normalisation:
@@ -36,7 +36,9 @@ def find_normalisation(space: CutSpace, data: Dataset) -> Normalisation:
     if space.options.get("mean") or space.options.get("std"):
         return _as_set(space.options.get("mean", ()), space.options.get("std", ()), channels)
     if pretrained.mean and pretrained.std:
-        return Normalisation(pretrained.mean, pretrained.std)
+        declared = f"Normalising by the mean {pretrained.mean} and the std {pretrained.std} that the network declares."
+        note = f"{declared} If its forward does that itself, give --set mean=0 --set std=1."
+        return Normalisation(pretrained.mean, pretrained.std, None if pretrained.is_stock else note)
     if pretrained.is_stock:  # its first layer was adapted to these channels
         return Normalisation(*data.statistics())
 

@@ -105,7 +105,7 @@ def plan(problem: Problem) -> Plan:
 def _notes(problem: Problem, space: CutSpace) -> list[str]:
     pretrained = space.pretrained
     notes = [f"Starting from {pretrained.source} (licence: {pretrained.licence})."]
-    if not (space.is_backbone or pretrained.size or problem.image_size):
+    if not (space.is_backbone or problem.image_size):
         _, height, width = problem.shapes.input_shape
         notes.append(f"Taking it to be trained on {height}x{width} pictures. If it was not, give --image-size.")
     return notes

@@ -21,28 +21,34 @@ def repair(builder: Builder, moments: dict[str, Moments]) -> None:
         if not step.reads_all_channels:
             continue
         inputs, outputs = builder.kept_channels(step)
-        whole = step.weights["weight"]
-        if len(inputs) < whole.shape[1]:
-            refit(builder.layers[step.name], whole[outputs], inputs, moments[step.name])
+        weight = step.weights["weight"]
+        if len(inputs) < weight.shape[1]:
+            refit(builder.layers[step.name], weight[outputs], inputs, moments[step.name])
 
 
 @torch.no_grad()
-def refit(layer: nn.Module, whole: Tensor, kept: Tensor, moments: Moments) -> None:
-    """Add to a layer the work of its lost inputs. `whole` is its weight with all inputs, of which it has `kept`."""
-    is_lost = torch.ones(whole.shape[1], dtype=torch.bool)
+def refit(layer: nn.Module, full_weight: Tensor, kept: Tensor, moments: Moments) -> None:
+    """Add to a layer the work of its lost inputs. `full_weight` has all the inputs, of which the layer has `kept`."""
+    is_lost = torch.ones(full_weight.shape[1], dtype=torch.bool)
     is_lost[kept] = False
+    lost = full_weight[:, is_lost].movedim(1, -1)
+    offsets = moments.mean[is_lost]
+    mixing = _regression(moments, kept, is_lost)
+    if mixing is not None:
+        layer.get_parameter("weight").add_((lost @ mixing.T).movedim(-1, 1))
+        offsets = offsets - moments.mean[kept] @ mixing
+    if isinstance(layer.bias, Tensor):  # without one, the batch norm that follows makes up for it
+        layer.bias.add_((lost @ offsets.nan_to_num()).reshape(len(full_weight), -1).sum(1))
+
+
+def _regression(moments: Moments, kept: Tensor, is_lost: Tensor) -> Tensor | None:
+    """Return the kept x lost matrix that predicts the lost channels, or None if only their means are known."""
+    if moments.covariance is None:
+        return None
     covariance = moments.covariance[kept]
     among_kept = covariance[:, kept]
     variances = among_kept.diagonal()
     ridge = max(_RIDGE * len(kept) / moments.rows, _LEAST_RIDGE)
-    variances += ridge * (variances + variances.mean()) + 1e-12
-    factor, failed = torch.linalg.cholesky_ex(among_kept)
-    if failed:  # the activations were not finite
-        return
-    mixing = torch.cholesky_solve(covariance[:, is_lost], factor)  # kept x lost
-
-    lost = whole[:, is_lost].movedim(1, -1)
-    layer.get_parameter("weight").add_((lost @ mixing.T).movedim(-1, 1))
-    if isinstance(layer.bias, Tensor):  # without one, the batch norm that follows makes up for it
-        offsets = moments.mean[is_lost] - moments.mean[kept] @ mixing
-        layer.bias.add_((lost @ offsets).reshape(len(whole), -1).sum(1))
+    penalties = ridge * (variances + variances.mean()) + 1e-12
+    factor, failed = torch.linalg.cholesky_ex(among_kept + penalties.diag())
+    return None if failed else torch.cholesky_solve(covariance[:, is_lost], factor)

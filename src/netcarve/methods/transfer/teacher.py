@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from netcarve.engine import processes
 from netcarve.engine.placement import to_channels_last
 from netcarve.methods.transfer import head
 from netcarve.methods.transfer.head import HeadDecision
@@ -54,8 +55,9 @@ def create_teacher(space: CutSpace, architecture: Architecture, context: Context
         sample = features_of(network[:-1], context, count, batch_stats=False)
         logits = head_outputs(network, sample.features)
         if decision is None:
-            decision = head.by_evidence(logits, sample.labels, classes, ridge(*sample, context.task).accuracy)
-        if decision.order:
+            evidence = (logits, sample.labels, classes, ridge(*sample, context.task).accuracy)
+            decision = processes.team().first(lambda: head.by_evidence(*evidence))
+        if decision.is_kept:
             layer.load_state_dict({"weight": layer.weight[decision.order], "bias": layer.bias[decision.order]})
             return Teacher(network.eval(), builder, decision, logits[:, decision.order])
 

@@ -1,5 +1,6 @@
 """Builds the module of a cut. It holds only PyTorch's layers and functions, and none of the original's code."""
 
+import keyword
 import operator
 import re
 import types
@@ -18,6 +19,7 @@ from netcarve.models.cuts.trace import Cut, Trace
 
 Ranking = Mapping[str, np.ndarray]  # for each group's label, the places of its units from the most important on
 
+_EMPTY_MODULE = fx.GraphModule({}, fx.Graph())
 _ACTIVATIONS = {"relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish": nn.Hardswish}
 _BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d}
 _SIGNS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
@@ -115,7 +117,7 @@ class Builder:
 
     def _register(self, name: str, part: Any) -> str:
         identifier = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
-        while identifier in self._parts or not identifier[:1].isalpha() or hasattr(fx.GraphModule, identifier):
+        while identifier in self._parts or not _can_name_attribute(identifier):
             identifier = f"layer_{identifier}"
         self._parts[identifier] = part
         return identifier
@@ -196,6 +198,10 @@ class Builder:
         if hasattr(Tensor, step.kind):
             return self._tracer.create_proxy("call_method", step.kind, tuple(args), kwargs)
         return self._tracer.create_proxy("call_function", step.operator, tuple(args), kwargs)
+
+
+def _can_name_attribute(name: str) -> bool:
+    return name[:1].isalpha() and not keyword.iskeyword(name) and not hasattr(_EMPTY_MODULE, name)
 
 
 def _empty_layer(step: Step, inputs: int, outputs: int) -> nn.Module:

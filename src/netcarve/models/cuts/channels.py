@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from netcarve.models.cuts.graph import DENSE_KINDS, PerPicture, Step
+from netcarve.models.cuts.graph import DENSE_KINDS, LAYER_KINDS, PerPicture, Step
 
 _ELEMENTWISE = {"relu6", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "mish", "softplus", "square"}
 _ELEMENTWISE |= {"rsub", "selu", "celu", "where", "masked_fill", "to"}
@@ -52,7 +52,7 @@ class Channels(NamedTuple):
     axes: dict[Step, Axis]  # with the unit of each channel
     groups: list[Group]
     unit_count: int
-    whole: dict[str, str]  # why, for each layer whose outputs cannot be cut
+    stays_whole: dict[str, str]  # why, for each layer whose outputs cannot be cut
 
 
 def is_elementwise(step: Step) -> bool:
@@ -77,13 +77,13 @@ def find_channels(steps: list[Step], heads: list[Step]) -> Channels:
 
     groups = _group(steps, axes, set(reasons), attended)
     can_go = {unit for group in groups for unit in group.units.tolist()}
-    whole = {}
+    stays_whole = {}
     for step in steps:
         units = axes[step].ids.tolist() if step.kind in DENSE_KINDS and step in axes else []
         if len(units) > 1 and can_go.isdisjoint(units):
             tied = "its channels are tied to each other, by reshapes or groups"
-            whole[step.name] = next((reasons[unit] for unit in units if unit in reasons), tied)
-    return Channels(axes, groups, unit_count, whole)
+            stays_whole[step.name] = next((reasons[unit] for unit in units if unit in reasons), tied)
+    return Channels(axes, groups, unit_count, stays_whole)
 
 
 def _group(steps: list[Step], axes: dict[Step, Axis], pinned: set[int], attended: set[int]) -> list[Group]:
@@ -124,7 +124,7 @@ class _Tracker:
             axis: Axis | None = self._layer(step)
         elif not any(source in self.axes for source in step.inputs):
             return
-        elif step.name:
+        elif step.kind in LAYER_KINDS:
             axis = self._norm(step)
         elif is_elementwise(step) or step.kind == "expand":
             axis = self._broadcast(step, len(step.shape))
@@ -248,8 +248,10 @@ class _Tracker:
     def _reshape(self, step: Step, axis: Axis) -> Axis | None:
         """Follow channels into the dimension that they merge into, or one of those that they split into.
 
-        A split is taken for (..., heads, channels of a head), so whole heads are what can go.
+        A split is taken for (..., heads, channels of a head), so whole heads are what can go. From (N, 197, 384) to
+        (N, 197, 6, 64), the new axis is the one of size 6, and each of its ids is linked to 64 of the old ones.
         """
+        # In the flattened tensor, the channel changes every `inner` values, and they start over every `outer` values.
         inner = math.prod(step.inputs[0].shape[axis.dim + 1 :])
         outer = inner * len(axis.ids)
         strides = [math.prod(step.shape[dim + 1 :]) for dim in range(len(step.shape))]
@@ -260,9 +262,10 @@ class _Tracker:
         ]
         if not overlapping:
             return None
-        dim = overlapping[-2:][0]
+        dim = overlapping[-2] if len(overlapping) > 1 else overlapping[0]
         size = step.shape[dim]
         stride = strides[dim]
+        # At these places in the flattened tensor, every old channel meets every new one that it shares values with.
         offsets = np.arange(0, math.lcm(outer, stride * size), math.gcd(inner, stride))
         ids = self._new_ids(size)
         self._link(ids[offsets // stride % size], axis.ids[offsets // inner % len(axis.ids)])

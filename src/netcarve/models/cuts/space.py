@@ -180,12 +180,20 @@ class CutSpace(Space):
         in_use = {RESOLUTION, *self.trace().labels_in_use(choices)}
         return self.whole | {label: choices[label] for label in in_use}
 
+    def require_own(self, architecture: Values) -> None:
+        """Refuse an architecture that was cut from a network with other layers."""
+        if set(architecture) == set(self.whole) and architecture[END] in self.trace().heads:
+            return
+        source = self.pretrained.source
+        if architecture[NETWORK] == source:
+            raise InputError(f"{source} has other layers than when it was cut. Put its code back, or search anew.")
+        raise InputError(
+            f"The architecture was cut from {architecture[NETWORK]}, and is not part of {source}. "
+            "Name its network with --model or --pretrained."
+        )
+
     def adopt(self, architecture: Values) -> Architecture:
-        if set(architecture) != set(self.whole) or architecture[END] not in self.trace().heads:
-            raise InputError(
-                f"The architecture was cut from {architecture[NETWORK]}, and is not part of {self.pretrained.source}. "
-                "Name its network with --model or --pretrained."
-            )
+        self.require_own(architecture)
         cut = self.canonical(architecture)
         # Only a measurement refuses it for its latency, since a search's winner may be faster than predicted.
         is_small_enough = self.limits.fraction_used(self.cost(cut)._asdict()) <= 1

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from netcarve.models.cuts.channels import is_elementwise
-from netcarve.models.cuts.graph import BATCH, DENSE_KINDS, PerPicture, Step, Untraceable
+from netcarve.models.cuts.graph import BATCH, DENSE_KINDS, LAYER_KINDS, PerPicture, Step, Untraceable
+from netcarve.models.cuts.labels import NATURAL_END
 
 _MOST_EXITS = 2
 
@@ -34,7 +35,8 @@ def with_head(steps: list[Step]) -> list[Step]:
     outputs = last.shape[1]
     if len(last.shape) > 2:
         steps.append(_flattened(last))
-    return [*steps, Step("linear", (BATCH, outputs), [steps[-1]], weights={"weight": torch.eye(outputs)}, name="head")]
+    identity = {"weight": torch.eye(outputs)}
+    return [*steps, Step("linear", (BATCH, outputs), [steps[-1]], weights=identity, name="(added head)")]
 
 
 def _flattened(step: Step) -> Step:
@@ -59,9 +61,9 @@ def feature_maps(steps: list[Step]) -> dict[str, Step]:
         if step.kind in DENSE_KINDS:
             layer = step
         is_only_way = needed_until <= index and step.kind != "constant"
-        is_computed = step.name or step.kind == "cat" or is_elementwise(step)
+        is_computed = step.kind in (*LAYER_KINDS, "cat") or is_elementwise(step)
         if layer and is_only_way and is_computed and _is_feature_map(step, layer):
-            maps[layer.name] = step
+            maps[f"{layer.name} (layer)" if layer.name == NATURAL_END else layer.name] = step
         if step.kind != "constant":
             needed_until = max(needed_until, last_use.get(step, 0))
     return maps
