@@ -137,8 +137,7 @@ def _beside_original(facts: Facts) -> list[str]:
     if compared is None:
         return []
     lines = table([("original", "result", ""), *compared.rows])
-    remarks = [remark for remark in compared.remarks if remark not in facts["warnings"]]
-    return ["Beside the original:", *(line.rstrip() for line in lines), *(f"  {remark}" for remark in remarks)]
+    return ["Beside the original:", *(line.rstrip() for line in lines), *(f"  {remark}" for remark in compared.remarks)]
 
 
 def result(facts: Facts, folder: Path) -> list[str]:

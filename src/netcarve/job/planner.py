@@ -31,6 +31,7 @@ from netcarve.models.cuts.space import CutSpace
 from netcarve.models.pretrained import DEFAULT_BACKBONES
 from netcarve.models.resnet import weights
 from netcarve.models.space import Shapes
+from netcarve.own_code import is_reference
 from netcarve.tasks import Task
 from netcarve.tasks.catalogue import TASKS
 from netcarve.training import prediction
@@ -136,6 +137,8 @@ class Planner:
             shapes = Shapes(data.shape, len(data.classes))
             space = CutSpace(shapes, Limits(), self.components.space_options, self.components.original(shapes))
             mean, std, note = find_normalisation(space, data)
+            if self.request.model and is_reference(self.request.model) and not self.request.weights:
+                self._notes.append("No --weights given, so the network has only those that its own code gives it.")
             if note:
                 self._notes.append(note)
             return mean, std

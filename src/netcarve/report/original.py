@@ -4,13 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from netcarve.models.cuts.labels import some_of
+from netcarve.models.cuts.labels import RESOLUTION, some_of
 from netcarve.report.formatting import milliseconds, percent
 from netcarve.report.record import Json
 from netcarve.units import format_count
 
-_KEPT_HEAD = "If the original was trained on some of these pictures, that flatters both."
-_NEW_HEAD = "The original is measured with a new linear head, and without any fine-tuning."
+_CAVEATS = {
+    "kept": (
+        "If the original was trained on some of these pictures, that flatters both.",
+        "If it does worse here than you know it to, check --image-size and the normalisation.",
+    ),
+    "replaced": ("The original is measured with a new linear head, and without any fine-tuning.",),
+}
 
 
 class Comparison(NamedTuple):
@@ -23,9 +28,8 @@ def comparison(result: Json) -> Comparison | None:
     original = result.get("original")
     if not original:
         return None
-    caveat = _KEPT_HEAD if original["head"] == "kept" else _NEW_HEAD
-    remarks = [original["about_head"], caveat, *whole_parts(original["stays_whole"])]
-    return Comparison(list(_rows(original, result)), remarks)
+    remarks = [original["about_head"], *_CAVEATS[original["head"]], *whole_parts(original["stays_whole"])]
+    return Comparison(list(_rows(original, result)), [remark for remark in remarks if remark not in result["warnings"]])
 
 
 def _rows(original: Json, result: Json) -> Iterator[tuple[str, str, str]]:
@@ -35,6 +39,7 @@ def _rows(original: Json, result: Json) -> Iterator[tuple[str, str, str]]:
             yield percent(original[key][split]), percent(result[key][split]), f"{split} {key.replace('_', ' ')}"
     if original["latency_ms"] is not None:
         yield milliseconds(original["latency_ms"]), milliseconds(result["latency_ms"]), "latency"
+    yield str(original["resolution"]), str(result["architecture"][RESOLUTION]), "pixels a side"
     yield format_count(original["macs"]), format_count(result["macs"]), "MACs"
     yield format_count(original["params"]), format_count(result["params"]), "parameters"
 

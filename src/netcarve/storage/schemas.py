@@ -41,6 +41,7 @@ class Original(Struct):
 
     head: Literal["kept", "replaced"]
     about_head: str
+    resolution: int
     stays_whole: dict[str, str]
     params: int
     macs: int

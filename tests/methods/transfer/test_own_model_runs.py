@@ -83,7 +83,7 @@ def test_the_head_and_the_normalisation_are_found_out_and_told(run):
     assert (settings["data"]["mean"], settings["data"]["std"]) == ([0.5], [0.5])
     assert "scaled to -1..1" in " ".join(settings["notes"])
     assert run.result["original"]["head"] == "kept"
-    assert "output 2 is '0', output 0 is '1'" in " ".join(run.result["warnings"])
+    assert "another order: '1', '2', '0'." in " ".join(run.result["warnings"])
     images, labels = shapes(60, seed=2)
     answers = run.model(torch.from_numpy(images).permute(0, 3, 1, 2) / 255).argmax(1)
     assert np.mean(answers.numpy() == labels) > 0.9

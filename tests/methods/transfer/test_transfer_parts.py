@@ -164,3 +164,32 @@ def test_unusual_networks_are_ranked_and_repaired_in_little_memory(build):
     assert workload.extra_bytes < 10**7
     halved = space.whole | {label: size // 2 for label, size in space.trace().sizes.items()}
     assert method.score(space.whole).loss < 1e-3 < method.score(halved).loss < math.inf
+
+
+def test_training_mode_keeps_the_function_that_the_trained_statistics_gave():
+    network = nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), *two_layers()[3:]).eval()
+    network.classes = Awkward.classes
+    network[1].running_mean.normal_()
+    network[1].running_var.uniform_(0.1, 9)
+    method = transfer(network)
+    x, _ = next(method.context.train.in_order(48))
+    torch.testing.assert_close(method.build_network(method.space.whole).train()(x), network(x), atol=1e-4, rtol=1e-4)
+
+
+def test_without_batch_norms_the_answers_tell_the_normalisation_also_of_code_that_views():
+    class Threshold(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(3 * 12 * 12, 2)
+            self.fc.weight.data = torch.tensor([[-1.0], [1.0]]).repeat(1, 3 * 12 * 12)
+            self.fc.bias.data = torch.tensor([1.0, -1.0]) * 3 * 12 * 12 * 100  # at 100 of 255
+
+        def forward(self, x):
+            return self.fc(x.view(len(x), -1))
+
+    labels = np.arange(20) % 2
+    images = np.broadcast_to((50 + 100 * labels).astype(np.uint8)[:, None, None, None], (20, 12, 12, 3)).copy()
+    split = Split(images, np.arange(20), labels)
+    colour = Shapes((3, 12, 12), 2)
+    space = CutSpace(colour, Limits(), {}, Original(load_model(Threshold(), None, colour)))
+    assert find_normalisation(space, Dataset(split, split, split, ("dark", "bright"), ())).std == [1 / 255] * 3

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from netcarve.models.cuts.labels import some_of
+from netcarve.data.names import listing
 
 _SLACK = 0.15  # how far below a new head's accuracy the old one's may be, if it is to count as knowing the classes
+_MOST_LISTED = 20
 _CLEARLY_BETTER = 2  # a new order must get this many times as many of the classes' pictures right
 
 
@@ -54,16 +55,13 @@ def by_evidence(logits: Tensor, labels: Tensor, classes: Sequence[str], new_accu
             "so it is replaced. If it knows these classes, check --weights, --image-size and the normalisation."
         )
         return HeadDecision(None, explanation, is_surprising=True)
-    moved = [
-        f"output {output} is {name!r}" for index, (name, output) in enumerate(zip(classes, order)) if output != index
-    ]
-    if not moved:
-        return HeadDecision(
-            order, f"The head is kept: with its outputs in the order of the classes, it gets {evidence} right."
-        )
+    if order == sorted(order):
+        explanation = f"The head is kept: with its outputs in the order of the classes, it gets {evidence} right."
+        return HeadDecision(order, explanation)
+    names = [classes[order.index(output)] for output in range(len(classes))]
     explanation = (
-        f"The head is kept, but its outputs are not in the order of the classes: {some_of(moved)}. So read, it gets "
-        f"{evidence} right. The new model's outputs follow the classes in model.json."
+        f"The head is kept, but has the classes in another order: {listing(names, _MOST_LISTED)}. In that order it "
+        f"gets {evidence} right. The new model's outputs follow the classes in model.json."
     )
     return HeadDecision(order, explanation, is_surprising=True)
 

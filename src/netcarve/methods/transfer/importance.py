@@ -6,18 +6,20 @@ square over pictures then estimates the squared error in the logits, and needs n
 """
 
 import functools
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from netcarve.engine import single_process
 from netcarve.kernels import accelerated
 from netcarve.methods.transfer.teacher import Teacher
-from netcarve.models.cuts.building import Ranking
+from netcarve.models.cuts.building import Builder, Ranking
 from netcarve.models.cuts.graph import Step
 from netcarve.models.cuts.labels import DROP, KEEP
 from netcarve.models.cuts.shrinking import Harms
@@ -38,11 +40,19 @@ class Moments(NamedTuple):
     rows: int
 
 
+class Statistics(NamedTuple):
+    """The mean and the variance of what a batch norm receives from these pictures."""
+
+    mean: Tensor
+    variance: Tensor
+
+
 @dataclass(frozen=True)
 class Importance:
     ranking: Ranking
     harms: Harms
     moments: dict[str, Moments]  # by the layer's name
+    statistics: dict[str, Statistics]  # by the batch norm's name
 
 
 class _Reader:
@@ -89,7 +99,9 @@ def covariance_bytes(trace: Trace) -> int:
 def measure_importance(teacher: Teacher, context: Context) -> Importance:
     """Run the whole network forward and backward on some training pictures."""
     trace = teacher.builder.trace
-    readers = _run(teacher, context)
+    with _watching_batch_norms(teacher.builder) as batches:
+        readers = _run(teacher, context)
+    statistics = {name: _pooled(seen) for name, seen in batches.items()}
     effects = {}
     moments = {}
     for step, reader in readers.items():
@@ -114,7 +126,31 @@ def measure_importance(teacher: Teacher, context: Context) -> Importance:
         else:  # that layer is grouped, and was not watched
             harm = unit_harms.sum()
         harms[label] = {KEEP: 0.0, DROP: harm}
-    return Importance(ranking, harms, moments)
+    return Importance(ranking, harms, moments, statistics)
+
+
+@contextmanager
+def _watching_batch_norms(builder: Builder) -> Iterator[dict[str, list[Statistics]]]:
+    """Within this block, each batch norm lists the statistics of every batch that it receives."""
+    batches: dict[str, list[Statistics]] = defaultdict(list)
+
+    def note(name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].detach().movedim(1, -1).flatten(0, -2)
+        mean = x.mean(0)
+        batches[name].append(Statistics(mean.cpu(), (x - mean).square_().mean(0).cpu()))
+
+    with ExitStack() as hooks:
+        for step in builder.trace.path(builder.cut):
+            if step.kind == "batch_norm":
+                hook = functools.partial(note, step.name)
+                hooks.enter_context(builder.layers[step.name].register_forward_pre_hook(hook))
+        yield batches
+
+
+def _pooled(batches: list[Statistics]) -> Statistics:
+    """Return the statistics over batches of about equal size."""
+    means, variances = (torch.stack(parts) for parts in zip(*batches))
+    return Statistics(means.mean(0), variances.mean(0) + means.var(0, correction=0))
 
 
 def _run(teacher: Teacher, context: Context) -> dict[Step, _Reader]:

@@ -170,7 +170,7 @@ class Transfer(Method):
     def _repaired(self, architecture: Architecture) -> tuple[nn.Sequential, Builder]:
         """Build a cut from the most important channels, and refit the layers that have lost inputs."""
         builder = self.space.builder(architecture, self.importance.ranking)
-        repair.repair(builder, self.importance.moments)
+        repair.repair(builder, self.importance)
         network = self.space.assemble(builder)
         head = network[-1]
         if architecture[END] == NATURAL_END:
@@ -217,6 +217,7 @@ class Transfer(Method):
     def findings(self, winner: Architecture) -> dict[str, Any]:
         head = self.teacher.head
         original = {"head": "kept" if head.is_kept else "replaced", "about_head": head.explanation}
+        original["resolution"] = self.teacher.builder.cut[RESOLUTION]
         return super().findings(winner) | {"original": original | {"stays_whole": self.space.stays_whole()}}
 
     # Finishing.

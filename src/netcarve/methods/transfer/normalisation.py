@@ -73,7 +73,8 @@ def _as_set(mean: Sequence[float], std: Sequence[float], channels: int) -> Norma
 
 
 def _normalised(pictures: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    return (pictures - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
+    x = (pictures - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
+    return x.contiguous()  # the user's code may `view` it
 
 
 def _measure_of_misfit(space: CutSpace, data: Dataset) -> Callable[[Tensor], float] | None:

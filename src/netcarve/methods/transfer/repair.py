@@ -1,13 +1,17 @@
-"""Refits each layer that has lost input channels, so that it gives what it gave with them.
+"""Makes a cut's layers give what they gave in the whole network, from moments alone and with no pass over pictures.
 
-The lost channels are predicted from those that stay, by least squares, and the prediction is folded into the
-layer's weights. That needs only the moments of the whole network's channels, and no pass over the pictures.
+A layer that has lost input channels predicts them from those that stay, by least squares, and the prediction is
+folded into its weights. A batch norm takes the statistics of the user's pictures, and makes up for that in its scale
+and shift. Without this, training mode would throw away the statistics that the network was trained with, which
+costs a backbone's features 10 to 30 points of accuracy.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from netcarve.methods.transfer.importance import Moments
+from netcarve.methods.transfer.importance import Importance, Moments
 from netcarve.models.cuts.building import Builder
 
 _RIDGE = 0.1  # on the correlations, for as many rows as channels. It falls as the rows grow.
@@ -15,15 +19,27 @@ _LEAST_RIDGE = 1e-3
 
 
 @torch.no_grad()
-def repair(builder: Builder, moments: dict[str, Moments]) -> None:
+def repair(builder: Builder, importance: Importance) -> None:
     """Refit the layers of a freshly built body."""
     for step in builder.trace.path(builder.cut)[:-1]:
-        if not step.reads_all_channels:
-            continue
-        inputs, outputs = builder.kept_channels(step)
-        weight = step.weights["weight"]
-        if len(inputs) < weight.shape[1]:
-            refit(builder.layers[step.name], weight[outputs], inputs, moments[step.name])
+        if step.kind == "batch_norm" and "weight" in step.weights:
+            _, kept = builder.kept_channels(step)
+            mean, variance = importance.statistics[step.name]
+            _move_statistics(builder.layers[step.name], mean[kept], variance[kept])
+        elif step.reads_all_channels:
+            inputs, outputs = builder.kept_channels(step)
+            weight = step.weights["weight"]
+            if len(inputs) < weight.shape[1]:
+                refit(builder.layers[step.name], weight[outputs], inputs, importance.moments[step.name])
+
+
+def _move_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    """Give a batch norm other running statistics, and leave what it computes in eval mode as it was."""
+    slope = norm.weight / (norm.running_var + norm.eps).sqrt()
+    norm.bias.add_(slope * (mean - norm.running_mean))
+    norm.weight.copy_(slope * (variance + norm.eps).sqrt())
+    norm.running_mean.copy_(mean)
+    norm.running_var.copy_(variance)
 
 
 @torch.no_grad()

@@ -14,11 +14,9 @@ from netcarve.models.cuts.building import Builder
 from netcarve.models.cuts.space import CutSpace
 from netcarve.space import Architecture
 from netcarve.training.context import Context
-from netcarve.training.evaluation import recalibrate
 
 _PICTURES_PER_CLASS = 3
 _FEWEST_PICTURES = 96
-_CALIBRATION_PICTURES = 128
 
 
 class Teacher(NamedTuple):
@@ -62,7 +60,6 @@ def create_teacher(space: CutSpace, architecture: Architecture, context: Context
             return Teacher(network.eval(), builder, decision, logits[:, decision.order])
 
     assert decision is not None
-    recalibrate(network, context, _CALIBRATION_PICTURES)
     sample = features_of(network[:-1], context, probe_pictures(len(classes), len(context.train)), batch_stats=False)
     probe = ridge(*sample, context.task)
     layer.load_state_dict({"weight": probe.weight, "bias": probe.bias})

@@ -7,6 +7,8 @@ LAYER (block)              "keep" or "drop", for a residual block
 LAYER (64 channels)        how many of them stay. Likewise "(32 groups)" and "(12 heads)".
 """
 
+import itertools
+import posixpath
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +24,7 @@ KEEP = "keep"
 DROP = "drop"
 _BLOCK_SUFFIX = " (block)"
 _GROUP = re.compile(r"(.*) \((\d+) (channels|groups|heads)\)", re.DOTALL)
-_MOST_NAMED = 6
+_LINE = 90  # characters
 
 
 def block_label(name: str) -> str:
@@ -74,5 +76,13 @@ def describe(architecture: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def some_of(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    """List as many names as fit on a line, and count the rest."""
+    ends = itertools.accumulate(len(name) + 2 for name in names)
+    shown = [name for name, end in zip(names, ends) if end <= _LINE] or names[:1]
+    rest = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {rest} more" if rest > 0 else "")
+
+
+def common_path(names: list[str]) -> str:
+    """Return the path of the innermost module that holds all these layers."""
+    return posixpath.commonpath([name.replace(".", "/").lstrip("/") for name in names]).replace("/", ".")

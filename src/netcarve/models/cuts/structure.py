@@ -1,14 +1,13 @@
 """Finds the large parts of a graph: its classifier, its residual blocks, and the places where it can end early."""
 
 import math
-import posixpath
 from typing import NamedTuple
 
 import torch
 
 from netcarve.models.cuts.channels import is_elementwise
 from netcarve.models.cuts.graph import BATCH, DENSE_KINDS, LAYER_KINDS, PerPicture, Step, Untraceable
-from netcarve.models.cuts.labels import NATURAL_END
+from netcarve.models.cuts.labels import NATURAL_END, common_path
 
 _MOST_EXITS = 2
 
@@ -92,11 +91,16 @@ def residuals(steps: list[Step]) -> list[Residual]:
         shortcut, end = sorted(step.inputs, key=position.__getitem__)
         layers = [part for part in _branch(shortcut, end, position) if part.kind in DENSE_KINDS]
         if layers and shortcut.shape == step.shape:
-            name = posixpath.commonpath([layer.name.replace(".", "/") for layer in layers]).replace("/", ".")
-            if not name or name in blocks:
-                name = f"{layers[0].name} to {layers[-1].name}"
+            name = _block_name(layers, steps)
             blocks.setdefault(name, Residual(name, step, shortcut, layers[-1]))
     return list(blocks.values())
+
+
+def _block_name(layers: list[Step], steps: list[Step]) -> str:
+    """Return the path of the module that holds just these layers, or else the first and the last of them."""
+    path = common_path([layer.name for layer in layers])
+    inside = [step for step in steps if step.kind in DENSE_KINDS and f"{step.name}.".startswith(f"{path}.")]
+    return path if inside == layers else f"{layers[0].name} to {layers[-1].name}"
 
 
 def _branch(shortcut: Step, end: Step, position: dict[Step, int]) -> list[Step]:
