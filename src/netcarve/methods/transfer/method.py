@@ -39,7 +39,6 @@ from netcarve.training.profiler import Profiler, weight_bytes
 
 log = logging.getLogger(__name__)
 _FEWEST_SCORED = 2  # however short the time
-_EARLY_END_PENALTY = 0.05  # a probe favours few features
 _FROZEN_STRIDE = 4  # the layers whose feature maps have at least a quarter of the side
 
 
@@ -203,9 +202,6 @@ class Transfer(Method):
         head = {key: x.cpu() for key, x in network[-1].state_dict().items()}
         details = {"head.weight": head["weight"] + fit.weight.float(), "head.bias": head["bias"] + fit.bias.float()}
         return Score(-error, accuracy, error, details=details)
-
-    def prior_score(self, candidate: Architecture) -> float:
-        return 0.0 if candidate[END] == NATURAL_END else -_EARLY_END_PENALTY
 
     def expected_error(self, combined_score: float) -> float | None:
         # The distance from a teacher is not in proportion to an error.
