@@ -199,6 +199,7 @@ def main() -> None:
     parser.add_argument("--first-candidate", action="store_true")
     args = parser.parse_args()
 
+    measure("-m", "netcarve", "profile", "--here")  # a machine is profiled once, so no search should pay for it
     networks = ["resnet50"] if args.first_candidate else args.networks
     cases = [
         Case(task.absolute(), network, seed, args.seconds, not args.no_mirror, args.work)

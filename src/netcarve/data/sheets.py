@@ -21,4 +21,4 @@ def save_sheet(path: Path, cells: np.ndarray) -> None:
     rows, columns, height, width, _ = cells.shape
     sheet = cells.swapaxes(1, 2).reshape(rows * height, columns * width, 3)[:-_GAP, :-_GAP]
     with atomic(path) as file:
-        Image.fromarray(sheet).save(file, "PNG")
+        Image.fromarray(sheet).save(file, "PNG", compress_level=1)

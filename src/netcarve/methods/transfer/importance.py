@@ -28,6 +28,7 @@ from netcarve.training.context import Context
 from netcarve.training.evaluation import fixed_batches
 
 _PICTURES = 64
+_BATCH = 8  # a watched picture takes more memory than one in training, and fresh memory is slow to fill
 _MOST_INPUTS = 4096  # the covariance of a flattened feature map would take gigabytes
 _ROWS_PER_PICTURE = 48  # places in a feature map that go into the covariance
 
@@ -162,7 +163,7 @@ def _run(teacher: Teacher, context: Context) -> dict[Step, _Reader]:
     readers = {step: _Reader(step) for step in layers}
     generator = torch.Generator().manual_seed(context.seed)
     with single_process(), accelerated(teacher.network), torch.enable_grad():
-        for x, _ in fixed_batches(context.train, _PICTURES, context.memory.micro_batch):
+        for x, _ in fixed_batches(context.train, _PICTURES, min(_BATCH, context.memory.micro_batch)):
             with ExitStack() as hooks:
                 for step, layer in layers.items():
                     assert layer is not None
