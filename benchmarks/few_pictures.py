@@ -1,4 +1,4 @@
-"""A search from pretrained weights, at half the MACs, against a plain fine-tune of ResNet-18 in the same time.
+"""A search from ResNet-18's weights, at half the MACs, against a plain fine-tune of them in the same time.
 
     python benchmarks/few_pictures.py DATA [--per-class 100] [--seconds 120] [--size 128] [--seeds 0 1 2]
 
@@ -61,7 +61,8 @@ def main() -> None:
             if args.tune:
                 continue
             flags = ["--time", args.seconds, "--max-macs", plain["macs"] // 2, "--seed", seed, "--device", "cpu"]
-            done = measure("-m", "netcarve", "search", given, *flags, "--metric", "accuracy", "--out", out)
+            flags += ["--pretrained", "resnet18", "--metric", "accuracy"]
+            done = measure("-m", "netcarve", "search", given, *flags, "--out", out)
             result = json.loads((out / "result.json").read_text())
             found = json.loads(measure("-m", "netcarve", "evaluate", out, held, "--json").output)
             ours = {key: result[key] for key in ("macs", "epochs", "method", "candidates", "architecture")}

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -19,7 +20,7 @@ from netcarve.data.decoding import Item
 from netcarve.export import bundle, predict
 from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.int8 import quantise
-from netcarve.export.targets.onnx import Onnx
+from netcarve.export.targets.onnx import Onnx, to_onnx
 from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
 from netcarve.models.catalogue import NAMED, SPACES
@@ -55,6 +56,16 @@ def test_every_space_exports_for_any_batch_and_quantises(name):
     torch.testing.assert_close(scores("model/model.onnx", x), wanted, rtol=1e-3, atol=1e-4)
     small = scores(quantise(Path("model/model.onnx").read_bytes(), [x]), x[:5])
     assert small.shape == (5, 4) and (small - wanted[:5]).abs().mean() < 0.5 * wanted.abs().mean()
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+def test_int8_folds_a_clipping_activation_into_its_convolution(activation):
+    layers = nn.Conv2d(3, 8, 3), activation(), nn.Conv2d(8, 8, 3), activation()
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+    content = quantise(to_onnx(network, (3, 8, 8)), [torch.rand(4, 3, 8, 8)])
+    operators = {node.op_type for node in onnx.load_from_string(content).graph.node}
+    assert "QuantizeLinear" in operators
+    assert not operators & {"Relu", "Clip"}
 
 
 def test_an_export_that_is_right_for_one_batch_size_alone_is_not_written():

@@ -48,6 +48,14 @@ def test_few_photographs_take_the_first_backbone_that_can_be_had(monkeypatch, in
     assert notes("declined", pretrained="none", max_macs="1M")[0] == "elastic"
 
 
+def test_a_backbone_shrinks_large_photographs_to_its_usual_side_however_loose_the_limit(interrupt, method_alone):
+    weights = write_resnet("resnet.safetensors")
+    interrupt(1)
+    with suppress(KeyboardInterrupt):
+        netcarve.search(photos(18, 400), pretrained=str(weights), epochs=1, max_macs="100G", out="run", **QUIET)
+    assert json.loads(Path("run/settings.json").read_text())["data"]["input_shape"] == [3, 224, 224]
+
+
 def test_noise_and_flat_colours_are_not_photographs():
     noise = np.random.default_rng(0).integers(256, size=(9, 32, 32, 3), dtype=np.uint8)
     assert are_photographs(photos(9, 32)[0])

@@ -16,7 +16,8 @@ from netcarve.errors import InputError, short_cause
 from netcarve.export.targets.onnx import INPUT, Onnx, with_metadata
 
 # Sums, pools and activations are included so that the values stay integers from one convolution to the next.
-_OPERATORS = ["Conv", "Gemm", "Add", "Mul", "Sigmoid", "Relu", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat"]
+_OPERATORS = ["Conv", "Gemm", "Add", "Mul", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool"]
+_OPERATORS += ["Relu", "Clip", "Sigmoid"]  # Clip is ReLU6
 _BEARABLE_LOSS = 0.02  # of accuracy
 
 

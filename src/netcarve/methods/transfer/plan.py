@@ -1,6 +1,5 @@
 """Plans a run that cuts a trained network: the size of its pictures, its limits, and how many cuts it compares."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
@@ -68,7 +67,8 @@ def input_shape(problem: Problem, preview: DataPreview) -> Shape:
     pretrained = space.pretrained
     if not problem.image_size:
         is_flexible = space.is_backbone and space.original.runs_at(_ODD_SIZE)
-        height, width = preview.shrunk(math.inf) if is_flexible else pretrained.size or (height, width)
+        # It learnt at about the usual side, and a trace at a photograph's own size would take gigabytes.
+        height, width = preview.shrunk(USUAL_SIDE**2) if is_flexible else pretrained.size or (height, width)
     problem = replace(problem, shapes=Shapes((pretrained.channels, height, width), preview.classes))
     if not space.is_backbone:
         # Latency cannot be judged yet, but other limits are refused before the slow decoding.
