@@ -110,7 +110,12 @@ def _quiet(transformers: Any) -> Iterator[None]:
 def _load(model_class: Any, folder: Path | None, **options: Any) -> tuple[nn.Module, Mismatch]:
     """Load through transformers, which knows the names that its tensors had in earlier versions."""
     network, report = model_class.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        folder,
+        dtype=torch.float32,
+        use_kernels=False,  # or it may put code from the Hub in place of layers, which a trace cannot follow
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options,
     )
     missing = [key for key in sorted(report["missing_keys"]) if not key.endswith("num_batches_tracked")]
     shapes = {key: (saved, wanted) for key, saved, wanted in sorted(report["mismatched_keys"])}
@@ -158,7 +163,9 @@ def _normalisation(preprocessor: dict[str, Any], channels: int) -> tuple[list[fl
         return None, None
     mean: list[float] | None = [0.0] * channels
     std: list[float] | None = [1.0] * channels
-    if preprocessor.get("do_normalize", "image_mean" in preprocessor):
+    # MobileViT's processor saves a mean that it never uses.
+    is_mobilevit = str(preprocessor.get("image_processor_type")).startswith("MobileViT")
+    if preprocessor.get("do_normalize", "image_mean" in preprocessor) and not is_mobilevit:
         mean = per_channel(preprocessor.get("image_mean"), channels)
         std = per_channel(preprocessor.get("image_std"), channels)
     if mean is None or std is None:
