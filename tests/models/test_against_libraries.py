@@ -117,7 +117,8 @@ def test_the_normalisation_is_the_image_processors(family, transformers):
     colour = (torch.tensor([200, 90, 10]) / 255 - torch.tensor(ours.mean)) / torch.tensor(ours.std)
     assert ours.size == expected.shape[2:]
     logits = ours.module(colour.view(1, 3, 1, 1).expand(1, 3, 32, 32))
-    torch.testing.assert_close(logits, theirs(expected[:, :, :32, :32]).logits)
+    middle = expected[:, :, 96:128, 96:128]  # MobileViT's processor pads the edges
+    torch.testing.assert_close(logits, theirs(middle).logits)
 
 
 @torch.no_grad()
