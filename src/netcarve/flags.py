@@ -141,7 +141,7 @@ class TrainFlags(TypedDict, total=False):
         str,
         Flag(
             "KINDS",
-            "auto, none, or some of mirror,shift,erase.",
+            "auto, none, or some of mirror, shift, erase, vflip, scale, rotate, colour and mixup, with commas between.",
             "auto",
             format=lambda kinds: ",".join(kinds) or "none",
         ),

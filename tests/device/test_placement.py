@@ -135,6 +135,17 @@ def test_a_supernet_step_copies_its_batch_and_never_waits(device, resident):
     assert audits[0].waits == [] and len(audits[0].copies) == (1 if resident else 2), audits[0].copies
 
 
+def test_a_distorted_batch_equals_the_cpus_and_never_waits(device):
+    images, labels = shapes(40)
+    split = Split(images, np.arange(40), labels)
+    augmentation = Augmentation(vflip=True, scale=0.4, rotate=15, colour=0.3, mixup=0.2)
+    feed, on_cpu = (Feed(split, place, [0.2], [0.3], True) for place in (device, torch.device("cpu")))
+    with audit_transfers() as audit:
+        x, _ = next(feed.training(8, augmentation, 0))
+    assert audit.waits == []
+    torch.testing.assert_close(x.cpu(), next(on_cpu.training(8, augmentation, 0))[0], atol=0.02, rtol=0)
+
+
 def test_the_audit_sees_copies_and_waits(device):
     with audit_transfers() as audit:
         x = torch.ones(3).to(device)

@@ -38,6 +38,11 @@ def test_pretrained_weights_get_imagenets_normalisation_and_wide_shifts(plan):
     assert settings.recipe.augmentation == Augmentation(shift=4)
 
 
+def test_the_named_augmentations_are_used_and_no_others(plan):
+    settings, _ = plan(shapes(60, (20, 20)), epochs=45, max_macs="100k", augment="mixup,vflip,scale,rotate,colour")
+    assert str(settings.recipe.augmentation) == "vflip, scale 60% to 100%, rotate 15 degrees, colour 30%, mixup 0.2"
+
+
 @pytest.mark.parametrize(("epochs", "erase"), [(5, 0.0), (45, 0.5)])
 def test_a_longer_run_is_augmented_more(epochs, erase, plan):
     _, context = plan(shapes(60, (20, 20)), epochs=epochs, max_macs="100k")

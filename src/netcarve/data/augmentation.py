@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from torch.nn import functional as F
 from netcarve.data.dataset import Dataset
 from netcarve.errors import InputError
 
-KINDS = ("mirror", "shift", "erase")
+# The kinds whose strength does not depend on the run, each with the strength that naming it gives.
+_FIXED_STRENGTHS: dict[str, Any] = {"vflip": True, "scale": 0.4, "rotate": 15.0, "colour": 0.3, "mixup": 0.2}
+KINDS = ("mirror", "shift", "erase", *_FIXED_STRENGTHS)
 ERASED_SIDE = 0.4
 _TOLERANCE, _GLYPH_TOLERANCE = 0.4, 0.05  # the share of the accuracy above chance that mirroring may cost
 
@@ -22,11 +25,26 @@ class Augmentation:
     erase: float = 0.0  # the share of pictures that lose a patch
     cutout: int = 0  # the side of a square that every picture loses
     classic: bool = False  # as in the DARTS papers: shifts bring in black, not a reflection
+    vflip: bool = False
+    scale: float = 0.0  # the largest share of each side that a crop leaves out
+    rotate: float = 0.0  # degrees each way
+    colour: float = 0.0  # how far the factors on brightness, contrast and saturation may lie from 1
+    mixup: float = 0.0  # mixup's alpha
+
+    @property
+    def distorts(self) -> bool:
+        """Whether pixel values are computed anew, and not just moved or blanked."""
+        return any((self.scale, self.rotate, self.colour, self.mixup))
 
     def __str__(self) -> str:
         amounts = {
             "mirror": self.mirror,
+            "vflip": self.vflip,
             f"shift {self.shift} px": self.shift,
+            f"scale {1 - self.scale:.0%} to 100%": self.scale,
+            f"rotate {self.rotate:g} degrees": self.rotate,
+            f"colour {self.colour:.0%}": self.colour,
+            f"mixup {self.mixup:g}": self.mixup,
             f"erase {self.erase:.0%}": self.erase,
             f"cutout {self.cutout} px": self.cutout,
         }
@@ -52,7 +70,8 @@ def choose(data: Dataset, epochs: float, kinds: tuple[str, ...] | None) -> Augme
         return Augmentation(survives_mirroring(data), shift, erase)
     shift = max(shift, 1) if "shift" in kinds else 0
     erase = max(erase, 0.25) if "erase" in kinds else 0.0
-    return Augmentation("mirror" in kinds, shift, erase)
+    fixed = {kind: strength for kind, strength in _FIXED_STRENGTHS.items() if kind in kinds}
+    return Augmentation("mirror" in kinds, shift, erase, **fixed)
 
 
 def survives_mirroring(data: Dataset) -> bool:

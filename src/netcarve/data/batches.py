@@ -13,6 +13,7 @@ from torch import Tensor
 
 from netcarve.data.augmentation import ERASED_SIDE, Augmentation
 from netcarve.data.dataset import Split
+from netcarve.data.distortions import distort
 from netcarve.data.stores import Mapped
 
 Batch = tuple[Tensor, Tensor]
@@ -125,7 +126,7 @@ class Feed:
         return self._augment(positions, rng.integers(2, size=len(positions)), augmentation, rng)
 
     def _augment(self, positions: np.ndarray, flips: np.ndarray, augmentation: Augmentation, rng: Generator) -> Batch:
-        """Shift, mirror and erase by indexing. The host draws all the indices, and they travel in one upload."""
+        """Shift, flip and erase by indexing, with all the indices in one upload. `distort` does the other kinds."""
         store, rows = self._locate(positions)
         count = len(positions)
         _, height, width, channels = store.shape
@@ -134,6 +135,8 @@ class Feed:
         across = _shifted_coordinates(count, width, augmentation.shift, rng)
         if augmentation.mirror:
             across = np.where(flips[:, None], across[:, ::-1], across)
+        if augmentation.vflip:
+            down = np.where(rng.random((count, 1)) < 0.5, down[:, ::-1], down)
         # The store is read as lines of width * channels bytes.
         lines = rows[:, None] * height + _reflect(down)
         columns = (_reflect(across)[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
@@ -153,6 +156,9 @@ class Feed:
         pixels = pixels.view(count, height, -1).gather(2, device_columns[:, None].expand(-1, height, -1))
         if augmentation.classic:
             pixels = masks[0].mul_(pixels)  # black, where the shift went past the edge
+        if augmentation.distorts:
+            distorted = distort(self._as_pictures(pixels), augmentation, rng, self._upload)
+            pixels = distorted.permute(0, 2, 3, 1).contiguous().flatten(2)
         x = self._normalise(pixels)
         if augmentation.erase or augmentation.cutout:
             x.mul_(masks[-1].neg_().add_(1))

@@ -77,6 +77,11 @@ class Augmentation(_Closed):
     erase: float
     cutout: int
     classic: bool
+    vflip: bool = False
+    scale: float = 0.0
+    rotate: float = 0.0
+    colour: float = 0.0
+    mixup: float = 0.0
 
 
 class Recipe(_Closed):

@@ -1,0 +1,64 @@
+"""The augmentations that compute new pixel values: scale, rotation, colour and mixup. Each works on a whole batch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn import functional as F
+
+from netcarve.data.augmentation import Augmentation
+
+
+def distort(pixels: Tensor, augmentation: Augmentation, rng: Generator, upload: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return N x C x H x W pictures, changed at random, as floats from 0 to 255.
+
+    The random numbers are drawn on the host, and `upload` takes them to the pictures' device.
+    """
+
+    def on_device(values: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(values.astype(np.float32)))
+
+    count, _, height, width = pixels.shape
+    x = pixels.to(torch.float32, memory_format=torch.contiguous_format)
+    if augmentation.scale or augmentation.rotate:
+        views = on_device(_draw_views(count, height / width, augmentation, rng))
+        grid = F.affine_grid(views, list(x.shape), align_corners=False)
+        x = F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+    if augmentation.colour:
+        factors = rng.uniform(1 - augmentation.colour, 1 + augmentation.colour, (3, count, 1, 1, 1))
+        x = _recolour(x, *on_device(factors))
+    if augmentation.mixup:
+        own_shares = on_device(_draw_own_shares(count, augmentation.mixup, rng))
+        x = torch.lerp(x.roll(1, 0), x, own_shares)  # a batch is shuffled, so the neighbour is a random picture
+    return x
+
+
+def _draw_views(count: int, aspect: float, augmentation: Augmentation, rng: Generator) -> np.ndarray:
+    """Return the N x 2 x 3 matrices with which `affine_grid` crops and rotates pictures of this height over width."""
+    side = rng.uniform(1 - augmentation.scale, 1, count)
+    across, down = (1 - side) * rng.uniform(-1, 1, (2, count))
+    angle = np.radians(rng.uniform(-augmentation.rotate, augmentation.rotate, count))
+    cos = side * np.cos(angle)
+    sin = side * np.sin(angle)
+    # Both axes run from -1 to 1, so without the aspect a rotation would shear a picture that is not square.
+    matrices = np.array([[cos, -sin * aspect, across], [sin / aspect, cos, down]])
+    return matrices.transpose(2, 0, 1)
+
+
+def _recolour(x: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
+    """Scale each picture's brightness, contrast and saturation by its own factors. Hues stay as they are."""
+    x = torch.lerp(x.mean(1, keepdim=True), x, saturation)
+    x = torch.lerp(x.mean((1, 2, 3), keepdim=True), x, contrast)
+    return x.mul_(brightness).clamp_(0, 255)
+
+
+def _draw_own_shares(count: int, alpha: float, rng: Generator) -> np.ndarray:
+    """Return the share that each picture has in its blend with another.
+
+    Mixup (Zhang et al., 2018) draws the share from Beta(alpha, alpha), and weights the two labels' losses by it.
+    Drawing from Beta(alpha + 1, alpha) and keeping the picture's own label has the same expected loss (Huszár, 2017).
+    Labels thus stay whole, and any task's loss works.
+    """
+    return rng.beta(alpha + 1, alpha, (count, 1, 1, 1))
