@@ -18,6 +18,7 @@ from netcarve import kernels
 from netcarve.engine import MemoryPlan, host, launch
 from netcarve.job import delivery
 from netcarve.kernels.library import runnable
+from netcarve.latency.measure import Latency
 from netcarve.methods.carve import plan, shortlist
 from netcarve.models.elastic import scaling
 from netcarve.training.profiler import Profiler
@@ -108,7 +109,7 @@ def method_alone(monkeypatch):
         return MemoryPlan(batch_size, False, host.resident_memory(), 10**11)
 
     monkeypatch.setattr(Profiler, "plan_memory", ample_plan)
-    monkeypatch.setattr(delivery, "ship_onnx", lambda *_: 1.0)
+    monkeypatch.setattr(delivery, "ship_onnx", lambda *_: Latency(1.0, 1.0))
 
 
 @pytest.fixture

@@ -255,3 +255,26 @@ def count_by_hooks(network, input_shape):
     for hook in hooks:
         hook.remove()
     return sum(p.numel() for p in network.parameters()), sum(macs)
+
+
+def write_dinov2(path, width=64, layers=1, patch=14):
+    """Write a tiny DINOv2 with random weights, under the names that transformers gives its tensors."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = {
+        "embeddings.cls_token": (1, 1, width),
+        "embeddings.mask_token": (1, width),
+        "embeddings.position_embeddings": (1, 1 + 4 * 4, width),
+    }
+    weighted = {"embeddings.patch_embeddings.projection": (width, 3, patch, patch), "layernorm": (width,)}
+    for layer in (f"encoder.layer.{number}" for number in range(layers)):
+        sizes |= {f"{layer}.layer_scale{number}.lambda1": (width,) for number in (1, 2)}
+        weighted |= {f"{layer}.norm{number}": (width,) for number in (1, 2)}
+        attention = ("attention.query", "attention.key", "attention.value", "output.dense")
+        weighted |= {f"{layer}.attention.{part}": (width, width) for part in attention}
+        weighted |= {f"{layer}.mlp.fc1": (4 * width, width), f"{layer}.mlp.fc2": (width, 4 * width)}
+    tensors = {name: 0.1 * torch.randn(size, generator=generator) for name, size in sizes.items()}
+    for name, size in weighted.items():
+        tensors[f"{name}.weight"] = torch.randn(size, generator=generator) / math.sqrt(math.prod(size[1:]))
+        tensors[f"{name}.bias"] = 0.1 * torch.randn(size[0], generator=generator)
+    save_file(tensors, path)
+    return path

@@ -38,6 +38,12 @@ class Flag:
     def spelling(self) -> str:
         return "--" + self.name.replace("_", "-")
 
+    @property
+    def negation(self) -> str | None:
+        """The spelling that turns a switch off, if leaving it out means something else."""
+        is_three_way = self.parse is _parse_switch and self.default is None
+        return self.spelling.replace("--", "--no-") if is_three_way else None
+
     def stored(self, value: Any) -> Any:
         """Check a user's value, and return it as a request stores it."""
         if self.parse is None or (value is None and self.default is None):
@@ -78,8 +84,14 @@ def _parse_group(value: Any, what: str) -> str | None:
 
 def _whole_path(value: Any, what: str) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{what} must be the path of a file, not a {type(value).__name__}.")
+        raise InputError(f"{what} must be a path, not a {type(value).__name__}.")
     return os.path.abspath(os.path.expanduser(value))
+
+
+def _parse_switch(value: Any, what: str) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{what} is {value!r}, but must be True or False.")
+    return bool(value)
 
 
 def _exact_count(count: int) -> str:
@@ -127,6 +139,10 @@ class TrainFlags(TypedDict, total=False):
         int | None, Flag("N", "The CPU threads that it is measured with. By default 1.", implied=1)
     ]
     latency_table: Annotated[AnyPath | None, Flag("FILE", "Another device's latencies, from netcarve profile.")]
+    int8: Annotated[
+        bool | None,
+        Flag(None, "Ship model.onnx in 8-bit integers, or never. By default the search decides.", parse=_parse_switch),
+    ]
     image_size: Annotated[
         str | int | tuple[int, int] | None,
         Flag(
@@ -150,14 +166,15 @@ class TrainFlags(TypedDict, total=False):
         str | None,
         Flag("COLUMN|REGEX", "Keeps the shots of one object on one side of every split.", parse=_parse_group),
     ]
+    no_test: Annotated[
+        bool, Flag(None, "Set no test split aside: train on more, and get no test accuracy.", False, _parse_switch)
+    ]
     metric: Annotated[
         str, Flag("NAME", "accuracy, or balanced. auto is balanced if the classes are not.", "auto", _parse_metric)
     ]
     pretrained: Annotated[
         AnyPath | bool | None,
-        Flag(
-            "NAME", "A backbone: lite0, mobilenetv3_large, resnet18..., a path, or none. auto: for few photos.", "auto"
-        ),
+        Flag("NAME", "A backbone: lite0, mobilenetv3_large, resnet18..., a path, or none. auto tries some.", "auto"),
     ]
     model: Annotated[Any, Flag("NAME", "A trained network to cut down: FILE.py:FACTORY, timm:NAME or hf:NAME.")]
     weights: Annotated[
@@ -194,9 +211,16 @@ class TrainFlags(TypedDict, total=False):
 class SearchFlags(TrainFlags, total=False):
     method: Annotated[
         str | type | None,
-        Flag("NAME", f"carve (the default), transfer, spos, darts, pdarts, synflow... or FILE.py:CLASS. {_LISTS_ALL}"),
+        Flag("NAME", f"auto (the default), carve, transfer, spos, darts, pdarts... or FILE.py:CLASS. {_LISTS_ALL}"),
     ]
     searcher: Annotated[str | type | None, Flag("NAME", f"guided, evolution, random... or FILE.py:CLASS. {_LISTS_ALL}")]
+    teacher: Annotated[
+        AnyPath | None,
+        Flag("NAME", "A network to learn from: dinov2-small, a backbone, or none. auto: if it helps.", "auto"),
+    ]
+    unlabelled: Annotated[
+        AnyPath | None, Flag("DIR", "More pictures of the same classes, without labels.", parse=_whole_path)
+    ]
 
 
 def flags_of(declarations: type, first: Sequence[str] = ()) -> dict[str, Flag]:

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support import batches, context_for, sgd, shapes, small_net, train_by_hand
+from support import batches, context_for, sgd, shapes, small_net, train_by_hand, write_dinov2, write_resnet
 from torch import nn
 from torch.nn import functional as F
 
@@ -14,6 +14,7 @@ from netcarve import Diverged
 from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Split
+from netcarve.data.pool import Pool
 from netcarve.engine import (
     Accuracy,
     ConfusionMatrix,
@@ -26,6 +27,11 @@ from netcarve.engine import (
 )
 from netcarve.engine.runtime import Runtime
 from netcarve.limits import Limits
+from netcarve.methods.auto.backbone import Backbone
+from netcarve.methods.auto.candidate import UserChoices
+from netcarve.methods.auto.fine_tune import FineTune
+from netcarve.methods.auto.selection import Selection
+from netcarve.methods.auto.teacher import load_teacher
 from netcarve.methods.darts.bilevel import Bilevel
 from netcarve.methods.darts.method import Darts
 from netcarve.methods.darts.relaxation import Logits
@@ -34,7 +40,7 @@ from netcarve.models import darts_supernet, elastic
 from netcarve.models.cuts.original import Original
 from netcarve.models.cuts.space import CutSpace
 from netcarve.models.elastic import scaling
-from netcarve.models.pretrained import load_model
+from netcarve.models.pretrained import load_backbone, load_model
 from netcarve.models.space import Shapes
 from netcarve.schedules import cosine_decay
 from netcarve.space import activate, sample
@@ -202,3 +208,28 @@ def test_a_cut_is_scored_as_on_the_cpu_and_its_distillation_never_waits(device, 
     audits = audited(training.trainer.engine, 2)
     training.run()
     assert audits[0].waits == [] and len(audits[0].copies) == 1, audits[0].copies
+
+
+def test_a_selection_finds_what_it_does_on_the_cpu_and_its_taught_training_never_waits(device, tmp_path):
+    images, labels = shapes(24, (32, 32))
+    original = Original(load_backbone(str(write_resnet(tmp_path / "weights.safetensors")), 1))
+    space = CutSpace(Shapes((1, 32, 32), 3), Limits(), {}, original)
+    asked = UserChoices(["fp32"], 32, None, None, needs_teacher=True, seconds=None, epochs=1, memory=None)
+
+    def select(place):
+        context = context_for(images, labels, 8, 4, place)
+        context = dataclasses.replace(context, pool=Pool(context.train, 16, 4, False), joins_validation=True)
+        teacher = load_teacher(str(write_dinov2(tmp_path / "teacher.safetensors")))
+        return context, Selection(context, asked, [Backbone(space, context, ([0.2], [0.3]))], None, teacher, {}).run()
+
+    (context, choice), (_, on_cpu) = select(device), select("cpu")
+    assert choice.winner == on_cpu.winner
+    torch.testing.assert_close(choice.lessons.maps, on_cpu.lessons.maps, atol=0.1, rtol=0.1)
+    chosen = choice.fine_tuning
+    recipe = dataclasses.replace(chosen.recipe, batch_size=8, steps=4)
+    context = dataclasses.replace(context, recipe=recipe, start_weights=chosen.weights, lessons=choice.lessons)
+    method = FineTune(space, context, {"frozen_stages": 1, "reports": 1})
+    training = method.finish(method.build_network(chosen.architecture), context)
+    audits = audited(training.trainer.engine, 2)
+    training.run()
+    assert audits[0].waits == [] and len(training.validation_outputs) == 4

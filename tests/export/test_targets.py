@@ -15,7 +15,7 @@ from netcarve.export import Calibration, Target
 from netcarve.export.targets.catalogue import TARGETS, find_target
 from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.onnx import Onnx
-from netcarve.latency.measure import latency_ms
+from netcarve.latency.measure import latency
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 EXAMPLE = f"{ROOT / 'examples' / 'new_target.py'}:TorchScript"
@@ -57,7 +57,7 @@ def test_a_file_and_a_network_are_timed_without_a_random_draw(target, written, n
     state = torch.get_rng_state()
     content = (written[0] / target.file).read_bytes()
     for call in (target.timed_file(content, SHAPE, 1), target.timed_network(network, SHAPE, 1)):
-        assert 0 < latency_ms(call, 1, 0) < 1000
+        assert 0 < latency(call, 1, 0).best < 1000
     assert torch.equal(torch.get_rng_state(), state)
 
 

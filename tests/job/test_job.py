@@ -103,7 +103,8 @@ def test_odd_shapes_and_two_classes(count, size, channels, quick):
     images, labels = shapes(count, size, channels, 2)
     images[:, 0, 0, 0] = range(count)  # or the smallest would all be copies of one
     run = netcarve.search(write_npz(Path("d.npz"), images, labels), **quick | {"epochs": 10})
-    assert stored(run, "model/model.json")["input_shape"] == [channels, *size] and run.result["method"] == "carve"
+    assert stored(run, "model/model.json")["input_shape"] == [channels, *size]
+    assert stored(run, "settings.json")["method"] == "carve"
     assert run.model(torch.rand(1, channels, *size)).shape == (1, 2)
 
 
@@ -150,7 +151,7 @@ def test_without_limit_or_budget_it_picks_both_and_keeps_to_the_time(shapes_npz,
 
 def test_a_budget_too_short_to_search_says_so_or_is_refused(shapes_npz, quick, fast_clock):
     run = netcarve.search(write_npz(Path("d.npz"), *shapes(60)), **quick | {"epochs": 1})
-    assert run.result["method"] == "train" and "too short to search" in run.warnings[0]
+    assert stored(run, "settings.json")["method"] == "train" and "too short to search" in run.warnings[0]
     with pytest.raises(InputError, match=r"Give at least \d+s"):
         netcarve.search(shapes_npz, **quick | {"epochs": None, "time": "1s"})
 

@@ -106,9 +106,9 @@ def test_a_measurement_outlasts_a_busy_spell(monkeypatch):
         clock[0] += 0.003 if clock[0] < 0.3 else 0.001
 
     monkeypatch.setattr(measure.time, "perf_counter", lambda: clock[0])
-    assert measure.latency_ms(run, 1, 0.1) == pytest.approx(3)
+    assert measure.latency(run, 1, 0.1).best == pytest.approx(3)
     clock[0] = 0
-    assert measure.latency_ms(run, 1, 0.1, limit=2) == pytest.approx(1)
+    assert measure.latency(run, 1, 0.1, limit=2) == pytest.approx((1, 3))
 
 
 @pytest.mark.usefixtures("method_alone")
@@ -157,12 +157,12 @@ def here(stored, monkeypatch, tmp_path):
     monkeypatch.setenv("NETCARVE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tables, "_profile", profiled)
     monkeypatch.setattr(Deployment, "measure", measured)
-    monkeypatch.setattr(measure, "latency_ms", lambda *_: 0.01)  # of the exported file
+    monkeypatch.setattr(measure, "latency", lambda *_: measure.Latency(0.01, 0.01))  # of the exported file
     return facts
 
 
 def test_the_winner_is_measured_and_under_epochs_its_first_measurement_stands(shapes_npz, quick, here):
-    arguments = quick | {"max_macs": None, "max_latency": 0.3, "epochs": 3}
+    arguments = quick | {"max_macs": None, "max_latency": 0.3, "epochs": 3, "method": "carve"}
     favourite = []
 
     def surprise(blocks):

@@ -137,7 +137,8 @@ def test_carve_scores_a_higher_loss_lower_and_picks_the_highest_score():
 def test_transfer_cuts_off_the_stage_that_destroys_the_signal():
     def search(name, last_gain):
         weights = write_resnet(f"{name}.safetensors", last_gain)
-        return netcarve.search(colours(60, 12), out=name, pretrained=weights, epochs=1, max_macs="1G", **QUIET)
+        flags = {"method": "transfer", "pretrained": weights, "epochs": 1, "max_macs": "1G"}
+        return netcarve.search(colours(60, 12), out=name, **flags, **QUIET)
 
     sound = search("sound", 1.0)
     blind = search("blind", 0.0)

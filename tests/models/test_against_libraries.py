@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from seeded_weights import seeded_pictures, seeded_state
 from support import ROOT
 
 from netcarve import InputError
 from netcarve.models.backbones import CHECKPOINTS
 from netcarve.models.pretrained import load_backbone, load_model
+from netcarve.models.pretrained.dinov2 import Dinov2
 from netcarve.models.space import Shapes
 
 timm = pytest.importorskip("timm")
@@ -119,6 +120,21 @@ def test_the_normalisation_is_the_image_processors(family, transformers):
     logits = ours.module(colour.view(1, 3, 1, 1).expand(1, 3, 32, 32))
     middle = expected[:, :, 96:128, 96:128]  # MobileViT's processor pads the edges
     torch.testing.assert_close(logits, theirs(middle).logits)
+
+
+@torch.no_grad()
+def test_the_teacher_is_transformers_dinov2():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(hidden_size=128, num_attention_heads=2, num_hidden_layers=2, image_size=70)
+    theirs = transformers.Dinov2Model(config).eval()
+    for parameter in theirs.parameters():
+        parameter.add_(0.05 * torch.randn_like(parameter))
+    theirs.save_pretrained("dinov2")
+    x = seeded_pictures(42, 56)
+    tokens = theirs(x).last_hidden_state
+    vectors, maps = Dinov2(load_file("dinov2/model.safetensors"))(x)
+    torch.testing.assert_close(vectors[:, :128], tokens[:, 0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(maps.flatten(2).transpose(1, 2), tokens[:, 1:], atol=1e-4, rtol=0)
 
 
 @torch.no_grad()

@@ -19,6 +19,8 @@ def _option(flag: Flag, spelling: str | None = None) -> Any:
 def _typer_annotation(flag: Flag) -> Any:
     if flag.name == "options":
         return Annotated[list[str] | None, _option(flag, "--set")]
+    if flag.negation:
+        return Annotated[bool | None, _option(flag, f"{flag.spelling}/{flag.negation}")]
     takes_text = flag.type is Any or str in get_args(flag.type)
     return Annotated[str if takes_text else flag.type, _option(flag)]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netcarve.data import pictures, stores
-from netcarve.data.dataset import Part, Shape, Source, sample_positions
+from netcarve.data.dataset import Part, Shape, Source
 from netcarve.data.names import as_text, natural_order
 from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Store
@@ -55,9 +55,8 @@ def to_source(
     options.require_few_classes(classes)
     _, height, width, channels = channels_last(stored[first][:1]).shape
     count = len(stored[first])
-    sample = stored[first][sample_positions(count, DataPreview.SAMPLE)]
     shapes = np.array([[channels, height, width]])
-    preview = DataPreview.of(shapes, classes, lambda side: convert(first, sample, (3, side, side)), count)
+    preview = DataPreview.of(shapes, classes, count)
     shape = options.shape_for(preview)
     in_memory = options.has_room(sum(map(len, stored.values())) * math.prod(shape))
     parts = {}

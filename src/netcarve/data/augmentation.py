@@ -1,6 +1,7 @@
 """Chooses the augmentation that suits the data and the length of a run."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,11 @@ def choose(data: Dataset, epochs: float, kinds: tuple[str, ...] | None) -> Augme
     erase = round(min(max((epochs - 20) / 50, 0), 0.7), 2) if side >= 8 else 0.0
     if kinds is None:
         return Augmentation(survives_mirroring(data), shift, erase)
+    return named(kinds, shift, erase)
+
+
+def named(kinds: Sequence[str], shift: int, erase: float) -> Augmentation:
+    """Return just these kinds. Shifts and erasing get the given strengths, but never too little to show."""
     shift = max(shift, 1) if "shift" in kinds else 0
     erase = max(erase, 0.25) if "erase" in kinds else 0.0
     fixed = {kind: strength for kind, strength in _FIXED_STRENGTHS.items() if kind in kinds}
@@ -106,14 +112,3 @@ def _look_like_glyphs(pixels: torch.Tensor) -> bool:
     contrast = (gray - gray.flatten(1).median(1).values.view(-1, 1, 1, 1)).abs()
     ink = contrast > 0.3 * contrast.amax((2, 3), keepdim=True)
     return bool(ink.float().mean() < 0.3)
-
-
-def are_photographs(sample: np.ndarray) -> bool:
-    """Return whether most of N x 32 x 32 x 3 bytes of pictures have many colours and smooth gradients."""
-    return sum(1 for picture in sample if _is_photograph(picture)) > len(sample) / 2
-
-
-def _is_photograph(picture: np.ndarray) -> bool:
-    values = picture.astype(np.float32)
-    is_smooth = np.diff(values, axis=1).var() < values.var((0, 1)).mean()
-    return is_smooth and len(np.unique(picture.reshape(-1, 3), axis=0)) > 256

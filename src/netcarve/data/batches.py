@@ -30,14 +30,17 @@ class Feed:
         self, split: Split, device: torch.device, mean: Sequence[float], std: Sequence[float], resident: bool
     ) -> None:
         self.split, self.device = split, device
-        self._store = None if isinstance(split.store, Mapped) else torch.from_numpy(split.store)
-        if resident and device.type != "cpu" and self._store is not None:
+        self._store = torch.from_numpy(split.store) if isinstance(split.store, np.ndarray) else None
+        if resident and device.type != "cpu" and not isinstance(split.store, Mapped):
             self._store = torch.from_numpy(split.pixels()).to(device)
             self.split = Split(split.store, np.arange(len(split)), split.labels)
+        self._set_normalisation(mean, std)
+
+    def _set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
         # Whole rows of factors, because a loop along three channels cannot be vectorised.
-        width = split.store.shape[2]
-        self._scale = torch.tensor([1 / (255 * s) for s in std] * width, dtype=torch.float32).to(device)
-        self._offset = torch.tensor([-m / s for m, s in zip(mean, std)] * width, dtype=torch.float32).to(device)
+        width = self.split.store.shape[2]
+        self._scale = torch.tensor([1 / (255 * s) for s in std] * width, dtype=torch.float32).to(self.device)
+        self._offset = torch.tensor([-m / s for m, s in zip(mean, std)] * width, dtype=torch.float32).to(self.device)
 
     def __len__(self) -> int:
         return len(self.split)
@@ -53,6 +56,16 @@ class Feed:
     def balanced(self) -> "Feed":
         """Return a feed in which all classes come equally often."""
         return self._with_split(self.split.balanced())
+
+    def with_labels(self, labels: np.ndarray) -> "Feed":
+        """Return a feed of the same pictures with other labels."""
+        return self._with_split(Split(self.split.store, self.split.rows, labels))
+
+    def with_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> "Feed":
+        """Return a feed of the same pictures for a network that wants them scaled in another way."""
+        feed = copy.copy(self)
+        feed._set_normalisation(mean, std)
+        return feed
 
     def _locate(self, positions: np.ndarray) -> tuple[Tensor, np.ndarray]:
         """Return a tensor that has these pictures, and their rows in it."""

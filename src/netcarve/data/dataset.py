@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from netcarve.data.stores import Store, digests
+from netcarve.data.stores import Chained, Store, digests
 
 SPLITS = ("train", "validation", "test")
 MAX_CLASSES = 10_000
@@ -81,6 +81,16 @@ class Split:
         return self.store[self.rows]
 
 
+def joined(*splits: Split) -> Split:
+    """Return a split of all these splits' pictures, in their order."""
+    stores = list({id(split.store): split.store for split in splits}.values())
+    chain = Chained(stores)
+    starts = {id(store): start for store, start in zip(stores, chain.starts)}
+    rows = np.concatenate([split.rows + starts[id(split.store)] for split in splits])
+    labels = np.concatenate([split.labels for split in splits])
+    return Split(stores[0] if len(stores) == 1 else chain, rows, labels)
+
+
 @dataclass(frozen=True)
 class Dataset:
     train: Split
@@ -88,6 +98,8 @@ class Dataset:
     test: Split
     classes: tuple[str, ...]
     warnings: tuple[str, ...]
+    unlabelled: Split | None = None  # its labels mean nothing
+    unlabelled_fingerprint: str | None = None
 
     @property
     def shape(self) -> Shape:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netcarve.data import cache, pictures, stores
-from netcarve.data.dataset import Part, Shape, Source, sample_positions
+from netcarve.data.dataset import Part, Shape, Source
 from netcarve.data.names import natural_order
 from netcarve.data.pictures import Item
 from netcarve.data.read_options import DataPreview, ReadOptions
@@ -83,11 +83,6 @@ class _CachedSplit:
         settings = (shape, resize, pictures.DECODER)
         return self._map("decoding", lambda item: pictures.read(item, shape, resize), like, settings)
 
-    def sample(self, side: int) -> np.ndarray:
-        items = [self.items[index] for index in sample_positions(len(self.items), DataPreview.SAMPLE)]
-        results = in_parallel(lambda i: pictures.read(items[i], (3, side, side)), len(items), 1, self.options.threads)
-        return np.array([pixels for pixels in results if not isinstance(pixels, str)])
-
     def _map(self, activity: str, compute: Callable[[Item], Any], like: np.ndarray, settings: tuple = ()) -> _Rows:
         """Return `compute` of each item, with the shape and type of `like`. `settings` name the cache entry."""
         count = len(self.items)
@@ -142,7 +137,7 @@ def decode(
         shapes = first.measure()
         if not len(shapes.store):
             raise InputError(f"No picture can be read: {shapes.failed[0]}. Convert them to JPEG or PNG.")
-        preview = DataPreview.of(shapes.store[:], class_count, first.sample)
+        preview = DataPreview.of(shapes.store[:], class_count)
         shape = options.shape_for(preview)
         in_memory = options.has_room(sum(map(len, items_by_split.values())) * math.prod(shape))
         for name, split in splits.items():

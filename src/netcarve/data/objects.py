@@ -1,6 +1,5 @@
 """Reads data that is given from Python: arrays, tensors, and anything like a torch Dataset."""
 
-import itertools
 import math
 import os
 import random
@@ -173,12 +172,7 @@ def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
         encoded[split] = arrays.encode_labels(_label_array(survey.labels), names, _ORIGIN)
     classes = len(np.unique(encoded[first][0]))
     options.require_few_classes(classes)
-
-    def sample(side: int) -> np.ndarray:
-        squares = surveys[first].pixels(scales[first], (3, side, side), "stretch")
-        return np.concatenate(list(itertools.islice(squares, DataPreview.SAMPLE)))
-
-    preview = DataPreview.of(np.array(surveys[first].shapes), classes, sample)
+    preview = DataPreview.of(np.array(surveys[first].shapes), classes)
     shape = options.shape_for(preview)
     in_memory = options.has_room(sum(len(survey.shapes) for survey in surveys.values()) * math.prod(shape))
     parts = {}

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -34,19 +33,17 @@ def paced(show: Progress) -> Progress:
 class DataPreview:
     """What is known of the training pictures before they are decoded."""
 
-    SAMPLE: ClassVar = 24
     count: int
     classes: int
     channels: int
     sizes: dict[str, list[int]]  # the "smallest", "median" and "largest" height and width
-    sample: Callable[[int], np.ndarray]  # returns a few pictures as RGB squares with the given side
 
     @staticmethod
-    def of(shapes: np.ndarray, classes: int, sample: Callable[[int], np.ndarray], count: int = 0) -> "DataPreview":
+    def of(shapes: np.ndarray, classes: int, count: int = 0) -> "DataPreview":
         """Summarise rows of (channels, height, width): one for each picture, or one for `count` equal pictures."""
         smallest, median, largest = np.sort(shapes[:, 1:], 0)[[0, (len(shapes) - 1) // 2, -1]].tolist()
         sizes = {"smallest": smallest, "median": median, "largest": largest}
-        return DataPreview(count or len(shapes), classes, int(shapes[:, 0].max()), sizes, sample)
+        return DataPreview(count or len(shapes), classes, int(shapes[:, 0].max()), sizes)
 
     def shrunk(self, area: float) -> tuple[int, int]:
         """Return the median height and width, scaled down to `area` pixels if they cover more."""

@@ -16,8 +16,11 @@ HELD_OUT = {"test": (0.15, 10_000), "validation": (0.12, 2_000)}
 _BLANK_RANGE = 20  # pictures whose bytes span less than this are almost blank
 
 
-def make_splits(source: Source, seed: int, group: str | None = None) -> Dataset:
-    """Hold out the splits that the source lacks. Only training names the classes, so a test split changes no run."""
+def make_splits(source: Source, seed: int, group: str | None = None, no_test: bool = False) -> Dataset:
+    """Hold out the splits that the source lacks. Only training names the classes, so a test split changes no run.
+
+    With `no_test`, a source that has no test split gets an empty one.
+    """
     if "train" not in source.parts:
         raise InputError(f"The data has only a {' and a '.join(source.parts)} split. Add a train split.")
     train_part = source.parts["train"]
@@ -36,6 +39,10 @@ def make_splits(source: Source, seed: int, group: str | None = None) -> Dataset:
             "light shapes on a transparent ground a dark one."
         )
     group_ids = groups.group_ids(train_part, group, warnings)
+    if no_test and "test" in splits:
+        warnings.append("The data has a test split of its own, which is never trained on. --no-test changes nothing.")
+    elif no_test:
+        splits["test"] = splits["train"].take(slice(0))
     for stream, name in enumerate(HELD_OUT):  # the test split first
         if name not in splits:
             train = splits["train"]

@@ -49,7 +49,29 @@ class Mapped:
             self._advise("MADV_WILLNEED", start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
 
 
-Store = np.ndarray | Mapped
+class Chained:
+    """Several stores of pictures of one shape, indexed as one. Nothing is copied until it is read."""
+
+    def __init__(self, stores: Sequence["Store"]) -> None:
+        self.stores = stores
+        self.starts = np.cumsum([0, *map(len, stores)])
+        self.shape: tuple[int, ...] = (int(self.starts[-1]), *stores[0].shape[1:])
+        self.ndim = len(self.shape)
+        self.dtype: np.dtype = stores[0].dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for store, start in zip(self.stores, self.starts):
+            is_inside = (start <= rows) & (rows < start + len(store))
+            result[is_inside] = store[rows[is_inside] - start]
+        return result
+
+
+Store = np.ndarray | Mapped | Chained
 
 
 def chunks(store: Store) -> Iterator[np.ndarray]:

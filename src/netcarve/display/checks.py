@@ -6,6 +6,7 @@ from netcarve.display.text import Facts, labelled, table
 from netcarve.export import Target
 from netcarve.export.targets.onnx import Onnx
 from netcarve.flags import AnyPath
+from netcarve.job.shipping import is_int8
 from netcarve.latency.measure import cpu_threads
 from netcarve.units import counted, format_bytes, format_count, format_seconds
 
@@ -16,7 +17,7 @@ def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[st
     """Return what was exported into `folder`. `about` is its model.json."""
     # A quantised file was timed in turns with the ONNX file, which makes that the figure to compare.
     latencies = {target.name: about[target.name]["latency_ms"] for target in targets}
-    if targets[-1].quantised:
+    if targets[-1].quantised and not is_int8(about):
         latencies[Onnx.name] = about[targets[-1].name]["float_latency_ms"]
     rows = []
     advice = []
@@ -28,6 +29,8 @@ def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[st
             accuracy = f"{entry['accuracy']:.1%} {entry['split']} accuracy, against {entry['float_accuracy']:.1%}"
             rows.append(("", f"{accuracy} ({entry['samples']:,} pictures)"))
             advice += _quantisation_advice(target.name, entry)
+        elif entry.get("precision") == "int8":
+            rows.append(("", "in int8, as the run shipped and tested it"))
         else:
             difference = max(entry["difference"], 1e-7)
             rows.append(("", f"its scores are within {difference:.1g} of PyTorch's, at batch sizes 1 and 3"))

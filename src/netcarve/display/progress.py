@@ -14,6 +14,8 @@ from netcarve.units import format_count, format_seconds
 _PHASES = {
     "profile": "preparing to predict latency",
     "load": "loading the data",
+    "select": "trying candidates",
+    "teacher": "showing the pictures to a teacher",
     "supernet": "training the supernet",
     "search": "searching",
     "finish": "finishing the winner",
@@ -50,6 +52,12 @@ def _lines(event: Facts) -> list[str]:
             return [f"Resumed at step {event['step']:,}."]
         case "winner":
             return [f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."]
+        case "tried":
+            return summaries.tried(event)
+        case "chosen":
+            return summaries.chosen(event)
+        case "joined":
+            return [f"The {event['pictures']:,} validation pictures are scored, and now join the training."]
         case "stage":
             return summaries.stage(event)
         case "picked":
@@ -101,7 +109,7 @@ class Progress:
                 self.seconds_left = event["time"] - event["seconds"] if event["time"] else None
             case "resumed":
                 self._shown_at = -math.inf
-            case "stage" | "picked":
+            case "stage" | "picked" | "joined":
                 self.accuracy = None
             case "lines":
                 self._has_transcript = True

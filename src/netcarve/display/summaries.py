@@ -11,6 +11,7 @@ from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
 from netcarve.models.cuts.labels import some_of
 from netcarve.report.original import comparison, whole_parts
+from netcarve.report.selection import candidate_name, reasons, tried_table
 from netcarve.units import counted, format_count, format_seconds
 
 _NARROW_INTERVAL = 0.03
@@ -45,23 +46,46 @@ def _device(runtime: Facts, devices: list[str]) -> str:
     return text
 
 
-def settings(facts: Facts) -> list[str]:
+def _recipe_rows(facts: Facts) -> list[Row]:
     batch = f"batch {facts['batch_size']}"
     processes = facts["runtime"]["processes"]
     if processes > 1:
         batch = f"global {batch}, {math.ceil(facts['batch_size'] / processes)} to a process"
+    return [("recipe", f"{batch}; augmentation: {facts['augmentation']}"), ("memory", facts["memory"])]
+
+
+def settings(facts: Facts) -> list[str]:
     rows = [("data", _pictures(facts["data"], facts["data"]["classes"]))]
-    if facts["method"] not in ("carve", "train"):
+    if facts["method"] not in ("auto", "carve", "train", "fine_tune"):
         rows.append(("method", f"{facts['method']} in the {facts['space']} space"))
     rows += [
         ("inputs", f"{Path(facts['folder'], 'inputs.png')} shows them as the network sees them"),
         ("limit", facts["limits"]),
         ("budget", format_seconds(facts["time"]) if facts["time"] else counted(facts["epochs"], "epoch")),
         ("device", _device(facts["runtime"], facts["devices"])),
-        ("recipe", f"{batch}; augmentation: {facts['augmentation']}"),
-        ("memory", facts["memory"]),
     ]
+    if facts["method"] != "auto":  # which has yet to choose them
+        rows += _recipe_rows(facts)
     return [*facts["notes"], f"Run folder: {facts['folder']}", *labelled(rows)]
+
+
+def tried(facts: Facts) -> list[str]:
+    how = {"probe": "by its frozen features", "trial": "after a short training"}[facts["by"]]
+    return [f"Tried {candidate_name(facts)}: {facts['accuracy']:.1%} {how}."]
+
+
+def chosen(facts: Facts) -> list[str]:
+    picked = [row for row in facts["selection"]["tried"] if row["picked"]]
+    name = candidate_name(picked[0]) if picked else "a network from scratch"
+    return [f"Chose {name}.", *labelled(_recipe_rows(facts))]
+
+
+def _selection(facts: Facts) -> list[str]:
+    selection = facts.get("selection")
+    if not selection:
+        return []
+    lines = [line.rstrip() for line in table(tried_table(selection))] if selection["tried"] else []
+    return ["How it was chosen:", *lines, *(f"  {reason}" for reason in reasons(selection))]
 
 
 def stage(facts: Facts) -> list[str]:
@@ -77,7 +101,9 @@ def _figure(facts: Facts, key: str, split: str) -> str:
     low, high = facts[f"{key}_interval"][split]
     if high - low > _NARROW_INTERVAL:
         details += f"; 95% interval {low:.0%} to {high:.0%}"
-    return f"{facts[key][split]:.1%} {split} ({details})"
+    text = f"{facts[key][split]:.1%} {split} ({details})"
+    is_early = split == "validation" and facts.get("trained_on_validation")
+    return f"{text}, part-way, before they joined the training" if is_early else text
 
 
 def _accuracy_rows(facts: Facts) -> Iterator[Row]:
@@ -93,16 +119,19 @@ def _accuracy_rows(facts: Facts) -> Iterator[Row]:
 def _latency_rows(facts: Facts) -> list[Row]:
     deployment = Deployment(facts["latency_runtime"], facts["latency_threads"])
     measured = f"{facts['latency_ms']:.3g} ms a picture in {deployment}"
+    if typical := facts.get("typical_latency_ms"):
+        measured = f"{facts['latency_ms']:.3g} ms a picture at best and {typical:.3g} typically, in {deployment}"
     if predicted := facts.get("predicted_latency_ms"):
         text = f"about {predicted:.3g} ms on the table's device: a prediction, to check with predict.py --time"
         return [("latency", text), ("", f"{measured}, on this machine")]
     return [("latency", measured)]
 
 
-def _file_rows(folder: Path) -> Iterator[Row]:
+def _file_rows(folder: Path, is_int8: bool) -> Iterator[Row]:
     yield "model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"
     if (folder / "model" / "model.onnx").exists():
-        yield "", f"{folder / 'model' / 'model.onnx'}, with predict.py"
+        remark = ": in int8, and the file whose latency and test accuracy these are" if is_int8 else ""
+        yield "", f"{folder / 'model' / 'model.onnx'}, with predict.py{remark}"
     yield "report", str(folder / "report.html")
     if (folder / "reconstructions.png").exists():
         yield "picture", f"{folder / 'reconstructions.png'} (validation pictures beside their reconstructions)"
@@ -157,14 +186,17 @@ def result(facts: Facts, folder: Path) -> list[str]:
             *warnings,
             f"Next: netcarve {command}",
         ]
-    rows += [*_latency_rows(facts), *_accuracy_rows(facts), *_file_rows(folder)]
+    rows += [*_latency_rows(facts), *_accuracy_rows(facts), *_file_rows(folder, facts.get("precision") == "int8")]
     if weights := facts["pretrained"]:
         rows.append(("weights", f"fine-tuned from {weights['source']} (licence: {weights['licence']})"))
-    verb = "Trained" if facts["method"] == "train" else "Found and trained"
+    if teacher := (facts.get("selection") or {}).get("teacher"):
+        rows.append(("teacher", f"{teacher['source']} (licence: {teacher['licence']})"))
+    verb = "Trained" if facts["method"] in ("train", "fine_tune") else "Found and trained"
     return [
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
         *labelled(rows),
         *_beside_original(facts),
+        *_selection(facts),
         *_front(facts["front"], quoted),
         *warnings,
         f"Next: netcarve predict {quoted} PICTURE...",

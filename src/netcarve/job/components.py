@@ -11,8 +11,9 @@ from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import Settings
 from netcarve.limits import Limits
 from netcarve.methods import Method, Searcher
-from netcarve.methods.carve.method import GivenElasticNetwork
-from netcarve.methods.catalogue import METHODS, TRAIN, TRANSFER
+from netcarve.methods.auto.fine_tune import FineTune
+from netcarve.methods.carve.method import Carve, GivenElasticNetwork
+from netcarve.methods.catalogue import AUTO, FINE_TUNE, METHODS, TRAIN, TRANSFER
 from netcarve.methods.darts.paper import PaperSearch, PaperTraining
 from netcarve.methods.given import GivenNetwork
 from netcarve.methods.options import split_options
@@ -38,7 +39,8 @@ class Components:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.weights_source = None if request.pretrained in ("auto", ANY_BACKBONE) else request.pretrained
+        is_undecided = request.method == AUTO or request.pretrained in ("auto", ANY_BACKBONE)
+        self.weights_source = None if is_undecided else request.pretrained
         self.space_class = space_called(request.space)
         if self.space_class is own.OwnSpace:
             self.space_class = own.space_class(request.own("space"))
@@ -52,20 +54,29 @@ class Components:
         self.options, self.space_options = self._split_options()
         self._spaces: dict[str, Space] = {}
         self._originals: dict[tuple, Original] = {}
+        self._backbones: dict[tuple[str, int], Original] = {}
 
     def after_planning(self, settings: Settings) -> "Components":
         """Return those that the plan ended with. It may have chosen pretrained weights, or not to search."""
-        if settings.method == self.request.method and self.request.pretrained != ANY_BACKBONE:
+        is_undecided = settings.method == AUTO
+        if settings.method == self.request.method and (is_undecided or self.request.pretrained != ANY_BACKBONE):
             return self
         pretrained = settings.pretrained["source"] if settings.pretrained else None
-        return Components(
+        planned = Components(
             replace(self.request, method=settings.method, space=settings.space, searcher=None, pretrained=pretrained)
         )
+        planned._backbones = {key: backbone for key, backbone in self._backbones.items() if key[0] == pretrained}
+        self._backbones = {}  # frees those that lost
+        return planned
 
     def _find_method(self) -> type[Method]:
         request = self.request
         if request.paper:
             return PaperTraining if request.method == TRAIN else PaperSearch
+        if request.method == AUTO:
+            return Carve  # unless its selection chooses pretrained weights
+        if request.method == FINE_TUNE:
+            return FineTune
         if request.method in (TRAIN, TRANSFER) and self.space_class is ResNetSpace and self.weights_source:
             return ResNetTransfer
         if request.method == TRAIN:
@@ -94,17 +105,22 @@ class Components:
     def original(self, shapes: Shapes) -> Original:
         """Return the trained network of the `cuts` space. It is loaded again only for shapes that may change it."""
         request = self.request
+        channels = shapes.input_shape[0]
+        if self.weights_source:
+            return self.backbone(self.weights_source, channels)
         source = request.model or ""
         is_users_code = is_reference(source) or source.startswith(IN_PYTHON)
-        channels = shapes.input_shape[0]
         key = shapes if is_users_code else (channels, shapes.classes)
         if key not in self._originals:
-            if self.weights_source:
-                pretrained = load_backbone(self.weights_source, channels)
-            else:
-                pretrained = load_model(request.objects.get("model", source), request.weights, shapes)
+            pretrained = load_model(request.objects.get("model", source), request.weights, shapes)
             self._originals = {key: Original(pretrained)}
         return self._originals[key]
+
+    def backbone(self, source: str, channels: int) -> Original:
+        """Return a backbone for pictures of so many channels. It is loaded and traced only once."""
+        if (source, channels) not in self._backbones:
+            self._backbones[source, channels] = Original(load_backbone(source, channels))
+        return self._backbones[source, channels]
 
     def about_weights(self, shapes: Shapes) -> dict[str, str] | None:
         """Return the source, the licence and the checksum of the weights that the run starts from."""

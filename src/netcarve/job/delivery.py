@@ -12,15 +12,19 @@ from netcarve.data.pictures import resize_rule
 from netcarve.engine import host
 from netcarve.errors import InputError, NetcarveError, StorageError
 from netcarve.export.bundle import export, load_model, with_normalisation
+from netcarve.export.targets.base import Calibration, ModelFunction
+from netcarve.export.targets.int8 import Int8Model
 from netcarve.files import write_bytes
-from netcarve.job import latency_checks
+from netcarve.job import latency_checks, shipping
 from netcarve.job.diagnosis import write_diagnosis
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
 from netcarve.job.settings import Settings
 from netcarve.job.sheets import draw_reconstructions
 from netcarve.job.shipping import ship_onnx
+from netcarve.latency import measure
 from netcarve.latency.measure import Deployment
+from netcarve.methods.catalogue import AUTO
 from netcarve.methods.pipeline import Pipeline
 from netcarve.models import CapsNet
 from netcarve.space import cost
@@ -29,6 +33,10 @@ from netcarve.tasks import Task
 from netcarve.training.prediction import as_input, input_batches, predict
 
 _EXAMPLES = 2  # pictures on which an export is checked
+_CALIBRATION_PICTURES = 64
+_COMPARED_PICTURES = 200
+_WARN_BELOW_AGREEMENT = 0.9
+_LEAST_AGREEMENT = 0.99  # of int8's answers with those in floats, if nothing but the file's size asks for int8
 # Every result has these, if only as nulls. A task may report more.
 _METRICS = ("accuracy", "accuracy_interval", "balanced_accuracy", "balanced_accuracy_interval", "recall")
 
@@ -56,15 +64,18 @@ def deliver(
     if network is None:
         measured = {**space.cost(winner)._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
     else:
-        measured = _ship(folder, settings, data, pipeline.context.task, network, journal)
+        held_out = getattr(pipeline.final, "validation_outputs", None)
+        measured = _ship(folder, settings, data, pipeline.context.task, network, held_out, journal)
     findings = dict(pipeline.findings)
     if original := getattr(pipeline.final, "original", None):
         findings["original"] = findings["original"] | _measure_original(settings, data, pipeline.context.task, original)
+    if settings.selection:
+        findings["selection"] = settings.selection | {"unlabelled": getattr(pipeline.final, "guessed_pictures", 0)}
     if settings.request.latency_table:
         measured["predicted_latency_ms"] = float(f"{space.meter.latency(winner):.4g}")
     accuracy = measured["accuracy"]["validation"]
     result = {
-        "method": settings.method,
+        "method": AUTO if settings.selection and settings.request.arch is None else settings.method,
         "space": settings.space,
         "pretrained": settings.pretrained,
         "metric": facts.metric,
@@ -95,9 +106,18 @@ def _with_estimate(point: dict[str, Any], winner_accuracy: float | None, classes
 
 
 def _ship(
-    folder: RunFolder, settings: Settings, data: Dataset, task: Task, network: nn.Module, journal: Journal
+    folder: RunFolder,
+    settings: Settings,
+    data: Dataset,
+    task: Task,
+    network: nn.Module,
+    held_out: Tensor | None,
+    journal: Journal,
 ) -> dict[str, Any]:
-    """Export the network, load the export, and return its cost, its latency and its metrics."""
+    """Export the network, load the export, and return its cost, its latency and its metrics.
+
+    If the network has trained on the validation pictures, `held_out` has its outputs for them from before that.
+    """
     facts = settings.data
     examples = as_input(data.train.some(_EXAMPLES).pixels())
     about = {"resize": resize_rule(settings.request.resize), "scores": task.scores, "pretrained": settings.pretrained}
@@ -109,12 +129,23 @@ def _ship(
     if settings.limits.fraction_used(counted._asdict()) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
     host.release_memory()
-    latency = _ship_onnx_and_time(folder, settings, model, examples, journal)
+    calibration = _int8_calibration(settings, data, task, model)
+    latency = _ship_onnx_and_time(folder, settings, model, examples, calibration, journal)
+    is_int8 = shipping.is_int8(shipping.read_description(folder))
+    shipped = shipping.load_shipped(folder.model) if is_int8 else model
+    if is_int8 and (agreement := _agreement(model, shipped, data, task)) < _WARN_BELOW_AGREEMENT:
+        journal.warn(
+            f"In int8 the model gives another answer than in floats for {1 - agreement:.0%} of the pictures that "
+            "were compared. --no-int8 would keep it in floats."
+        )
 
     metrics: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
     for name, split in (("validation", data.validation), ("test", data.test)):
         if len(split):
-            outputs = predict(model, input_batches(split, settings.memory.micro_batch), settings.runtime.device)
+            if name == "validation" and held_out is not None:
+                outputs = held_out
+            else:
+                outputs = predict(shipped, input_batches(split, settings.memory.micro_batch), settings.runtime.device)
             if not metrics["validation"]:  # mistakes invite changes, which the test split must not choose
                 write_diagnosis(folder.diagnosis, task.decode(outputs), split, name)
             metrics[name] = task.metrics(outputs, split.labels)
@@ -122,7 +153,30 @@ def _ship(
         _warn_if_near_chance(metrics["validation"], facts.metric, task, data.validation.labels, journal)
     keys = dict.fromkeys([*_METRICS, *metrics["validation"], *metrics["test"]])
     by_key = {key: {name: figures.get(key) for name, figures in metrics.items()} for key in keys}
-    return {**counted._asdict(), **latency, **by_key}
+    how = {"precision": "int8" if is_int8 else "fp32", "trained_on_validation": held_out is not None}
+    return {**counted._asdict(), **latency, **how, **by_key}
+
+
+def _int8_calibration(settings: Settings, data: Dataset, task: Task, model: nn.Module) -> Calibration | None:
+    """Return the pictures to quantise model.onnx with, or None if it is to stay in floats."""
+    if settings.int8 is False:
+        return None
+    calibration = shipping.calibration(data, task, _CALIBRATION_PICTURES)
+    if settings.int8:
+        return calibration
+    target = Int8Model(calibration=calibration)
+    with suppress(InputError):  # it has no int8 form
+        quantised = target.load(target.write(model, data.shape), settings.runtime.threads)
+        if _agreement(model, quantised, data, task) >= _LEAST_AGREEMENT:
+            return calibration
+    return None
+
+
+def _agreement(first: ModelFunction, second: ModelFunction, data: Dataset, task: Task) -> float:
+    """Return the share of some validation pictures to which two forms of a model give the same answer."""
+    pictures = (data.validation if len(data.validation) else data.train).some(_COMPARED_PICTURES)
+    answers = [task.decode(predict(form, input_batches(pictures))) for form in (first, second)]
+    return float(np.mean([one.label == other.label for one, other in zip(*answers)]))
 
 
 def _measure_original(settings: Settings, data: Dataset, task: Task, network: nn.Module) -> dict[str, Any]:
@@ -145,7 +199,12 @@ def _measure_original(settings: Settings, data: Dataset, task: Task, network: nn
 
 
 def _ship_onnx_and_time(
-    folder: RunFolder, settings: Settings, model: nn.Module, examples: Tensor, journal: Journal
+    folder: RunFolder,
+    settings: Settings,
+    model: nn.Module,
+    examples: Tensor,
+    calibration: Calibration | None,
+    journal: Journal,
 ) -> dict[str, Any]:
     """Write the ONNX file and measure the latency. A network that has no such form is timed in PyTorch."""
     request = settings.request
@@ -154,20 +213,25 @@ def _ship_onnx_and_time(
     seconds = 2 * latency_checks.SECONDS if limit else 0.05
     try:
         onnx_limit = None if deployment.runtime == "torch" else limit
-        latency = ship_onnx(folder, model, examples, deployment.threads, seconds, onnx_limit)
+        latency = ship_onnx(folder, model, examples, deployment.threads, seconds, onnx_limit, calibration)
     except StorageError:
         raise
     except NetcarveError as error:
         journal.warn(f"There is no model.onnx. {error}")
         deployment = Deployment("torch", deployment.threads)
     if deployment.runtime == "torch":
-        latency = deployment.measure(model, examples.shape[1:], seconds, limit)
-    if limit and latency > limit:
+        latency = measure.latency(deployment.timed_call(model, examples.shape[1:]), deployment.threads, seconds, limit)
+    if limit and latency.best > limit:
         journal.warn(
-            f"The model measured {latency:.3g} ms just now, over the limit of {limit:g} ms. "
+            f"The model measured {latency.best:.3g} ms just now, over the limit of {limit:g} ms. "
             "If this machine is idle and `python model/predict.py --time` agrees, export a cheaper point."
         )
-    return {"latency_ms": latency, "latency_runtime": deployment.runtime, "latency_threads": deployment.threads}
+    return {
+        "latency_ms": latency.best,
+        "typical_latency_ms": latency.typical,
+        "latency_runtime": deployment.runtime,
+        "latency_threads": deployment.threads,
+    }
 
 
 def _warn_if_near_chance(

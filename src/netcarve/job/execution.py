@@ -1,7 +1,9 @@
 """Carries a planned run out: it builds the context, runs the pipeline and delivers the result."""
 
 import functools
+import shutil
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -10,6 +12,7 @@ from typing import Any
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset
 from netcarve.engine import host, processes
+from netcarve.engine.checkpoints import save_state
 from netcarve.engine.runtime import seed_torch
 from netcarve.errors import OutOfMemory, ProcessLost, StorageError
 from netcarve.job import latency_checks, resources
@@ -19,12 +22,17 @@ from netcarve.job.folder import RunFolder
 from netcarve.job.interrupts import deferred_stop
 from netcarve.job.journal import Journal
 from netcarve.job.paper_log import PaperLog
+from netcarve.job.selecting import AutoPlanner, create_selection
 from netcarve.job.settings import Settings
-from netcarve.job.supervisor import RunSupervisor, load_supernet
+from netcarve.job.sheets import draw_inputs
+from netcarve.job.supervisor import RunSupervisor, load_kept, load_supernet
 from netcarve.job.tensorboard_log import TensorBoardLog
+from netcarve.methods.auto.candidate import Choice
+from netcarve.methods.catalogue import AUTO, FINE_TUNE
 from netcarve.methods.pipeline import Pipeline
 from netcarve.training.clock import Budget
 from netcarve.training.context import Context
+from netcarve.training.teaching import Lessons
 
 
 class Execution:
@@ -48,12 +56,52 @@ class Execution:
             raise type(error)(f"{error} The run is safe. {way_back}") from error
 
     def _run(self, data: Dataset, feeds: Sequence[Feed], audit: bool) -> None:
+        with deferred_stop() as stop, ExitStack() as logs:
+            self._open_logs(logs)
+            if self.settings.method == AUTO:
+                self._select(data, feeds, self._supervisor(stop, audit))
+                feeds = [feed.with_normalisation(self.settings.data.mean, self.settings.data.std) for feed in feeds]
+            self._train(data, feeds, self._supervisor(stop, audit))
+
+    def _supervisor(self, stop: threading.Event, audit: bool) -> RunSupervisor:
         settings = self.settings
         budget = Budget(self.journal.stopwatch, settings.recipe.steps, settings.seconds, settings.reserve)
+        return RunSupervisor(self.folder, self.journal, budget, stop, audit)
+
+    def _select(self, data: Dataset, feeds: Sequence[Feed], supervisor: RunSupervisor) -> None:
+        """Let the method auto choose, and replace the settings and the components with those of its choice."""
+        team = processes.team()
+        before = self.settings
+        with host.keeping_memory(before.request.memory is None):
+            context = self._context(data, feeds, supervisor)
+            selection = team.own(lambda: create_selection(before, self.components, context))
+            supervisor.attach(selection, before)
+            choice = selection.run()
+            del selection, supervisor.pipeline
+            planned = team.first(lambda: self._plan_and_save(choice, data, feeds[0]))
+        runtime = replace(planned.runtime, device=before.runtime.device)
+        self.settings = replace(planned, request=before.request, runtime=runtime)
+        self.components = self.components.after_planning(self.settings)
+        self.journal.emit("chosen", **_summary(self.settings))
+        for warning in self.settings.warnings:
+            self.journal.warn(warning)
+
+    def _plan_and_save(self, choice: Choice, data: Dataset, train: Feed) -> Settings:
+        before = self.settings
+        planner = AutoPlanner(self.components, before.limits, before.runtime, self.journal.stopwatch)
+        settings = planner.after(choice, before, data, train)
+        self.components = planner.components
+        weights = choice.fine_tuning.weights if choice.fine_tuning else None
+        save_state(self.folder.start, {"weights": weights, "lessons": choice.lessons and choice.lessons._asdict()})
+        settings.save(self.folder.settings)  # from here on, a resumed run does not select again
+        shutil.rmtree(self.folder.selection, ignore_errors=True)
+        draw_inputs(self.folder.inputs, data.train, settings.recipe.augmentation)
+        return settings.without_objects()
+
+    def _train(self, data: Dataset, feeds: Sequence[Feed], supervisor: RunSupervisor) -> None:
+        settings = self.settings
         has_room = all(resources.has_spare_memory(plan, settings.runtime, settings.space) for plan in settings.plans)
-        with deferred_stop() as stop, ExitStack() as logs, host.keeping_memory(has_room):
-            self._open_logs(logs)
-            supervisor = RunSupervisor(self.folder, self.journal, budget, stop, audit)
+        with host.keeping_memory(has_room):
             context = self._context(data, feeds, supervisor)
             seed_torch(context.seed, context.train.device)
             pipeline = Pipeline(self.components.create_method(settings, context), context)
@@ -71,12 +119,20 @@ class Execution:
         context = replace(
             create_context(settings, feeds, supervisor.budget),
             supervisor=supervisor,
-            timer=latency_checks.create_timer(request, settings.data.input_shape),
+            timer=latency_checks.create_timer(request, settings.data.input_shape, settings.int8),
             load_supernet=functools.partial(load_supernet, request.parent or self.folder.path),
         )
         if request.paper and len(data.test):
             (test,) = resources.feeds([data.test], settings.data, settings.runtime, request.memory)
             context = replace(context, monitor=test)
+        has_teacher = bool(settings.selection and settings.selection["teacher"])
+        if settings.method == FINE_TUNE or has_teacher:
+            start = processes.team().first(lambda: load_kept(self.folder.start, "What the run started from"))
+            lessons = start["lessons"] and Lessons(**start["lessons"])
+            context = replace(context, start_weights=start["weights"], lessons=lessons)
+        if settings.method in (AUTO, FINE_TUNE) or settings.joins_validation or data.unlabelled or has_teacher:
+            pool = resources.pool(data, settings.data, settings.runtime, request.memory)
+            context = replace(context, pool=pool, joins_validation=settings.joins_validation)
         return context
 
     def _open_logs(self, stack: ExitStack) -> None:
@@ -113,4 +169,5 @@ def _summary(settings: Settings) -> dict[str, Any]:
         "method": settings.method,
         "space": settings.space,
         "notes": settings.notes,
+        "selection": settings.selection,
     }

@@ -29,6 +29,8 @@ class RunFolder:
         self.settings = self.path / "settings.json"
         self.events = self.path / "events.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.selection = self.checkpoints / "selection"  # the checkpoints of the method auto, until it has chosen
+        self.start = self.checkpoints / "start.pt"  # the weights and the teacher's lessons that it chose
         self.result = self.path / "result.json"
         self.model = self.path / "model"
         self.architecture = self.path / "architecture.json"

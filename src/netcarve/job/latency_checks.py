@@ -13,10 +13,11 @@ from netcarve import storage
 from netcarve.data.read_options import Progress
 from netcarve.errors import InputError
 from netcarve.export.bundle import as_shipped
+from netcarve.export.targets.int8 import Int8Model
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
 from netcarve.job.settings import Settings
-from netcarve.latency import fitting, tables
+from netcarve.latency import fitting, measure, tables
 from netcarve.limits import Limits
 from netcarve.methods.latency_limit import MARGIN
 from netcarve.methods.plan import Problem
@@ -50,14 +51,17 @@ class Timer:
 
     request: Request
     input_shape: Sequence[int]
+    int8: bool = False
 
     def __call__(self, network: nn.Module) -> float:
-        if not self.request.epochs:
-            return self._measure(network)
-        # Under --epochs no choice may depend on a timing, so a network's first measurement is stored and stands.
+        # Under --epochs no choice may depend on a timing, so a network's first measurement stands.
+        return self._stored(network) if self.request.epochs else self._measure(network)
+
+    def _stored(self, network: nn.Module) -> float:
+        """Return the first measurement that this machine made of such a network."""
         name = hashlib.sha256(repr(traced(network, self.input_shape)).encode()).hexdigest()[:24]
         with tables.own_folder(self.request.deployment) as folder:
-            path = folder / f"{name}.json"
+            path = folder / (f"{name}-int8.json" if self.int8 else f"{name}.json")
             with suppress(InputError):
                 return float(storage.read(path, MEASUREMENT)["ms"])
             latency = self._measure(network)
@@ -67,22 +71,40 @@ class Timer:
     def _measure(self, network: nn.Module) -> float:
         shipped = as_shipped(network, self.input_shape[0])
         bound = MARGIN * (self.request.max_latency or 0)
-        return self.request.deployment.measure(shipped, self.input_shape, SECONDS, bound)
+        deployment = self.request.deployment
+        if not self.int8:
+            return deployment.measure(shipped, self.input_shape, SECONDS, bound)
+        call = Int8Model().timed_network(shipped, self.input_shape, deployment.threads)
+        return measure.latency(call, deployment.threads, SECONDS, bound).best
 
 
-def create_timer(request: Request, input_shape: Sequence[int]) -> Timer | None:
-    """Return a timer if the run limits latency on this machine."""
-    return Timer(request, input_shape) if request.max_latency and not request.latency_table else None
+def create_timer(request: Request, input_shape: Sequence[int], int8: bool | None) -> Timer | None:
+    """Return a timer if the run limits latency on this machine. `int8` says that model.onnx will be quantised."""
+    if not request.max_latency or request.latency_table:
+        return None
+    return Timer(request, input_shape, bool(int8) and request.runtime != "torch")
 
 
-def calibrate_predictor(request: Request, problem: Problem, once: bool = False) -> Limits:
+def timers(request: Request, input_shape: Sequence[int]) -> dict[str, Timer]:
+    """Return a timer for each precision, or none unless the run limits latency on this machine."""
+    both = {name: create_timer(request, input_shape, name == "int8") for name in ("fp32", "int8")}
+    return {name: timer for name, timer in both.items() if timer}
+
+
+def may_choose_int8(request: Request) -> bool:
+    """Return whether the user has left int8 open, and the limit is on a model.onnx that can be timed here."""
+    is_timed_here = bool(request.max_latency) and not request.latency_table
+    return request.int8 is None and is_timed_here and request.runtime != "torch"
+
+
+def calibrate_predictor(request: Request, problem: Problem, int8: bool | None, once: bool = False) -> Limits:
     """Return the limits, with the predictor scaled by measurements until the typical network really fits.
 
     `once` stops at the first measurement, for a search that needs no such network to fall back on.
     """
     limits = problem.limits
     predictor = limits.predictor
-    timer = create_timer(request, problem.shapes.input_shape)
+    timer = create_timer(request, problem.shapes.input_shape, int8)
     if request.parent or predictor is None or timer is None:
         return limits
     if problem.architecture is not None:  # it is measured itself, so there is no error of prediction to allow for

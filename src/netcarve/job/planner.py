@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
@@ -23,9 +22,8 @@ from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
-from netcarve.methods.catalogue import DEFAULT, TRAIN, TRANSFER
+from netcarve.methods.catalogue import CARVE, TRAIN
 from netcarve.methods.plan import Plan, Problem
-from netcarve.methods.transfer import budget
 from netcarve.methods.transfer.normalisation import find_normalisation
 from netcarve.models.cuts.space import CutSpace
 from netcarve.models.pretrained import DEFAULT_BACKBONES
@@ -46,7 +44,7 @@ class Planner:
     """Plans a new run in three steps: `input_shape` before decoding, `data_facts` after splitting, and `settings`.
 
     Attributes:
-        components: The method and the space. A preview of the data may replace the default ones.
+        components: The method and the space. Planning may replace them with more definite ones.
         limits: The limits that were asked for, with the latency predictor if there is one.
     """
 
@@ -80,34 +78,19 @@ class Planner:
         )
 
     def input_shape(self, preview: DataPreview) -> Shape:
-        """Decide whether to use pretrained weights, and return the shape to decode the pictures at."""
+        """Return the shape to decode the pictures at."""
         height, width = self.request.image_size or preview.usual_size
         shapes = Shapes((preview.channels, height, width), preview.classes)
         if self.request.pretrained == ANY_BACKBONE:
-            self._take_default_backbone(lambda components: components.original(shapes))
-        elif self.request.pretrained == "auto" and budget.is_small_set_of_photographs(preview):
-            self._try_pretrained(shapes, preview.count)
+            self._take_default_backbone(shapes)
         return self.components.method_class.input_shape(self._problem(self.components, shapes, preview.count), preview)
 
-    def _try_pretrained(self, shapes: Shapes, pictures: int) -> None:
-        try:
-            budget.require_room(self._problem(self.components, shapes, pictures))
-            self._take_default_backbone(lambda other: budget.require_suitable(self._problem(other, shapes, pictures)))
-        except InputError as error:
-            note = f"Searching from scratch, although pretrained weights would suit so few photographs. {error}"
-        else:
-            note = (
-                "These are few photographs, which do best on pretrained weights. --pretrained none would not use any."
-            )
-        self._notes.append(note)
-
-    def _take_default_backbone(self, check: Callable[[Components], object]) -> None:
-        """Switch to the first default backbone for which `check` raises no InputError, or raise the last one's."""
-        method = TRANSFER if self.request.pretrained == "auto" else self.request.method
+    def _take_default_backbone(self, shapes: Shapes) -> None:
+        """Switch to the first default backbone that can be loaded, or raise the last one's error."""
         for source, following in itertools.zip_longest(DEFAULT_BACKBONES, DEFAULT_BACKBONES[1:]):
-            components = Components(replace(self.request, method=method, space=CutSpace.info.name, pretrained=source))
+            components = Components(replace(self.request, space=CutSpace.info.name, pretrained=source))
             try:
-                check(components)
+                components.original(shapes)
             except InputError as error:
                 if following is None:
                     raise
@@ -127,6 +110,7 @@ class Planner:
             mean=mean,
             std=std,
             metric=self._metric(data),
+            unlabelled=data.unlabelled_fingerprint,
         )
 
     def _normalisation(self, data: Dataset) -> tuple[list[float], list[float]]:
@@ -163,7 +147,8 @@ class Planner:
         components = self.components
         problem = self._problem(components, facts.shapes, len(data.train), len(data.validation))
         trims_winner = components.space_class is CutSpace and problem.searches
-        problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem, trims_winner))
+        limits = latency_checks.calibrate_predictor(self.request, problem, self.request.int8, trims_winner)
+        problem = replace(problem, limits=limits)
         scores = components.space_class.info.scores
         task = self.request.part("task", TASKS, Task)(facts.classes, scores)
         plan = components.method_class.plan(problem, Profiler(train, task, self.runtime))
@@ -182,6 +167,7 @@ class Planner:
             options=components.options | plan.options | _inheritance(self.request),
             space_options=components.space_options | plan.space_options,
             pretrained=components.about_weights(facts.shapes),
+            int8=bool(self.request.int8),
         )
         space = components.space(settings)
         typical = plan.shortlist[0] if plan.shortlist else space.baseline()
@@ -222,14 +208,14 @@ class Planner:
 
         samples = settings.data.samples
         evaluated = min(plan.recipe.calibration, samples["train"]) + samples["validation"] + samples["test"]
-        reserve = _export_seconds(network, self.request) + inference * evaluated
+        reserve = export_seconds(network, self.request, settings.int8) + inference * evaluated
         if plan.original_cost:
             compared = samples["validation"] + samples["test"]
-            reserve += _export_seconds(network, self.request) / 2 + plan.original_cost * inference * compared
+            reserve += export_seconds(network, self.request, int8=False) / 2 + plan.original_cost * inference * compared
         if problem.options.get("share") == 1:  # the run stops at its pick, and exports nothing
             reserve = 1.0
         min_pictures = plan.min_pictures + _FEWEST_STEPS * batch_size / problem.training_share
-        _require_time(seconds, self.stopwatch.spent + reserve, max(plan.min_seconds, min_pictures / speed))
+        require_time(seconds, self.stopwatch.spent + reserve, max(plan.min_seconds, min_pictures / speed))
         return runtime.processes * speed * (seconds - self.stopwatch.spent - reserve), reserve
 
     def _augmentation(self, data: Dataset, epochs: float, shift: int | None) -> augmentation.Augmentation:
@@ -256,8 +242,8 @@ def plan_memory(components: Components, settings: Settings, train: Feed) -> list
 
 
 def _inheritance(request: Request) -> dict[str, bool]:
-    """Return the option by which a point of the default method's front keeps its weights, as the winner did."""
-    if not request.parent or Settings.load(RunFolder(request.parent).settings).method != DEFAULT:
+    """Return the option by which a point of carve's front keeps its weights, as the winner did."""
+    if not request.parent or Settings.load(RunFolder(request.parent).settings).method != CARVE:
         return {}
     load_supernet(request.parent)  # a damaged one is refused before anything is written
     return {"inherits": True}
@@ -272,13 +258,15 @@ def _without_search(settings: Settings) -> Settings:
     return replace(settings, method=TRAIN, architectures=settings.architectures[:1], warnings=warnings)
 
 
-def _export_seconds(network: nn.Module, request: Request) -> float:
+def export_seconds(network: nn.Module, request: Request, int8: bool | None) -> float:
     """Estimate the time to write, check and time a network, and to write the report."""
     fixed = 2.0 if request.max_latency else 1.7
-    return fixed + 0.005 * len(list(network.modules())) + 2.5e-7 * sum(p.numel() for p in network.parameters())
+    seconds = fixed + 0.005 * len(list(network.modules())) + 2.5e-7 * sum(p.numel() for p in network.parameters())
+    return seconds if int8 is False else 2 * seconds
 
 
-def _require_time(seconds: float, overhead: float, least_training: float) -> None:
+def require_time(seconds: float, overhead: float, least_training: float) -> None:
+    """Refuse a budget of `seconds` that the two amounts do not fit in."""
     if seconds < overhead + least_training:
         raise InputError(
             f"--time {seconds:g}s is too short: starting, loading, evaluating and exporting take {overhead:.0f}s "

@@ -20,7 +20,7 @@ from netcarve.job.run import Run
 from netcarve.job.settings import Settings
 from netcarve.job.supervisor import load_supernet
 from netcarve.methods import Method
-from netcarve.methods.catalogue import TRAIN
+from netcarve.methods.catalogue import FINE_TUNE, TRAIN, TRANSFER
 from netcarve.space import Architecture
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context
@@ -66,13 +66,15 @@ def reopen_search(run: Run, data: Any, device: str, objects: dict[str, Any]) -> 
     """Restore a finished run's method, in this process alone, so that it can score further candidates."""
     folder = RunFolder(run.path)
     settings = Settings.load(folder.settings)
-    if settings.method == TRAIN:
+    if settings.method == TRAIN or settings.request.arch is not None:
         raise InputError(f"{folder} trained one given network, so it has no search to check. Give a search's folder.")
     request = replace(settings.request, objects=live_objects(**objects))
     with single_process(), host.keeping_memory(True):
         runtime = resources.choose_runtime(device, True)
         planned_runtime = settings.runtime
         settings = replace(settings, request=request, runtime=runtime)
+        if settings.method == FINE_TUNE:  # its rivals are other cuts of its backbone, which `transfer` can score
+            settings = replace(settings, method=TRANSFER, options={"candidates": 2})
         with runtime.applied():
             components = Components(request).after_planning(settings)
             dataset = own_data(folder, settings, data, runtime)

@@ -11,12 +11,13 @@ from netcarve.data.augmentation import parse_kinds
 from netcarve.data.names import listing
 from netcarve.data.read_options import RESIZES
 from netcarve.data.sources import locate
+from netcarve.data.unlabelled import list_unlabelled
 from netcarve.errors import InputError
 from netcarve.flags import SEARCH_FLAGS, one_of, whole_number, with_defaults
 from netcarve.job.tensorboard_log import require_tensorboard
 from netcarve.latency.measure import RUNTIMES, Deployment
 from netcarve.latency.tables import read_table
-from netcarve.methods.catalogue import METHODS, TRAIN, TRANSFER
+from netcarve.methods.catalogue import AUTO, METHODS, TRAIN, TRANSFER
 from netcarve.methods.searchers import SEARCHERS
 from netcarve.models.catalogue import SPACES, read_architecture, space_called, space_of
 from netcarve.models.cuts.labels import NETWORK
@@ -24,6 +25,7 @@ from netcarve.models.cuts.space import CutSpace
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.models.own import OwnSpace
 from netcarve.models.pretrained import backbone_source, model_source
+from netcarve.models.pretrained.sources import teacher_source
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.own_code import IN_PYTHON, is_reference, load, reference_to
 from netcarve.space import Architecture
@@ -66,6 +68,10 @@ class Request:
     runtime: str = RUNTIMES[0]
     latency_threads: int = 1
     latency_table: str | None = None  # of another device
+    int8: bool | None = None
+    no_test: bool = False
+    teacher: str | None = None  # where its weights are, or "auto" if the data is to decide
+    unlabelled: str | None = None
     tensorboard: bool = False
     task: str = DEFAULT_TASK
     parent: str | None = None  # the run on whose front `arch` is the point `pick`
@@ -114,6 +120,7 @@ def make_request(data: Any, arch: Any = None, paper: bool = False, **flags: Any)
     if arch is not None and arch != "default":
         arch = read_architecture(arch)
     values |= _method_fields(arch, flags)
+    values["teacher"] = _teacher(flags, values["method"])
     values |= _latency_fields(flags)
     values |= {
         "data": locate(data),
@@ -172,9 +179,16 @@ def _method_fields(arch: Any, flags: dict[str, Any]) -> dict[str, Any]:
     space = _name_of(flags["space"], SPACES, "space", "build")
     if isinstance(arch, Mapping):
         space = space or _built_in_space_of(arch)
-    method = _name_of(flags["method"], METHODS, "method", "Method")
+    method = _name_of(flags["method"], [AUTO, *METHODS], "method", "Method")
     if flags["model"] is not None or flags["weights"] is not None:
         return _model_fields(arch, flags, method)
+    parts = [what for what in ("space", "searcher", "options") if flags[what] not in (None, {})]
+    if method == AUTO and parts:
+        flag = "--set" if parts[0] == "options" else f"--{parts[0]}"
+        raise InputError(f"The method {AUTO} makes its own choices, and has no use for {flag}. Leave one of them out.")
+    if method == AUTO or (method is None and arch is None and not parts):
+        pretrained = _pretrained(flags, arch, ElasticSpace.info.name, fine_tunes=False, may_decide=True)
+        return {"method": AUTO, "space": ElasticSpace.info.name, "searcher": None, "pretrained": pretrained}
     if method is None:
         method = _default_method(space, searcher) if arch is None else TRAIN
     method_class = _method_class(method, flags["method"])
@@ -182,12 +196,12 @@ def _method_fields(arch: Any, flags: dict[str, Any]) -> dict[str, Any]:
     fine_tunes = isinstance(method_class, type) and issubclass(method_class, METHODS[TRANSFER])
 
     pretrained = _pretrained(flags, arch, space, fine_tunes)
-    if pretrained not in (None, "auto"):
+    if pretrained:
         if space not in _TRAINED_SPACES and (flags["space"] is not None or isinstance(arch, Mapping)):
             raise InputError(f"Pretrained weights do not fit the space {space}. Leave --pretrained out.")
         if searcher or (flags["method"] is not None and not fine_tunes):
             raise InputError(
-                f"Only the method {TRANSFER} starts from pretrained weights. Leave out --method and --searcher."
+                f"Only {AUTO} and {TRANSFER} start from pretrained weights. Leave out --method and --searcher."
             )
         space = space if space in _TRAINED_SPACES else CutSpace.info.name
         if arch is None and not fine_tunes:
@@ -202,7 +216,7 @@ def _model_fields(arch: Any, flags: dict[str, Any], method: str | None) -> dict[
     if flags["model"] is None:
         raise InputError("--weights needs the network that they belong to. Add --model FILE.py:FACTORY or timm:NAME.")
     others = [name for name in ("space", "searcher") if flags[name] is not None]
-    if method not in (None, TRANSFER):
+    if method not in (None, AUTO, TRANSFER):
         others.append("method")
     if flags["pretrained"] is not None and str(flags["pretrained"]).lower() not in ("auto", "none", "false"):
         others.append("pretrained")
@@ -254,7 +268,24 @@ def _method_class(name: str, value: Any) -> Any:
     return value if isinstance(value, type) else METHODS.get(name)
 
 
-def _pretrained(flags: dict[str, Any], arch: Any, space: str, fine_tunes: bool) -> str | None:
+def _teacher(flags: dict[str, Any], method: str) -> str | None:
+    """Return the source of the teacher's weights, None for none, or "auto" if the data is to decide."""
+    value = flags["teacher"]
+    word = "none" if value in (None, False) else str(value).lower()
+    if method != AUTO and (word not in ("auto", "none") or flags["unlabelled"] is not None):
+        flag = "--teacher" if flags["unlabelled"] is None else "--unlabelled"
+        raise InputError(
+            f"Only the method {AUTO} uses {flag}. Leave that out, or else --method, --model, --space, --searcher "
+            "and --set."
+        )
+    if flags["unlabelled"] is not None:
+        list_unlabelled(SEARCH_FLAGS["unlabelled"].stored(flags["unlabelled"]))
+    if method != AUTO or word == "none":
+        return None
+    return word if word == "auto" else teacher_source(str(value))
+
+
+def _pretrained(flags: dict[str, Any], arch: Any, space: str, fine_tunes: bool, may_decide: bool = False) -> str | None:
     """Return the source of the pretrained weights, None for none, or "auto" if the data is to decide."""
     value = flags["pretrained"]
     if value in (None, False) or str(value).lower() == "none":
@@ -270,8 +301,7 @@ def _pretrained(flags: dict[str, Any], arch: Any, space: str, fine_tunes: bool) 
         return backbone_source("resnet50" if is_bottleneck else "resnet18")
     if value is True or fine_tunes:
         return ANY_BACKBONE
-    names_a_part = any(flags[what] is not None for what in ("method", "space", "searcher"))
-    return "auto" if arch is None and not flags["options"] and not names_a_part else None
+    return "auto" if may_decide else None
 
 
 def _backbone_of(arch: Mapping[str, Any]) -> str:

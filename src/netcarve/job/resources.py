@@ -10,7 +10,8 @@ import torch
 
 from netcarve import kernels
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Source, Split
+from netcarve.data.dataset import Dataset, Source, Split, joined
+from netcarve.data.pool import Pool
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.engine import MemoryPlan, devices, host, processes
@@ -51,8 +52,8 @@ def choose_runtime(device: str, deterministic: bool) -> Runtime:
     )
 
 
-def load(data: Any, options: ReadOptions, runtime: Runtime, memory: int | None) -> Source:
-    """Read the data: into memory, if that leaves enough to train in."""
+def room_for_data(runtime: Runtime, memory: int | None) -> int:
+    """Return the bytes that reading may use, or refuse a limit that leaves nothing to train in."""
     used = host.resident_memory()
     room = devices.free_memory(torch.device("cpu"))
     if memory is not None and runtime.device == "cpu":
@@ -62,10 +63,15 @@ def load(data: Any, options: ReadOptions, runtime: Runtime, memory: int | None) 
                 f"before any work. Allow at least {format_bytes(1.02 * (used + _LEAST_BYTES_TO_TRAIN))}."
             )
         room = min(room, memory - used)
+    return room - _LEAST_BYTES_TO_TRAIN // 2
+
+
+def load(data: Any, options: ReadOptions, runtime: Runtime, memory: int | None) -> Source:
+    """Read the data: into memory, if that leaves enough to train in."""
     threads = runtime.threads
     if runtime.processes > 1:  # one process decodes for all
         threads = max(threads, min(host.cores(), _MOST_THREADS))
-    return read_source(data, replace(options, max_bytes=room - _LEAST_BYTES_TO_TRAIN // 2, threads=threads))
+    return read_source(data, replace(options, max_bytes=room_for_data(runtime, memory), threads=threads))
 
 
 def feeds(splits: Sequence[Split], facts: DataFacts, runtime: Runtime, memory: int | None) -> list[Feed]:
@@ -74,6 +80,13 @@ def feeds(splits: Sequence[Split], facts: DataFacts, runtime: Runtime, memory: i
     room = min(devices.free_memory(device), memory or math.inf)
     resident = sum(map(len, splits)) * math.prod(facts.input_shape) <= _RESIDENT_SHARE * room
     return [Feed(split, device, facts.mean, facts.std, resident) for split in splits]
+
+
+def pool(data: Dataset, facts: DataFacts, runtime: Runtime, memory: int | None) -> Pool:
+    """Return every picture but the test's, in one feed."""
+    splits = [data.train, data.validation, *([data.unlabelled] if data.unlabelled else [])]
+    (feed,) = feeds([joined(*splits)], facts, runtime, memory)
+    return Pool(feed, len(data.train), len(data.validation), facts.metric == "balanced")
 
 
 def has_spare_memory(memory: MemoryPlan, runtime: Runtime, space: str) -> bool:

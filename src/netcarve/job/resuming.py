@@ -13,6 +13,7 @@ from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
 from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import Settings, versions
+from netcarve.methods.catalogue import AUTO, CARVE, TRANSFER
 
 _MAY_CHANGE = ("device", "devices", "memory", "objects", "tensorboard", "parent")
 
@@ -24,6 +25,9 @@ def require_same_request(stored: Request, repeated: Request, folder: RunFolder) 
         # A run with --pretrained may have been made in the space that `cuts` has succeeded.
         is_successor = name == "space" and (stored.space, value) == ("resnet", "cuts")
         is_any_backbone = name == "pretrained" and stored.space == "resnet" and value == ANY_BACKBONE
+        # The command that now means the method auto used to mean `carve` or `transfer`.
+        was_default = repeated.method == AUTO != stored.method and name in ("method", "space", "teacher")
+        may_change = may_change or (was_default and stored.method in (CARVE, TRANSFER))
         if not (may_change or is_successor or is_any_backbone) and value != getattr(stored, name):
             raise InputError(
                 f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "

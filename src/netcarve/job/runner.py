@@ -10,6 +10,7 @@ from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset, Shape, fingerprint
 from netcarve.data.read_options import DataPreview, Progress, ReadOptions, paced
 from netcarve.data.sources import locate
+from netcarve.data.unlabelled import read_unlabelled, with_unlabelled
 from netcarve.engine import host, processes
 from netcarve.engine.launch import launched
 from netcarve.engine.runtime import Runtime
@@ -23,8 +24,10 @@ from netcarve.job.journal import Journal, Listener
 from netcarve.job.planner import Planner, plan_memory
 from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
+from netcarve.job.selecting import AutoPlanner
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.job.sheets import draw_inputs
+from netcarve.methods.catalogue import AUTO
 from netcarve.training.clock import Stopwatch
 from netcarve.units import parse_bytes
 
@@ -68,7 +71,7 @@ class Job:
             self.journal.emit("phase", phase="profile")
         limits = team.first(lambda: latency_checks.requested_limits(request, self._progress()))
 
-        planner = Planner(components, limits, runtime, self.stopwatch)
+        planner = (AutoPlanner if request.method == AUTO else Planner)(components, limits, runtime, self.stopwatch)
         data, layout, digest = team.own(lambda: self._load(request, runtime, planner.input_shape))
         facts = team.own(lambda: planner.data_facts(data, layout, digest))
         _require_agreement(digest, request.seed, _weights_digest(planner.components, facts))
@@ -117,6 +120,13 @@ class Job:
                         "as it was, give its new place with --data, or start a new run."
                     )
                 )
+            if data.unlabelled_fingerprint != stored.data.unlabelled:
+                team.raise_together(
+                    InputError(
+                        f"The pictures in {request.unlabelled} have changed since the run in {folder} began. Put them "
+                        "back as they were, or start a new run."
+                    )
+                )
             feeds = resources.feeds((data.train, data.validation), stored.data, runtime, request.memory)
             here = replace(stored, request=request, runtime=runtime)
             settings = team.first(lambda: self._replan_and_save(folder, stored, here, components, feeds[0]))
@@ -129,6 +139,8 @@ class Job:
         is_same_budget = (
             here.request.memory == stored.request.memory and here.runtime.processes == stored.runtime.processes
         )
+        if stored.method == AUTO:  # it has no network to plan for yet
+            return here.without_objects()
         pairs = zip(stored.plans, plan_memory(components, here, train))
         settings = here.with_memory(
             [resuming.nearest_memory_plan(*pair, is_same_budget, self.journal) for pair in pairs]
@@ -148,7 +160,14 @@ class Job:
         data = request.objects.get("data", request.data)
         with host.keeping_memory(False):
             source = resources.load(data, options, runtime, request.memory)
-            return splitting.split(source, request), source.layout, fingerprint(source)
+            dataset = splitting.split(source, request)
+            if request.unlabelled:
+                channels, height, width = dataset.shape
+                room = resources.room_for_data(runtime, request.memory)
+                options = replace(options, size=(height, width), channels=channels, choose=None, max_bytes=room)
+                unlabelled = read_unlabelled(request.unlabelled, replace(options, threads=runtime.threads))
+                dataset = with_unlabelled(dataset, source, unlabelled)
+            return dataset, source.layout, fingerprint(source)
 
     def _carry_out(
         self, folder: RunFolder, settings: Settings, components: Components, data: Dataset, feeds: list[Feed]

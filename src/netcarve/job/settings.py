@@ -43,6 +43,7 @@ class DataFacts:
     mean: list[float]
     std: list[float]
     metric: str  # "balanced" trains and searches with every class as frequent as any other
+    unlabelled: str | None = None  # the fingerprint of the unlabelled pictures, if there are any
 
     @property
     def shapes(self) -> Shapes:
@@ -71,6 +72,9 @@ class Settings:
     pretrained: dict[str, str] | None  # the weights' source, licence and checksum
     warnings: list[str]
     notes: list[str] = field(default_factory=list)
+    int8: bool | None = False  # whether model.onnx is quantised. None: if that changes hardly any answer.
+    joins_validation: bool = False  # whether the last part of the training uses the validation pictures too
+    selection: dict[str, Any] | None = None  # what the method auto tried and chose
     reserve: float = 0.0  # seconds kept back for evaluation and export
     memory: MemoryPlan = _UNPLANNED  # of the winner's training
     stage_memory: list[MemoryPlan] = field(default_factory=list)  # of each stage of the search before that

@@ -1,17 +1,32 @@
 """Adds a file in a deployment format to a run's model folder, and describes it in model.json."""
 
+import functools
+import math
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from netcarve import storage
-from netcarve.export.targets.base import Calibration, Target
+from netcarve.data.dataset import Dataset, Split
+from netcarve.errors import InputError, short_cause
+from netcarve.export.bundle import load_model
+from netcarve.export.targets.base import Calibration, ModelFunction, Target
 from netcarve.export.targets.checking import write_checked
+from netcarve.export.targets.int8 import Int8Model
 from netcarve.export.targets.onnx import Onnx
+from netcarve.files import read_bytes
 from netcarve.job.folder import RunFolder
 from netcarve.latency import measure
+from netcarve.latency.measure import Latency
 from netcarve.storage.schemas import MODEL
+from netcarve.tasks import Task
+from netcarve.training.prediction import as_input, input_batches, predict
 
+_CALIBRATION_BATCH = 8
+_VALIDATION_PICTURES = 1000
 _METADATA = ("classes", "input_shape", "resize", "scores", "pretrained")
 
 
@@ -36,17 +51,55 @@ def ship(
     threads: int,
     seconds: float,
     limit: float | None = None,
-) -> float:
-    """Write the model, check it on `examples`, and return the file's latency, as `measure.latency_ms` finds it."""
+) -> Latency:
+    """Write the model, check it on `examples`, and return the file's latency, as `measure.latency` finds it."""
     entry = write_checked(folder.model, target, model, examples)
     call = target.timed_file((folder.model / target.file).read_bytes(), examples.shape[1:], threads)
-    latency = measure.latency_ms(call, threads, seconds, limit)
-    describe_file(folder, target, entry | {"latency_ms": latency, "threads": threads})
+    latency = measure.latency(call, threads, seconds, limit)
+    entry |= {"latency_ms": latency.best, "typical_latency_ms": latency.typical, "threads": threads}
+    describe_file(folder, target, entry | ({"precision": "int8"} if isinstance(target, Int8Model) else {}))
     return latency
 
 
 def ship_onnx(
-    folder: RunFolder, model: nn.Module, examples: Tensor, threads: int, seconds: float, limit: float | None = None
-) -> float:
-    """Ship model.onnx, as every run does, and return its latency in milliseconds."""
-    return ship(folder, create_target(folder, Onnx), model, examples, threads, seconds, limit)
+    folder: RunFolder,
+    model: nn.Module,
+    examples: Tensor,
+    threads: int,
+    seconds: float,
+    limit: float | None = None,
+    calibration: Calibration | None = None,
+) -> Latency:
+    """Ship model.onnx, as every run does. With a `calibration` it is in int8."""
+    target = create_target(folder, Int8Model if calibration else Onnx, calibration)
+    return ship(folder, target, model, examples, threads, seconds, limit)
+
+
+def is_int8(description: dict[str, Any]) -> bool:
+    """Return whether model.onnx is quantised, given the content of model.json."""
+    return (description.get(Onnx.name) or {}).get("precision") == "int8"
+
+
+def load_shipped(model_folder: Path) -> ModelFunction:
+    """Return the model whose answers count: model.onnx if that is in int8, and else the network that it equals."""
+    if is_int8(storage.read(model_folder / "model.json", MODEL)):
+        path = model_folder / Onnx.file
+        content = read_bytes(path)
+        try:
+            return Onnx().load(content, torch.get_num_threads())
+        except Exception as error:  # the runtime's errors share no class
+            raise InputError(f"{path} cannot be loaded ({short_cause(error)}). Restore it from a copy.") from error
+    return load_model(model_folder)
+
+
+def calibration(data: Dataset, task: Task, count: int) -> Calibration:
+    """Return what a quantised format needs, with `count` training pictures to calibrate on."""
+    pixels = data.train.some(count).pixels()
+    batches = np.array_split(pixels, math.ceil(len(pixels) / _CALIBRATION_BATCH))
+    validation = data.validation if len(data.validation) else data.train
+    score = functools.partial(accuracy, task, validation.some(_VALIDATION_PICTURES))
+    return Calibration([as_input(batch) for batch in batches], score)
+
+
+def accuracy(task: Task, split: Split, model: ModelFunction) -> float:
+    return task.metrics(predict(model, input_batches(split)), split.labels)["accuracy"]

@@ -9,4 +9,4 @@ from netcarve.job.request import Request
 def split(source: Source, request: Request) -> Dataset:
     if request.paper:
         return paper_protocol.split(source, request)
-    return make_splits(source, request.seed, request.group)
+    return make_splits(source, request.seed, request.group, request.no_test)

@@ -13,6 +13,7 @@ from netcarve.errors import InputError
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
 from netcarve.job.settings import Settings
+from netcarve.methods.auto.selection import Selection
 from netcarve.methods.pipeline import Pipeline
 from netcarve.storage.schemas import RUN_STATE
 from netcarve.training.clock import Budget
@@ -26,20 +27,25 @@ _LAST_AUDITED = 5
 
 def load_supernet(run: str | Path) -> dict[str, Any]:
     """Return what the search of a run stored at its end."""
-    path = RunFolder(run).checkpoints / _SUPERNET_FILE
+    return load_kept(RunFolder(run).checkpoints / _SUPERNET_FILE, "The search's supernet")
+
+
+def load_kept(path: Path, what: str) -> dict[str, Any]:
+    """Return a state that a run needs, and has no older copy of. `what` names it in the error."""
     try:
         return load_state(path)
     except InputError:
         raise
     except Exception as error:  # a torn file can fail in any of the readers' ways
         reason = getattr(error, "strerror", None) or "it is damaged"
-        raise InputError(
-            f"The search's supernet, {path}, cannot be read: {reason}. Restore it, or search again."
-        ) from error
+        raise InputError(f"{what}, {path}, cannot be read: {reason}. Restore it, or search again.") from error
 
 
 class RunSupervisor(Supervisor):
-    pipeline: Pipeline
+    """Supervises a pipeline, or the selection that comes before one, whose checkpoints are in a folder of their own."""
+
+    pipeline: Pipeline | Selection
+    checkpoints: Checkpoints
 
     def __init__(self, folder: RunFolder, journal: Journal, budget: Budget, stop: threading.Event, audit: bool) -> None:
         self.folder = folder
@@ -47,13 +53,14 @@ class RunSupervisor(Supervisor):
         self.budget = budget
         self.stop = stop
         self.audit = audit
-        self.checkpoints = Checkpoints(folder.checkpoints, CHECKPOINT_SECONDS)
         self.team = processes.team()
         self._shared_warnings = 0
 
-    def attach(self, pipeline: Pipeline, settings: Settings) -> None:
+    def attach(self, pipeline: Pipeline | Selection, settings: Settings) -> None:
         """Start the clock, and bring a fresh pipeline to the newest checkpoint if there is one."""
         self.pipeline = pipeline
+        place = self.folder.selection if isinstance(pipeline, Selection) else self.folder.checkpoints
+        self.checkpoints = Checkpoints(place, CHECKPOINT_SECONDS)
         (self.budget.begin,) = self.team.most([self.budget.stopwatch.spent])
         saved = self.checkpoints.load()
         if saved is not None:

@@ -1,6 +1,6 @@
 """The batch-1 latency of a network, in the runtime that it will be deployed in."""
 
-import math
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +16,18 @@ from netcarve.latency import timing
 RUNTIMES = tuple(RUNTIME_TARGETS)
 _ROUND_SECONDS = 0.02
 _PATIENCE = 5  # a measurement that is over its limit goes on this many times as long, in case a busy spell passes
+
+
+class Latency(NamedTuple):
+    """The milliseconds that one picture takes, from the medians of several short rounds.
+
+    Attributes:
+        best: The least of them. Limits apply to this, since other work on the machine only ever adds time.
+        typical: Their median, which includes what else the machine was doing.
+    """
+
+    best: float
+    typical: float
 
 
 class Deployment(NamedTuple):
@@ -35,27 +47,24 @@ class Deployment(NamedTuple):
     def measure(
         self, network: nn.Module, input_shape: Sequence[int], seconds: float, limit: float | None = None
     ) -> float:
-        """Return the network's latency in milliseconds. `seconds` and `limit` are those of `latency_ms`."""
-        return latency_ms(self.timed_call(network, input_shape), self.threads, seconds, limit)
+        """Return the network's best latency in milliseconds. `seconds` and `limit` are those of `latency`."""
+        return latency(self.timed_call(network, input_shape), self.threads, seconds, limit).best
 
 
 def cpu_threads(count: int) -> str:
     return "one CPU thread" if count == 1 else f"{count} CPU threads"
 
 
-def latency_ms(call: TimedCall, threads: int, seconds: float, limit: float | None = None) -> float:
-    """Time `call` for `seconds`, or for longer while it takes over `limit` milliseconds.
-
-    The result is the least of the medians of short rounds, since other work only ever adds time.
-    """
-    least = math.inf
+def latency(call: TimedCall, threads: int, seconds: float, limit: float | None = None) -> Latency:
+    """Time `call` in short rounds for `seconds`, or for longer while its best is over `limit` milliseconds."""
+    medians = []
     start = time.perf_counter()
     with inference(threads):
         while True:
-            least = min(least, timing.median_ms(call, _ROUND_SECONDS))
-            duration = _PATIENCE * seconds if limit and least > limit else seconds
+            medians.append(timing.median_ms(call, _ROUND_SECONDS))
+            duration = _PATIENCE * seconds if limit and min(medians) > limit else seconds
             if time.perf_counter() - start >= duration:
-                return float(f"{least:.4g}")
+                return Latency(best=float(f"{min(medians):.4g}"), typical=float(f"{statistics.median(medians):.4g}"))
 
 
 @contextmanager

@@ -24,7 +24,8 @@ from netcarve.space.paths import Options
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context, Supervisor
 from netcarve.training.evaluation import Evaluation, evaluate
-from netcarve.training.final import FinalTraining, Finisher
+from netcarve.training.final import Finisher
+from netcarve.training.joining import final_training
 from netcarve.training.profiler import Profiler, weight_bytes
 from netcarve.training.trainer import Trainer
 
@@ -210,7 +211,7 @@ class Method:
 
     def finish(self, network: nn.Module, context: Context) -> Finisher:
         """Return the training of the winner's `network`. `context` has what is left of the budget."""
-        return FinalTraining(Trainer(network, context))
+        return final_training(network, context)
 
     # Helpers for subclasses.
 

@@ -17,7 +17,9 @@ from netcarve.methods.oneshot.single_path import SinglePath
 from netcarve.methods.transfer.method import Transfer
 from netcarve.methods.zero_cost import MostMacs, MostParams, Naswot, SynFlow
 
-DEFAULT = "carve"
+AUTO = "auto"  # the default, which chooses whether the run goes on as `CARVE` or as `FINE_TUNE`
+CARVE = "carve"
+FINE_TUNE = "fine_tune"
 TRANSFER = "transfer"
 TRAIN = "train"  # what a run's settings call the method of `netcarve train`
 METHODS: dict[str, type[Method]] = {

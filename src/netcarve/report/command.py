@@ -47,7 +47,9 @@ def _words(spelling: str, value: Any) -> list[str]:
 def _flag_words(values: Json) -> Iterator[str]:
     for name, flag in SEARCH_FLAGS.items():
         value = values.get(name)
-        if name != "options" and value not in (None, flag.default, flag.implied):
+        if flag.negation and value is False:
+            yield flag.negation
+        elif name != "options" and value not in (None, flag.default, flag.implied):
             yield from _words(flag.spelling, value if isinstance(value, bool) else flag.format(value))
 
 
@@ -55,13 +57,16 @@ def _method_flags(request: Json) -> Json:
     """Leave out a method and a space that netcarve chose: naming them would change what --pretrained auto does."""
     method = request.get("method", "carve")
     space = request.get("space", "elastic")
+    if method == "auto":
+        return {"method": None, "space": None, **{name: request[name] or "none" for name in ("pretrained", "teacher")}}
     if request.get("pretrained") is not None or request.get("model") is not None:
         named_space = space if space == "resnet" else None
-        return {"method": None if method in ("carve", "transfer", "train") else method, "space": named_space}
+        is_implied = method in ("carve", "train") or request.get("model") is not None or space == "resnet"
+        return {"method": None if is_implied else method, "space": named_space}
     flags: Json = {}
     if method in ("carve", "train"):
-        flags = {"method": None, "space": None if space == "elastic" else space}
-    if method == "carve" or space == "resnet":
+        flags = {"method": None if method == "train" else method, "space": None if space == "elastic" else space}
+    if space == "resnet":
         flags["pretrained"] = "none"
     return flags
 

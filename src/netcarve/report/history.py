@@ -63,7 +63,7 @@ class History:
                 if event.get(key) is not None:
                     loss[name].append((clock, event[key]))
         final = self.record.result.get("accuracy", {}).get(split)
-        if self.moments and final is not None:
+        if self.moments and final is not None and not self.record.result.get("trained_on_validation"):
             accuracy["exported model"].append((self.seconds, 100 * final))
         charts = ((accuracy, f"{split.capitalize()} accuracy, %"), (loss, "Loss"))
         return [self._chart(series, name) for series, name in charts if series]

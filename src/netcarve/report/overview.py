@@ -28,6 +28,8 @@ def summary(record: Record) -> str:
     method = PurePath(settings["method"]).name
     space = PurePath(record.space).name
     action = f"A search of the {space} space by {method}" if record.searches else f"One network of the {space} space"
+    if settings["request"]["method"] == "auto" and record.searches:
+        action = "A search by the method auto"
     pictures = f"{plural(data['samples']['train'], 'training picture')} of {shape(record)}"
     return f"{action}, on {pictures} in {plural(len(record.classes), 'class', 'classes')}."
 
@@ -64,6 +66,8 @@ def _accuracies(record: Record) -> Iterator[Figure]:
         if value is not None:
             interval = result.get(f"{key}_interval", {}).get(split)
             remarks = [f"95% interval {percent_range(interval)}"] if interval else []
+            if split == "validation" and result.get("trained_on_validation"):
+                remarks.append("part-way, before they joined the training")
             if key != "accuracy":
                 remarks.append(f"unbalanced {percent(result['accuracy'][split])}")
             yield Figure(f"{split.capitalize()} {key.replace('_', ' ')}", percent(value), "; ".join(remarks))
@@ -81,6 +85,10 @@ def _latencies(record: Record) -> Iterator[Figure]:
         remark = _RUNTIMES.get(runtime, runtime)
         if threads := result.get("latency_threads"):
             remark += f", {plural(threads, 'thread')}"
+        if result.get("precision") == "int8" and runtime != "torch":
+            remark += ", int8"
+        if typical := result.get("typical_latency_ms"):
+            remark = f"at best, and {milliseconds(typical)} typically; {remark}"
         if predicted is None:
             yield Figure("Latency", milliseconds(result["latency_ms"]), remark + limit_remark)
         else:  # the limit holds for the table's device
@@ -96,7 +104,9 @@ def exports(record: Record) -> Iterator[tuple[str, str]]:
             parts = [size(entry["bytes"])]
             if entry.get("latency_ms") is not None:
                 parts.append(milliseconds(entry["latency_ms"]))
-            if entry.get("difference") is not None:
+            if entry.get("precision") == "int8":
+                parts.append("in int8")
+            elif entry.get("difference") is not None:
                 parts.append(f"differs from PyTorch by {entry['difference']:.1g}")
             if entry.get("accuracy") is not None:
                 pictures = plural(entry["samples"], f"{entry['split']} picture")
@@ -106,18 +116,21 @@ def exports(record: Record) -> Iterator[tuple[str, str]]:
 
 def setup(record: Record) -> Iterator[tuple[str, str]]:
     settings = record.settings
-    event = record.last("settings")
+    event = record.last("settings", "chosen") if settings["method"] != "auto" else {}
     runtime, samples = settings["runtime"], settings["data"]["samples"]
     yield "Pictures", ", ".join(f"{count:,} {split}" for split, count in samples.items() if count)
     processes = plural(runtime.get("processes", 1), "process", "processes")
     threads = plural(runtime["threads"], "thread")
     yield "Device", f"{runtime['device']}, {runtime['precision']}, {processes} of {threads}"
-    yield "Batch size", str(settings["recipe"]["batch_size"])
+    if settings["method"] != "auto":  # which has yet to choose one
+        yield "Batch size", str(settings["recipe"]["batch_size"])
     for key, name in (("augmentation", "Augmentation"), ("memory", "Memory plan")):
         if key in event:
             yield name, event[key]
     if weights := settings.get("pretrained"):
         yield "Pretrained", ", ".join(f"{key} {value}" for key, value in weights.items())
+    if teacher := (settings.get("selection") or {}).get("teacher"):
+        yield "Teacher", ", ".join(f"{key} {value}" for key, value in teacher.items())
     if settings["notes"]:
         yield "Notes", " ".join(settings["notes"])
     yield "Versions", ", ".join(f"{name} {version}" for name, version in settings["versions"].items())

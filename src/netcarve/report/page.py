@@ -19,6 +19,7 @@ from netcarve.report.history import History
 from netcarve.report.network import network
 from netcarve.report.original import comparison
 from netcarve.report.record import Record
+from netcarve.report.selection import section
 from netcarve.report.verdict import verdict
 
 
@@ -47,6 +48,7 @@ def render(record: Record) -> str:
         figures=[*overview.figures(record)],
         warnings=overview.warnings(record),
         original=comparison(record.result),
+        selection=section(record),
         front=front(record),
         network=network(record),
         ends=(overview.shape(record), plural(len(record.classes), "class", "classes")),

@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from netcarve.storage.settings_schema import Json, Pretrained, Settings
+from netcarve.storage.settings_schema import Json, Pretrained, Selection, Settings
 
 Interval = tuple[float, float]
+Precision = Literal["fp32", "int8"]
 
 
 class Architecture(Struct):
@@ -75,6 +76,10 @@ class Result(Struct):
     balanced_accuracy_interval: dict[str, Interval | None] | None = None
     recall: dict[str, list[float | None] | None] | None = None
     original: Original | None = None
+    precision: Precision = "fp32"  # of model.onnx
+    typical_latency_ms: float | None = None
+    trained_on_validation: bool = False  # if so, the validation figures are from before that
+    selection: Selection | None = None
 
 
 class Resize(Struct):
@@ -87,6 +92,8 @@ class ExportedFile(Struct):
     latency_ms: float
     difference: float | None = None
     threads: int = 1
+    typical_latency_ms: float | None = None
+    precision: Precision = "fp32"
 
 
 class QuantisedFile(ExportedFile, kw_only=True):

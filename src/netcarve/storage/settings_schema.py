@@ -44,6 +44,10 @@ class Request(_Closed):
     task: str
     model: str | None = None
     weights: str | None = None
+    int8: bool | None = None
+    no_test: bool = False
+    teacher: str | None = None
+    unlabelled: str | None = None
 
 
 class Data(_Closed):
@@ -55,6 +59,7 @@ class Data(_Closed):
     mean: list[float]
     std: list[float]
     metric: str
+    unlabelled: str | None = None
 
 
 class Predictor(_Closed):
@@ -122,6 +127,32 @@ class Pretrained(_Closed):
     sha256: str
 
 
+class Tried(Struct):
+    start: str
+    resolution: int
+    end: str
+    is_pruned: bool
+    precision: str
+    rate: float
+    picked: bool
+    probe_accuracy: float | None = None
+    trial_accuracy: float | None = None
+    epochs: float | None = None
+    macs: int | None = None
+    params: int | None = None
+    latency_ms: float | None = None
+
+
+class Selection(Struct):
+    """What the method auto tried and chose. result.json has it too."""
+
+    tried: list[Tried]
+    reasons: list[str]
+    teacher: Pretrained | None
+    weights: list[Pretrained]
+    lacking: list[str]
+
+
 class Settings(_Closed):
     format: int
     request: Request
@@ -143,3 +174,6 @@ class Settings(_Closed):
     pretrained: Pretrained | None
     stage_memory: list[MemoryPlan]
     versions: dict[str, str]
+    int8: bool | None = False
+    joins_validation: bool = False
+    selection: Selection | None = None

@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from netcarve.data.batches import Feed
+from netcarve.data.pool import Pool
 from netcarve.engine import Engine, MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.space import Architecture
 from netcarve.tasks import Task
 from netcarve.training.clock import Clock, Span
 from netcarve.training.recipe import Recipe
+from netcarve.training.teaching import Lessons
 
 
 class Supervisor:
@@ -54,6 +56,10 @@ class Context:
         load_supernet: Reads what an earlier search stored with `Supervisor.save_supernet`.
         monitor: Pictures that are scored for the log alone, under the P-DARTS paper's protocol.
         planned_runtime: The runtime of a finished search, when that is scored again on another.
+        pool: Every picture that the winner may train on, if that is more than `train`.
+        joins_validation: Whether the winner trains on the pool's validation pictures too, in the end.
+        lessons: What a teacher made of the pool's pictures, if the winner has one.
+        start_weights: The state dict that the method auto chose to start from, if it chose pretrained weights.
     """
 
     train: Feed
@@ -71,6 +77,10 @@ class Context:
     load_supernet: Callable[[], dict[str, Any]] = dict
     monitor: Feed | None = None
     planned_runtime: Runtime | None = None
+    pool: Pool | None = None
+    joins_validation: bool = False
+    lessons: Lessons | None = None
+    start_weights: dict[str, Tensor] | None = None
 
     def part(self, start: float, end: float, stage: int | None = None) -> "Context":
         """Return the context for the work between two fractions of the budget, with that stage's memory plan."""

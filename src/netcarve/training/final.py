@@ -54,11 +54,14 @@ class FinalTraining:
         self._reporter = AccuracyReporter(trainer, reports)
 
     def run(self) -> nn.Module:
-        context = self.trainer.context
         self.trainer.train(after_step=self._reporter)
+        self._conclude()
+        return self.trainer.model.eval()
+
+    def _conclude(self) -> None:
+        context = self.trainer.context
         context.supervisor.save()
         recalibrate(self.trainer.model, context, context.recipe.calibration)
-        return self.trainer.model.eval()
 
     def state_dict(self) -> dict[str, Any]:
         return self.trainer.state_dict()

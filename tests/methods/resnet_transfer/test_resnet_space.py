@@ -101,7 +101,7 @@ def test_bad_weights_are_explained(timm):
         ("resnet50", {}, "download https://huggingface.co/timm/resnet50.a1_in1k"),
         ("good", {"max_macs": "1M"}, "No ResNet fits"),
         ("good", {"space": "darts"}, "do not fit the space darts"),
-        ("good", {"method": "spos"}, "Only the method transfer"),
+        ("good", {"method": "spos"}, "Only auto and transfer"),
         ("none", {"method": "transfer"}, "needs pretrained weights"),
     ):
         with pytest.raises(netcarve.InputError, match=message):

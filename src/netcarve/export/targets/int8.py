@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError, short_cause
-from netcarve.export.targets.onnx import INPUT, Onnx, with_metadata
+from netcarve.export.targets.base import random_pictures
+from netcarve.export.targets.onnx import INPUT, Onnx, to_onnx, with_metadata
 
 # Sums, pools and activations are included so that the values stay integers from one convolution to the next.
 _OPERATORS = ["Conv", "Gemm", "Add", "Mul", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool"]
@@ -41,6 +42,19 @@ class Int8(Onnx):
     def _accuracy(self, content: bytes) -> float:
         assert self.calibration
         return self.calibration.accuracy(self.load(content, torch.get_num_threads()))
+
+
+class Int8Model(Onnx):
+    """model.onnx itself in 8-bit integers. All that can be is quantised, as when its latency was measured.
+
+    Without a calibration it is good only for timing.
+    """
+
+    quantised = True
+
+    def write(self, network: nn.Module, input_shape: Sequence[int]) -> bytes:
+        batches = self.calibration.batches if self.calibration else [random_pictures(1, input_shape)]
+        return with_metadata(quantise(to_onnx(network, input_shape), batches), self.metadata)
 
 
 def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str] = _OPERATORS) -> bytes:

@@ -48,6 +48,11 @@ def evaluate(run: Run, data: Any, split: str | None, device: str, task: Any, pro
             f"The data's classes ({listing(data_classes)}) are not the model's ({listing(run.classes)}). "
             "Rename them to match."
         )
+    is_own_data = settings is not None and settings.data.fingerprint == fingerprint(source)
+    if is_own_data and split == "validation" and run.result.get("trained_on_validation"):
+        warnings.append("The model has trained on these pictures. The run's validation accuracy is from before that.")
+    if is_own_data and split == "all" and "test" not in splits:
+        warnings.append("The model has trained on these pictures, and the run has no test split. Give it other ones.")
     with runtime.applied():
         batches = itertools.chain.from_iterable(map(prediction.input_batches, chosen))
         outputs = prediction.predict(model.load(), batches, runtime.device)
@@ -61,7 +66,7 @@ def _splits(source: Source, classes: Sequence[str], settings: Settings | None) -
     if settings and settings.data.fingerprint == fingerprint(source):
         # The run's own data is split as it was then, so that pictures it trained on do not pass for new ones.
         data = splitting.split(source, settings.request)
-        return {name: getattr(data, name) for name in SPLITS}, list(data.warnings)
+        return {name: getattr(data, name) for name in SPLITS if len(getattr(data, name))}, list(data.warnings)
     warnings = list(source.warnings)
     splits = {
         name: relabel(_with_class_names(part, classes, warnings), classes, name, warnings)

@@ -1,17 +1,15 @@
 """netcarve export: writes a finished run's model in a deployment format."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from netcarve.data.dataset import Dataset, Split
+from netcarve.data.dataset import Dataset
 from netcarve.engine import single_process
-from netcarve.export.targets.base import Calibration, ModelFunction, Target, random_pictures
+from netcarve.export.targets.base import Target, random_pictures
 from netcarve.export.targets.catalogue import find_target
 from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.int8 import Int8
@@ -24,15 +22,11 @@ from netcarve.job.request import live_objects
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
 from netcarve.latency import measure
-from netcarve.tasks import Task
-from netcarve.training.prediction import as_input, input_batches, predict
 
 _TIMING_SECONDS = 0.3
 _TURNS = 4  # in which a quantised file and the float one are timed, so that a busy spell falls on both
 _TURN_SECONDS = 0.06
 _CALIBRATION_PICTURES = 256
-_CALIBRATION_BATCH = 8
-_VALIDATION_PICTURES = 1000
 _TEST_PICTURES = 10_000
 
 
@@ -62,22 +56,23 @@ def export_files(run: Run, targets: list[type[Target]], data: Any, task: Any) ->
         for target in targets:
             if target.quantised:
                 assert dataset
-                _ship_quantised(folder, target, model, dataset, settings.task, threads)
-            else:
+                _ship_quantised(folder, target, model, dataset, settings, threads)
+            elif not (target is Onnx and shipping.is_int8(shipping.read_description(folder))):  # floats would be slower
                 shipping.ship(folder, shipping.create_target(folder, target), model, examples, threads, _TIMING_SECONDS)
         write_report(folder)
     return shipping.read_description(folder)
 
 
 def _ship_quantised(
-    folder: RunFolder, target_class: type[Target], model: nn.Module, data: Dataset, task: Task, threads: int
+    folder: RunFolder, target_class: type[Target], model: nn.Module, data: Dataset, settings: Settings, threads: int
 ) -> None:
-    """Write the file, and describe its accuracy and latency beside those of model.onnx."""
-    calibration = _calibration(data, task)
+    """Write the file, and describe its accuracy and latency beside those of the ONNX model in floats."""
+    task = settings.task
+    calibration = shipping.calibration(data, task, _CALIBRATION_PICTURES)
     target = shipping.create_target(folder, target_class, calibration)
     entry = write_checked(folder.model, target, model, calibration.batches[0])
     content = (folder.model / target.file).read_bytes()
-    float_content = (folder.model / Onnx.file).read_bytes()
+    float_content = Onnx().write(model, data.shape)
 
     calls = {
         "float_latency_ms": Onnx().timed_file(float_content, data.shape, threads),
@@ -85,28 +80,17 @@ def _ship_quantised(
     }
     for _ in range(_TURNS):
         for key, call in calls.items():
-            entry[key] = min(entry.get(key, math.inf), measure.latency_ms(call, threads, _TURN_SECONDS))
+            entry[key] = min(entry.get(key, math.inf), measure.latency(call, threads, _TURN_SECONDS).best)
 
-    split_name = next(name for name in ("test", "validation", "train") if len(getattr(data, name)))
+    held_out = ["test"] if settings.joins_validation else ["test", "validation"]
+    split_name = next(name for name in (*held_out, "train") if len(getattr(data, name)))
     split = getattr(data, split_name).some(_TEST_PICTURES)
     cores = torch.get_num_threads()
     entry |= {
         "threads": threads,
-        "accuracy": _accuracy(task, split, target.load(content, cores)),
-        "float_accuracy": _accuracy(task, split, Onnx().load(float_content, cores)),
+        "accuracy": shipping.accuracy(task, split, target.load(content, cores)),
+        "float_accuracy": shipping.accuracy(task, split, Onnx().load(float_content, cores)),
         "split": split_name,
         "samples": len(split),
     }
     shipping.describe_file(folder, target, entry)
-
-
-def _calibration(data: Dataset, task: Task) -> Calibration:
-    pixels = data.train.some(_CALIBRATION_PICTURES).pixels()
-    batches = np.array_split(pixels, math.ceil(len(pixels) / _CALIBRATION_BATCH))
-    validation = data.validation if len(data.validation) else data.train
-    accuracy = functools.partial(_accuracy, task, validation.some(_VALIDATION_PICTURES))
-    return Calibration([as_input(batch) for batch in batches], accuracy)
-
-
-def _accuracy(task: Task, split: Split, model: ModelFunction) -> float:
-    return task.metrics(predict(model, input_batches(split)), split.labels)["accuracy"]

@@ -14,8 +14,9 @@ from netcarve.job.request import Request, live_objects, make_budget
 from netcarve.job.run import Run
 from netcarve.job.runner import Job
 from netcarve.job.settings import Settings
-from netcarve.methods.catalogue import TRAIN
+from netcarve.methods.catalogue import AUTO, FINE_TUNE, TRAIN
 from netcarve.models.catalogue import space_called
+from netcarve.models.cuts.labels import NETWORK
 
 _DEFAULT_SEARCH_SHARE = 0.1
 _LEAST_SECONDS = 10
@@ -80,22 +81,27 @@ def _request_for(
         budget = _winners_budget(settings)
     info = space_called(settings.space).info
     options = {}
+    start: dict[str, Any]
     if settings.pretrained or not info.scales:
         options = {key: value for key, value in settings.space_options.items() if key not in info.for_search}
+    if settings.method == FINE_TUNE:  # the point has its own backbone and precision, and needs a recipe chosen for it
+        start = {"method": AUTO, "pretrained": point["architecture"][NETWORK], "int8": point["precision"] == "int8"}
+    else:
+        pretrained = settings.pretrained["source"] if settings.pretrained and not request.model else None
+        start = {"method": TRAIN, "space": settings.space, "pretrained": pretrained, "int8": settings.int8}
+        start |= {"teacher": None, "unlabelled": None}
     return dataclasses.replace(
         request,
+        **start,
         **budget,
         data=locate(place_of(folder, request, data)),
         objects=objects | live_objects(data=data),
         device=str(device or request.device),
         devices=None if device else request.devices,
         arch=point["architecture"],
-        method=TRAIN,
-        space=settings.space,
         searcher=None,
         options=options,
         image_size=settings.data.input_shape[1:],
-        pretrained=settings.pretrained["source"] if settings.pretrained and not request.model else None,
         parent=str(folder.path.absolute()),
         pick=point["id"],
     )

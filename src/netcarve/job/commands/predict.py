@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from netcarve import storage
 from netcarve.data import arrays, folders, pictures
@@ -15,8 +15,8 @@ from netcarve.data.dataset import Shape
 from netcarve.data.decoding import in_parallel
 from netcarve.data.pictures import Item
 from netcarve.errors import InputError, UnreadablePictures
-from netcarve.export import bundle
-from netcarve.job import resources
+from netcarve.export.targets.base import ModelFunction
+from netcarve.job import resources, shipping
 from netcarve.job.folder import RunFolder
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
@@ -39,9 +39,9 @@ class StoredModel(NamedTuple):
     scores: str
     settings: Settings | None  # None if the run folder was copied without them
 
-    def load(self) -> nn.Module:
-        """Return a new copy of the network, so that `Run.model` stays on its device and in its mode."""
-        return bundle.load_model(self.folder)
+    def load(self) -> ModelFunction:
+        """Return a new copy of the model, so that `Run.model` stays on its device and in its mode."""
+        return shipping.load_shipped(self.folder)
 
 
 def open_model(run: Run) -> StoredModel:

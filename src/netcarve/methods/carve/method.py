@@ -1,4 +1,4 @@
-"""The default method: one run under one learning-rate schedule, which narrows from a supernet to its winner.
+"""Searches from scratch: one run under one learning-rate schedule, which narrows from a supernet to its winner.
 
 1. Of thousands of candidates within the limit, keep those with the best prior score, and a few cheaper ones.
 2. Train the supernet, on one of those paths at each step.
@@ -31,6 +31,7 @@ from netcarve.space.paths import labelled, select
 from netcarve.training.context import Context
 from netcarve.training.evaluation import VALIDATION_PICTURES, cost_in_pictures, evaluate
 from netcarve.training.final import AccuracyReporter, FinalTraining
+from netcarve.training.joining import final_training
 from netcarve.training.profiler import Profiler
 from netcarve.training.trainer import Trainer
 
@@ -145,7 +146,7 @@ class Carve(Method):
 
     def finish(self, network: nn.Module, context: Context) -> FinalTraining:
         # The winner takes over the supernet's step and schedule, in place of starting one of its own.
-        return FinalTraining(Trainer(network, self.context, self.step))
+        return final_training(network, self.context, self.step)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"trainer": self.trainer.state_dict()}

@@ -26,6 +26,7 @@ from netcarve.units import format_count
 
 FEWEST_SCORED = 7
 _FEWEST_STEPS_TO_SEARCH = 10
+_ROOM_TO_GROW = 0.8  # of the limits on MACs and parameters
 _DEFAULT_EPOCHS = 40  # that a run without a budget gets the time for
 _BF16_FROM_MACS = 100e6  # on a CPU, an estimate of where PyTorch's bfloat16 overtakes the float32 kernels
 
@@ -99,6 +100,13 @@ def _limits_and_time(problem: Problem, notes: list[str]) -> tuple[Limits, float 
         elif limits != asked:
             notes.append(sizing.lower_aim_note(limits))
     return limits, seconds
+
+
+def is_held_back_by_latency(problem: Problem) -> bool:
+    """Return whether a faster runtime would let the run take a larger network, for which it has the time."""
+    limits, _ = _limits_and_time(problem, [])
+    cost = problem.space(limits).cost(problem.typical_architecture(limits))
+    return limits.fraction_used(cost._asdict()) < _ROOM_TO_GROW
 
 
 def _least_macs(problem: Problem) -> int:

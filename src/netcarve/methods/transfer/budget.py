@@ -1,51 +1,21 @@
-"""Sizes a run that starts from trained weights to its time, and says when a run should start so unasked."""
+"""Sizes a run that starts from trained weights to its time."""
 
 import math
-from dataclasses import replace
 from typing import Any, cast
 
-from netcarve.data.augmentation import are_photographs
-from netcarve.data.read_options import DataPreview
 from netcarve.engine.runtime import Runtime
-from netcarve.errors import InputError
 from netcarve.limits import Limits
 from netcarve.methods import sizing
 from netcarve.methods.plan import Plan, Problem
 from netcarve.methods.transfer.probe import probe_pictures
-from netcarve.models.space import Shapes
 from netcarve.training.recipe import Recipe
 from netcarve.units import format_count
 
 PROBES_PER_TRAINED_PICTURE = 2.5  # pictures that a probe gets through in the time of training on one
-_FEW_PICTURES = 10_000
-_LEAST_MACS = 50_000_000  # below this, too little of a backbone is left to take it unasked
-_LEAST_PARAMS = 1_500_000
-_LEAST_SECONDS = 20
+_LEAST_MACS = 50_000_000  # below this, too little of a backbone is left
 _OVERHEAD_SECONDS = 8
 _CORE_MACS_A_SECOND = 20e9  # of fine-tuning a ResNet, counted as forward MACs
 _CARD_MACS_A_SECOND = 2e12
-
-
-def is_small_set_of_photographs(preview: DataPreview) -> bool:
-    could_be = preview.count <= _FEW_PICTURES and preview.channels == 3 and min(preview.sizes["median"]) >= 32
-    return could_be and are_photographs(preview.sample(32))
-
-
-def require_room(problem: Problem) -> None:
-    """Refuse pretrained weights if the limits or the time leave no room for any. The error says why."""
-    if problem.limits.fraction_used({"macs": _LEAST_MACS, "params": _LEAST_PARAMS}) > 1:
-        raise InputError(f"They need a limit of at least {Limits(_LEAST_MACS, _LEAST_PARAMS)}.")
-    if problem.time and problem.time < _LEAST_SECONDS:
-        raise InputError(f"They need --time {_LEAST_SECONDS}s or more.")
-
-
-def require_suitable(problem: Problem) -> None:
-    """Refuse a backbone that cannot be had, or of which the limits leave too little. The error says why."""
-    limits = problem.limits
-    space = replace(problem, shapes=Shapes((3, 32, 32), problem.shapes.classes)).space(limits)
-    macs = space.cost(space.baseline()).macs
-    if limits.latency_ms and macs < _LEAST_MACS:
-        raise InputError(f"Within {limits}, too little of the network would be left.")
 
 
 def macs_a_second(runtime: Runtime) -> float:

@@ -166,7 +166,7 @@ class Transfer(Method):
         for end, side in itertools.product(space.trace().heads, higher):
             yield side, end, 1
 
-    def _repaired(self, architecture: Architecture) -> tuple[nn.Sequential, Builder]:
+    def repaired(self, architecture: Architecture) -> tuple[nn.Sequential, Builder]:
         """Build a cut from the most important channels, and refit the layers that have lost inputs."""
         builder = self.space.builder(architecture, self.importance.ranking)
         repair.repair(builder, self.importance)
@@ -181,7 +181,7 @@ class Transfer(Method):
 
     def score(self, candidate: Architecture) -> Score:
         """Repair a cut and refit its head. The score is minus the head's leave-one-out error."""
-        network, _ = self._repaired(candidate)
+        network, _ = self.repaired(candidate)
         logits = self.teacher.logits
         return self._score_on_labels(network) if logits is None else self._score_on_logits(network, logits)
 
@@ -219,7 +219,7 @@ class Transfer(Method):
     # Finishing.
 
     def build_network(self, architecture: Architecture) -> nn.Module:
-        network, builder = self._repaired(architecture)
+        network, builder = self.repaired(architecture)
         if self.space.is_backbone or self.teacher.head.is_kept:
             _freeze_first_layers(builder)
         return network

@@ -23,7 +23,7 @@ _MOST_CANDIDATES = 12
 _LARGEST_KEPT_SIDE = 256
 _ODD_SIZE = (45, 67)  # a network that runs at this size runs at any
 _MACS_PER_VALUE = 100  # that take as long to train as writing one output of a convolution does
-_RESNET_SLOWNESS = 1.14  # ResNet-18's, by the formula of `_slowness`
+_RESNET_SLOWNESS = 1.14  # ResNet-18's, by the formula of `slowness`
 
 
 def _space(problem: Problem, limits: Limits) -> CutSpace:
@@ -41,7 +41,7 @@ def _pictures_to_score(space: CutSpace, pictures: int) -> int:
     return budget.probe_pictures(classes, pictures) if space.is_backbone else compared_pictures(classes, pictures)
 
 
-def _slowness(space: CutSpace) -> float:
+def slowness(space: CutSpace) -> float:
     """Return how many times as long as a ResNet's one of the network's multiply-accumulates takes to train."""
     convolutions = [block for block in space.blocks(space.whole) if block.kind in CONVOLUTIONS]
     values = sum(block.channels * block.height * block.width for block in convolutions)
@@ -50,7 +50,7 @@ def _slowness(space: CutSpace) -> float:
 
 def _limits_and_time(problem: Problem) -> tuple[Limits, float | None]:
     space = _space(problem, problem.limits)
-    return budget.limits_and_time(problem, _slowness(space), may_aim_lower=space.is_backbone)
+    return budget.limits_and_time(problem, slowness(space), may_aim_lower=space.is_backbone)
 
 
 def likely_size(sizes: Mapping[str, Sequence[int]]) -> tuple[int, int]:
@@ -88,12 +88,12 @@ def plan(problem: Problem) -> Plan:
     plan.shortlist = [typical]
     plan.notes[:0] = _notes(problem, space)
     macs = space.cost(typical).macs
-    plan.recipe = adapted_recipe(plan.recipe, space, typical, macs * _slowness(space))
+    plan.recipe = adapted_recipe(plan.recipe, space, typical, macs * slowness(space))
     plan.original_cost = space.cost(original_architecture(space, typical)).macs / macs
     plan.min_pictures = _pictures_to_score(space, problem.pictures) / budget.PROBES_PER_TRAINED_PICTURE
 
     if plan.seconds:
-        samples = plan.seconds * budget.macs_a_second(problem.runtime) / (macs * _slowness(space))
+        samples = plan.seconds * budget.macs_a_second(problem.runtime) / (macs * slowness(space))
     else:
         samples = (problem.epochs or 0) * problem.pictures
     affordable = round(SEARCH_SHARE * samples / plan.min_pictures)

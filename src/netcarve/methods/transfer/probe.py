@@ -14,7 +14,7 @@ from netcarve.training.context import Context
 from netcarve.training.evaluation import batch_norms
 
 _PENALTIES = (0.03, 0.1, 0.3, 1, 3, 10)  # times the mean squared singular value
-_LOGIT_SCALE = 6  # turns a fit to one-hot rows into scores of the usual size
+LOGIT_SCALE = 6  # turns a fit to one-hot rows into scores of the usual size
 
 
 class Sample(NamedTuple):
@@ -53,25 +53,36 @@ def least_squares(features: Tensor, targets: Tensor, counts: Tensor, scale: floa
     roots = shares.sqrt()[:, None]
     mean_x = shares @ x
     mean_y = shares @ y
-    u, singular, v = torch.linalg.svd(roots * (x - mean_x), full_matrices=False)
+    centred = roots * (x - mean_x)
+    u, squares = _left_singular(centred)
     projected = u.T @ (roots * (y - mean_y))
-    fits = []
-    for penalty in _PENALTIES:
-        damped = singular / (singular.square() + penalty * singular.square().mean() + 1e-12)
-        fitted = u @ ((damped * singular)[:, None] * projected) / roots
+
+    def leave_one_out(penalty: float) -> tuple[float, Tensor, Tensor]:
+        damping = 1 / (squares + penalty * squares.mean() + 1e-12)
+        fitted = u @ ((damping * squares)[:, None] * projected) / roots
         # Dividing by one minus the leverage gives the residual that a picture would have if it were left out.
-        leverage = shares + u.square() @ (damped * singular)
+        leverage = shares + u.square() @ (damping * squares)
         residuals = (y - mean_y - fitted) / (1 - leverage)[:, None]
-        error = shares @ residuals.square().sum(1)
-        weight = scale * v.T @ (damped[:, None] * projected)
-        fits.append(Fit(residuals, float(error), weight.T, scale * mean_y - mean_x @ weight))
-    return min(fits, key=lambda fit: fit.error)
+        return float(shares @ residuals.square().sum(1)), residuals, damping
+
+    error, residuals, damping = min(map(leave_one_out, _PENALTIES), key=lambda fit: fit[0])
+    weight = scale * centred.T @ (u @ (damping[:, None] * projected))
+    return Fit(residuals, error, weight.T, scale * mean_y - mean_x @ weight)
+
+
+def _left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the left singular vectors and the squared singular values, for a wide matrix from its Gram matrix."""
+    if len(matrix) < matrix.shape[1]:
+        squares, u = torch.linalg.eigh(matrix @ matrix.T)
+        return u, squares.clamp(min=0)
+    u, singular, _ = torch.linalg.svd(matrix, full_matrices=False)
+    return u, singular.square()
 
 
 def ridge(features: Tensor, labels: Tensor, counts: Tensor, task: Task) -> Probe:
     """Fit a probe to the labels."""
     targets = task.encode(labels).double()
-    fit = least_squares(features, targets, counts, _LOGIT_SCALE)
+    fit = least_squares(features, targets, counts, LOGIT_SCALE)
     accuracy = (counts / counts.sum()).double() @ task.correct(targets - fit.residuals, labels).double()
     return Probe(float(accuracy), fit.error, fit.weight.float(), fit.bias.float())
 

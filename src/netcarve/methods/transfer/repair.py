@@ -6,6 +6,7 @@ and shift. Without this, training mode would throw away the statistics that the 
 costs a backbone's features 10 to 30 points of accuracy.
 """
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from netcarve.methods.transfer.importance import Importance, Moments
 from netcarve.models.cuts.building import Builder
+from netcarve.training.evaluation import batch_norms
 
 _RIDGE = 0.1  # on the correlations, for as many rows as channels. It falls as the rows grow.
 _LEAST_RIDGE = 1e-3
@@ -31,6 +33,21 @@ def repair(builder: Builder, importance: Importance) -> None:
             weight = step.weights["weight"]
             if len(inputs) < weight.shape[1]:
                 refit(builder.layers[step.name], weight[outputs], inputs, importance.moments[step.name])
+
+
+@torch.no_grad()
+def adapt_batch_norms(network: nn.Module, x: Tensor) -> None:
+    """Give the batch norms of an uncut network the statistics of these pictures. It computes what it did before."""
+
+    def adapt(norm: nn.Module, inputs: tuple[Tensor]) -> None:
+        values = inputs[0].movedim(1, -1).flatten(0, -2)
+        mean = values.mean(0)
+        _move_statistics(norm, mean, (values - mean).square_().mean(0))
+
+    with ExitStack() as hooks:
+        for norm in batch_norms(network):
+            hooks.enter_context(norm.register_forward_pre_hook(adapt))
+        network.eval()(x)
 
 
 def _move_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:

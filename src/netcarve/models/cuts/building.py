@@ -88,6 +88,10 @@ class Builder:
         dim = -1 if layer.kind in ("linear", "layer_norm") else 1
         return self.kept(layer.inputs[0], dim), self.kept(layer, dim)
 
+    def node_of(self, step: Step) -> fx.Node:
+        """Return the node of the body's graph that gives a step's result."""
+        return self._argument(step).node
+
     def _source(self, step: Step) -> Step:
         while step in self._bypasses:
             step = self._bypasses[step]

@@ -199,14 +199,15 @@ class CutSpace(Space):
         is_small_enough = self.limits.fraction_used(self.cost(cut)._asdict()) <= 1
         return cut if is_small_enough else self.meter.require_fit(cut)
 
-    def _usage(self, cut: Values) -> dict[str, float]:
+    def _usage(self, cut: Values, limits: Limits) -> dict[str, float]:
         work = self._work(cut)
-        predictor = self.limits.predictor
+        predictor = limits.predictor
         return {"macs": work.macs, "params": work.params, "latency_ms": predictor(work.blocks) if predictor else 0}
 
     def fraction_used(self, cut: Values, limits: Limits | None = None) -> float:
         """Return what `meter.fraction_used` does, without remembering the thousands of cuts that are tried."""
-        return (limits or self.limits).fraction_used(self._usage(cut))
+        limits = limits or self.limits
+        return limits.fraction_used(self._usage(cut, limits))
 
     def fitted(self, start: Values, harms: Harms, share: float = 1.0, limits: Limits | None = None) -> Architecture:
         """Shrink `start` until it is within this share of the limits, or can lose no more.
@@ -221,7 +222,7 @@ class CutSpace(Space):
 
     def resolution_for(self, share: float) -> int:
         """Return the resolution to shrink from, for a cut that is to take this share of the limits."""
-        usage = self._usage(self.whole)
+        usage = self._usage(self.whole, self.limits)
         del usage["params"]
         excess = self.limits.fraction_used(usage) / (share * _EXCESS)
         most = self.whole[RESOLUTION] / math.sqrt(max(excess, 1))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
 import safetensors.torch
 import torch
@@ -21,7 +22,7 @@ _IMAGENET_CLASSES = 1000
 def load_backbone(source: str, channels: int) -> Pretrained:
     """Load the weights at a place that `backbone_source` returned, for pictures of so many channels."""
     path = weights_file(source)
-    tensors = _read(path)
+    tensors = read_tensors(path)
     config = hub.read_config(path.with_name(hub.CONFIG))
     # Networks that differ only in padding have the same tensors, so a name decides where there is one.
     folder_name = path.parent.name if os.path.isabs(source) else source.rpartition("/")[2]
@@ -52,6 +53,7 @@ def load_backbone(source: str, channels: int) -> Pretrained:
         licence=hub.licence_in(path.parent) or licence,
         digest=digest_of(module),
         is_stock=True,
+        gray_statistics=(fmean(settings["mean"]), fmean(settings["std"])),
     )
 
 
@@ -74,7 +76,7 @@ def unreadable_error(path: Path, error: Exception) -> InputError:
     )
 
 
-def _read(path: Path) -> Tensors:
+def read_tensors(path: Path) -> Tensors:
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:

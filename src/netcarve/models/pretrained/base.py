@@ -27,6 +27,7 @@ class Pretrained:
     licence: str
     digest: str  # the SHA-256 of its state dict
     is_stock: bool  # it has published weights, not the user's
+    gray_statistics: tuple[float, float] | None = None  # a backbone's mean and std, over all channels
 
     @property
     def about(self) -> dict[str, str]:

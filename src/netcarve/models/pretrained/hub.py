@@ -18,6 +18,23 @@ PREPROCESSOR = "preprocessor_config.json"
 CARD = "README.md"
 
 
+class Unreachable(InputError):
+    """The Hub gave no answer at all, so it is not worth asking for another model."""
+
+
+def is_at_hand(source: str) -> bool:
+    """Return whether a model's weights can be had without the network."""
+    return os.path.isabs(source) or bool(_in_own_folder(source, (WEIGHTS,)) or _cached(source, (WEIGHTS,)))
+
+
+def _in_own_folder(source: str, names: Sequence[str]) -> Path | None:
+    if root := os.environ.get("NETCARVE_WEIGHTS"):
+        folder = Path(root, source).expanduser().absolute()
+        if all((folder / name).is_file() for name in names):
+            return folder
+    return None
+
+
 def model_folder(source: str, needed: Sequence[str] = (WEIGHTS,), optional: Sequence[str] = (CONFIG, CARD)) -> Path:
     """Return a folder with the `needed` files of a repository. An absolute path is that folder already.
 
@@ -25,16 +42,15 @@ def model_folder(source: str, needed: Sequence[str] = (WEIGHTS,), optional: Sequ
     """
     if os.path.isabs(source):
         return Path(source)
-    if root := os.environ.get("NETCARVE_WEIGHTS"):
-        folder = Path(root, source).expanduser().absolute()
-        if all((folder / name).is_file() for name in needed):
-            return folder
+    if folder := _in_own_folder(source, needed):
+        return folder
     try:
         with _quiet_hub():
             return _cached(source, needed) or _download(source, needed, optional)
     except Exception as error:  # of HTTP, the network or the disk
         addresses = " and ".join(f"https://huggingface.co/{source}/resolve/main/{name}" for name in needed)
-        raise InputError(
+        has_answer = getattr(error, "response", None) is not None
+        raise (InputError if has_answer else Unreachable)(
             f"The weights {source} cannot be fetched: {_cause(error)}. On a machine that reaches the Hub, download "
             f"{addresses}. Put what you get in DIR/{source}/, and set NETCARVE_WEIGHTS=DIR."
         ) from error

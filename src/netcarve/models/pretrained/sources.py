@@ -1,4 +1,4 @@
-"""Checks the values of --pretrained and --model, and puts them in the form that a run's settings store."""
+"""Checks the values of --pretrained, --model and --teacher, and puts them in the form that a run's settings store."""
 
 import os
 import re
@@ -7,8 +7,10 @@ from typing import Any
 from netcarve import own_code
 from netcarve.errors import InputError
 from netcarve.models.backbones import ARCHITECTURES, find_checkpoint
+from netcarve.models.pretrained import dinov2
 
 DEFAULT_BACKBONES = ("timm/tf_efficientnet_lite0.in1k", "timm/resnet18.a1_in1k")
+DEFAULT_TEACHER = dinov2.REPOSITORIES["dinov2-small"]
 TIMM = "timm:"
 TRANSFORMERS = "hf:"
 _REPOSITORY = r"\w[\w.-]*/[\w.-]+"
@@ -37,6 +39,21 @@ def backbone_source(name: str | os.PathLike[str]) -> str:
         f"or _large, resnet18, resnet50, a repository such as {DEFAULT_BACKBONES[1]}, the path of a .safetensors "
         "file, or none. For another network of timm's, use --model timm:NAME."
     )
+
+
+def teacher_source(name: str | os.PathLike[str]) -> str:
+    """Return where a teacher's weights are: DINOv2's, or those of any backbone."""
+    text = os.fspath(name).removeprefix(TRANSFORMERS).removeprefix(TIMM)
+    short_name = text.lower().replace("_", "-")
+    if short_name in ("dinov2", *dinov2.REPOSITORIES):
+        return dinov2.REPOSITORIES.get(short_name, DEFAULT_TEACHER)
+    try:
+        return backbone_source(text)
+    except InputError as error:
+        raise InputError(
+            f"There is no teacher {text!r}. Give {', '.join(dinov2.REPOSITORIES)}, a backbone such as resnet50, "
+            "the repository or the .safetensors file of one of those, or none."
+        ) from error
 
 
 def _built_in_repository(text: str) -> str | None:
