@@ -3,8 +3,8 @@
     python benchmarks/at_latency.py DATA --latency 0.4 [--seconds 300] [--seeds 0 1 2]
 
 plain, resnet, mobilenet   fixed_nets.py, each at the greatest width that measures within the limit
-search                     netcarve search --max-latency
-macs                       netcarve search --max-macs, at the MACs of that plain network
+search                     netcarve search --method carve --max-latency
+macs                       netcarve search --method carve --max-macs, at the MACs of that plain network
 
 Latency is in ONNX Runtime on one thread, and all entrants' are measured again, in turns, at the end. Scaling the fixed
 networks and profiling the machine, which each happen once, are outside the time.
@@ -54,9 +54,10 @@ def main() -> None:
     shape = tuple(plain_net.read_split(args.data, train=False)[0].shape[1:])
     tables.own_table(Deployment(), lambda _: None)
     widths = {family: widest(family, shape, args.latency) for family in FAMILIES}
+    plain_macs = count_macs(plain_net.network(shape[0], widths["plain"], 10), shape)
     limits = {
-        "search": ["--max-latency", args.latency],
-        "macs": ["--max-macs", count_macs(plain_net.network(shape[0], widths["plain"], 10), shape)],
+        "search": ["--method", "carve", "--max-latency", args.latency],
+        "macs": ["--method", "carve", "--max-macs", plain_macs],
     }
 
     rows, runs = [], []

@@ -61,7 +61,7 @@ def main() -> None:
             if args.tune:
                 continue
             flags = ["--time", args.seconds, "--max-macs", plain["macs"] // 2, "--seed", seed, "--device", "cpu"]
-            flags += ["--pretrained", "resnet18", "--metric", "accuracy"]
+            flags += ["--method", "transfer", "--pretrained", "resnet18", "--metric", "accuracy"]
             done = measure("-m", "netcarve", "search", given, *flags, "--out", out)
             result = json.loads((out / "result.json").read_text())
             found = json.loads(measure("-m", "netcarve", "evaluate", out, held, "--json").output)

@@ -11,11 +11,11 @@ from pathlib import Path
 from measuring import measure
 
 CASES = [
-    "search demo --epochs 2",
-    "search {} --max-macs 17M --epochs 1",
-    "search {} --max-macs 17M --epochs 1 --memory 700MB",
-    "search demo --image-size 96 --max-macs 100M --epochs 1",
-    "search demo --max-macs 100M --epochs 1",
+    "search demo --method carve --epochs 2",
+    "search {} --method carve --max-macs 17M --epochs 1",
+    "search {} --method carve --max-macs 17M --epochs 1 --memory 700MB",
+    "search demo --method carve --image-size 96 --max-macs 100M --epochs 1",
+    "search demo --method carve --max-macs 100M --epochs 1",
     "train demo --arch default --image-size 128 --max-macs 300M --epochs 1",
     "train demo --arch default --image-size 128 --max-macs 300M --epochs 1 --memory 700MB",
 ]

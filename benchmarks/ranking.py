@@ -30,7 +30,7 @@ def main() -> None:
     rows, rng = [], random.Random(args.seed)
     with tempfile.TemporaryDirectory() as out:
         run = netcarve.search(
-            args.data, max_macs=args.macs, epochs=args.epochs, seed=args.seed, out=out, progress=False
+            args.data, method="carve", max_macs=args.macs, epochs=args.epochs, seed=args.seed, out=out, progress=False
         )
         with reopen_search(run, None, "cpu", {}) as search:
             trials, space = Trials(search, run.architecture, args.alone, None), search.method.space

@@ -174,7 +174,7 @@ def print_first_candidates(cases: list[Case]) -> None:
     print_row(*["---"] * 4)
     for case in cases:
         run_step(case, "original")
-        pretrained = seconds_to_first_candidate(case, ["--pretrained", "resnet50"])
+        pretrained = seconds_to_first_candidate(case, ["--method", "transfer", "--pretrained", "resnet50"])
         fine_tuned = seconds_to_first_candidate(case, model_flags(case))
         print_row(case.task.name, case.seed, f"{pretrained:.1f}", f"{fine_tuned:.1f}")
 
