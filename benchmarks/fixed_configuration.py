@@ -2,8 +2,8 @@
 
     python benchmarks/fixed_configuration.py TASK_DIR --seconds 120 [--backbone NAME] [--side 224] [--short] [--mirror]
 
-The defaults are the configuration that portfolio.py found best on average. The time includes starting Python and
-exporting, as a search's does. It prints one line of JSON.
+The defaults are meant to be the configuration that is best on average, which portfolio.py checks.
+The time includes starting Python and exporting, as a search's does. It prints one line of JSON.
 """
 
 import argparse

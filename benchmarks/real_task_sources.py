@@ -8,7 +8,7 @@ TASKS_DIR/NAME, as train/CLASS/ and test/CLASS/. Some tasks have more:
     spare/CLASS/    further labelled pictures, on which portfolio.py tunes, so that the test split chooses nothing
     unlabelled/     the training pictures that were left over
 
-The pictures stay under their sources' licences, which docs/benchmarks.md gives.
+The pictures stay under their sources' licences.
 """
 
 import argparse
