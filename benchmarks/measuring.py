@@ -1,4 +1,4 @@
-"""Runs a command and measures it from outside."""
+"""Runs a command and measures it from outside, and prints the rows of a table of results."""
 
 import os
 import subprocess
@@ -27,3 +27,7 @@ def measure(*arguments: object) -> Measured:
         output.seek(0)
         unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux kibibytes
         return Measured(output.read(), seconds, usage.ru_maxrss * unit)
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |")

@@ -12,7 +12,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from measuring import measure
+from measuring import measure, print_row
 
 TASKS = ("clothing", "grocery", "aerial", "steel", "solar", "signs", "letters", "speakers")
 CONFIGURATIONS = {
@@ -45,7 +45,7 @@ def print_table(errors: dict[str, dict[str, float]]) -> None:
         mean = statistics.geometric_mean(value + 1 for value in values) - 1
         rows.append([entrant, *(f"{value:.1f}" for value in (*values, mean))])
     for row in rows:
-        print(f"| {' | '.join(row)} |")
+        print_row(*row)
 
 
 def main() -> None:

@@ -148,7 +148,7 @@ def table_of(files: Files, name: str) -> list[dict[str, str]]:
 
 
 def cells(files: Files) -> Rows:
-    """Microscope pictures of kinds of white blood cell, half of each kind. Some kinds are rare."""
+    """Microscope pictures of kinds of white blood cell, a third of each kind. Some kinds are rare."""
     labels = {}
     for number in (1, 2):
         for image, label in (row.values() for row in table_of(files, f"Class Labels of Dataset {number}.csv")):

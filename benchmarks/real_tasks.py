@@ -26,7 +26,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from measuring import measure
+from measuring import measure, print_row
 
 SHARED = ("clothing", "grocery", "signs", "steel", "spoken")
 TUNED_ON = ("aerial", "letters")
@@ -136,7 +136,7 @@ def print_table(by_task: dict[str, list[Case]], entrants: list[str]) -> None:
         errors = [f"{error(cases, entrant):.1f}" for entrant in entrants]
         rows.append([task, *errors, f"{ratios['the better stock one'][task]:.2f}", f"{latency:.2f}", f"{seconds:.0f}"])
     for row in rows:
-        print(f"| {' | '.join(row)} |")
+        print_row(*row)
     for (baseline, of_task), (group, tasks) in itertools.product(ratios.items(), GROUPS.items()):
         if values := [of_task[task] for task in tasks if task in of_task]:
             print(f"auto over {baseline}, on {len(values)} of {group}: {statistics.geometric_mean(values):.2f}")

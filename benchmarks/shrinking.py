@@ -29,9 +29,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from measuring import measure
+from measuring import measure, print_row
 from shrinking_latency import latencies_ms
-from shrinking_table import STEPS, print_row, print_table
+from shrinking_table import STEPS, print_table
 
 
 class Network(NamedTuple):

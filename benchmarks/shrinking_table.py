@@ -5,6 +5,8 @@ import math
 import statistics
 from pathlib import Path
 
+from measuring import print_row
+
 STEPS = ("original", "resolution", "pruning", "netcarve")
 HEADINGS = ("Task", "Network", "Seeds", "Original", "Lower resolution", "Pruning", "netcarve")
 
@@ -39,10 +41,6 @@ def error_ratio(steps: dict[str, list[dict]]) -> float:
     if plain_error == 0:
         return math.inf if error else 1.0
     return error / plain_error
-
-
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |")
 
 
 def print_table(folders: dict[tuple[str, str], list[Path]]) -> None:

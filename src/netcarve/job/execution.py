@@ -79,8 +79,7 @@ class Execution:
             choice = selection.run()
             del selection, supervisor.pipeline
             planned = team.first(lambda: self._plan_and_save(choice, data, feeds[0]))
-        runtime = replace(planned.runtime, device=before.runtime.device)
-        self.settings = replace(planned, request=before.request, runtime=runtime)
+        self.settings = planned.for_this_process(before.request, before.runtime)
         self.components = self.components.after_planning(self.settings)
         self.journal.emit("chosen", **_summary(self.settings))
         for warning in self.settings.warnings:

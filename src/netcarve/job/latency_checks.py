@@ -97,14 +97,14 @@ def may_choose_int8(request: Request) -> bool:
     return request.int8 is None and is_timed_here and request.runtime != "torch"
 
 
-def calibrate_predictor(request: Request, problem: Problem, int8: bool | None, once: bool = False) -> Limits:
+def calibrate_predictor(request: Request, problem: Problem, once: bool = False) -> Limits:
     """Return the limits, with the predictor scaled by measurements until the typical network really fits.
 
     `once` stops at the first measurement, for a search that needs no such network to fall back on.
     """
     limits = problem.limits
     predictor = limits.predictor
-    timer = create_timer(request, problem.shapes.input_shape, int8)
+    timer = create_timer(request, problem.shapes.input_shape, request.int8)
     if request.parent or predictor is None or timer is None:
         return limits
     if problem.architecture is not None:  # it is measured itself, so there is no error of prediction to allow for

@@ -147,8 +147,7 @@ class Planner:
         components = self.components
         problem = self._problem(components, facts.shapes, len(data.train), len(data.validation))
         trims_winner = components.space_class is CutSpace and problem.searches
-        limits = latency_checks.calibrate_predictor(self.request, problem, self.request.int8, trims_winner)
-        problem = replace(problem, limits=limits)
+        problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem, trims_winner))
         scores = components.space_class.info.scores
         task = self.request.part("task", TASKS, Task)(facts.classes, scores)
         plan = components.method_class.plan(problem, Profiler(train, task, self.runtime))

@@ -78,7 +78,7 @@ class Job:
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
         settings = team.first(lambda: _plan_and_save(planner, data, facts, feeds[0], claim))
         components = planner.components.after_planning(settings)
-        return self._carry_out(folder, _for_this_process(settings, request, runtime), components, data, feeds)
+        return self._carry_out(folder, settings.for_this_process(request, runtime), components, data, feeds)
 
     def resume(
         self,
@@ -130,7 +130,7 @@ class Job:
             feeds = resources.feeds((data.train, data.validation), stored.data, runtime, request.memory)
             here = replace(stored, request=request, runtime=runtime)
             settings = team.first(lambda: self._replan_and_save(folder, stored, here, components, feeds[0]))
-            return self._carry_out(folder, _for_this_process(settings, request, runtime), components, data, feeds)
+            return self._carry_out(folder, settings.for_this_process(request, runtime), components, data, feeds)
 
     def _replan_and_save(
         self, folder: RunFolder, stored: Settings, here: Settings, components: Components, train: Feed
@@ -257,8 +257,3 @@ def _require_agreement(*facts: object) -> None:
     team = processes.team()
     if len(set(team.gather(facts))) > 1:
         team.raise_together(InputError("The processes have different data, seeds or weights. Give them all the same."))
-
-
-def _for_this_process(settings: Settings, request: Request, runtime: Runtime) -> Settings:
-    """Return the first process's settings, with this one's device and the objects that it was given."""
-    return replace(settings, request=request, runtime=replace(settings.runtime, device=runtime.device))

@@ -104,6 +104,10 @@ class Settings:
         """Return a copy without what was given as a Python object, which can be neither stored nor sent."""
         return replace(self, request=replace(self.request, objects={}))
 
+    def for_this_process(self, request: Request, runtime: Runtime) -> "Settings":
+        """Return the first process's settings, with this one's device and the objects that it was given."""
+        return replace(self, request=request, runtime=replace(self.runtime, device=runtime.device))
+
     def save(self, path: Path) -> None:
         storage.write(path, SETTINGS, asdict(self.without_objects()))
 

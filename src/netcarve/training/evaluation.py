@@ -18,6 +18,7 @@ from netcarve.outputs import class_scores
 from netcarve.space.paths import labelled, select, selected
 from netcarve.tasks import Task
 from netcarve.training.context import Context
+from netcarve.training.prediction import predict
 from netcarve.training.trainer import has_own_loss
 
 CALIBRATION_PICTURES = 256  # of the training split, to recalibrate one candidate
@@ -126,6 +127,12 @@ def evaluate(
         with accelerated(model), evaluator.stepping() as step:
             batches = fixed_batches(context.validation, count, context.memory.micro_batch)
             return Evaluation.from_totals(sum(map(step, batches)))
+
+
+def outputs_for(model: nn.Module, feed: Feed, batch_size: int) -> Tensor:
+    """Return the outputs for a feed's unaugmented pictures, on the CPU. The batch norms are taken as they are."""
+    with accelerated(model):
+        return predict(model, (x for x, _ in feed.in_order(batch_size)), feed.device)
 
 
 def evaluate_with_batch_stats(

@@ -17,12 +17,10 @@ from torch import Tensor, nn
 from netcarve.engine import processes
 from netcarve.engine.placement import to_channels_last
 from netcarve.engine.snapshots import scratch_buffers
-from netcarve.kernels import accelerated
 from netcarve.training.averaging import WeightAverage
 from netcarve.training.context import Context
-from netcarve.training.evaluation import CALIBRATION_PICTURES, recalibrate
+from netcarve.training.evaluation import CALIBRATION_PICTURES, outputs_for, recalibrate
 from netcarve.training.final import FinalTraining
-from netcarve.training.prediction import predict
 from netcarve.training.teaching import Student, student_loss, taught_batches
 from netcarve.training.trainer import Trainer
 
@@ -121,9 +119,7 @@ class JoiningTraining(FinalTraining):
         self._has_joined = True
 
     def _outputs(self, positions: np.ndarray) -> Tensor:
-        batches = self.pool.feed.take(positions).in_order(self.trainer.context.memory.micro_batch)
-        with accelerated(self.trainer.model):
-            return predict(self.trainer.model, (x for x, _ in batches), self.pool.feed.device)
+        return outputs_for(self.trainer.model, self.pool.feed.take(positions), self.trainer.context.memory.micro_batch)
 
     def _report_validation(self, outputs: Tensor) -> None:
         context = self.trainer.context

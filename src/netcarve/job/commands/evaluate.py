@@ -36,7 +36,8 @@ def evaluate(run: Run, data: Any, split: str | None, device: str, task: Any, pro
         group = settings.request.group
     options = ReadOptions(model.input_shape[1:], model.input_shape[0], model.resize, group, progress=progress)
     source = resources.load(data, options, runtime, None)
-    splits, warnings = _splits(source, run.classes, settings)
+    is_own_data = settings is not None and settings.data.fingerprint == fingerprint(source)
+    splits, warnings = _own_splits(source, settings) if settings and is_own_data else _other_splits(source, run.classes)
     split = split or ("test" if "test" in splits else "all")
     if split != "all" and split not in splits:
         origin = data if isinstance(data, str | os.PathLike) else "The data"
@@ -48,7 +49,6 @@ def evaluate(run: Run, data: Any, split: str | None, device: str, task: Any, pro
             f"The data's classes ({listing(data_classes)}) are not the model's ({listing(run.classes)}). "
             "Rename them to match."
         )
-    is_own_data = settings is not None and settings.data.fingerprint == fingerprint(source)
     if is_own_data and split == "validation" and run.result.get("trained_on_validation"):
         warnings.append("The model has trained on these pictures. The run's validation accuracy is from before that.")
     if is_own_data and split == "all" and "test" not in splits:
@@ -61,12 +61,14 @@ def evaluate(run: Run, data: Any, split: str | None, device: str, task: Any, pro
     return {**metrics, "classes": run.classes, "samples": len(labels), "split": split, "warnings": warnings}
 
 
-def _splits(source: Source, classes: Sequence[str], settings: Settings | None) -> tuple[dict[str, Split], list[str]]:
+def _own_splits(source: Source, settings: Settings) -> tuple[dict[str, Split], list[str]]:
+    """Split the run's own data as it was then, so that pictures it trained on do not pass for new ones."""
+    data = splitting.split(source, settings.request)
+    return {name: getattr(data, name) for name in SPLITS if len(getattr(data, name))}, list(data.warnings)
+
+
+def _other_splits(source: Source, classes: Sequence[str]) -> tuple[dict[str, Split], list[str]]:
     """Return the splits, labelled by the model's classes, and any warnings."""
-    if settings and settings.data.fingerprint == fingerprint(source):
-        # The run's own data is split as it was then, so that pictures it trained on do not pass for new ones.
-        data = splitting.split(source, settings.request)
-        return {name: getattr(data, name) for name in SPLITS if len(getattr(data, name))}, list(data.warnings)
     warnings = list(source.warnings)
     splits = {
         name: relabel(_with_class_names(part, classes, warnings), classes, name, warnings)

@@ -166,7 +166,11 @@ class Backbone:
         """Estimate, without a trace, how many of a ResNet's multiply-accumulates a picture takes as long as."""
         top = self.space.whole[RESOLUTION]
         macs = self.space.cost(self.uncut(top, candidate.end)).macs * (candidate.resolution / top) ** 2
-        return macs * slowness(self.space) * (0.7 if candidate.is_pruned else 1)
+        return macs * self._slowness * (0.7 if candidate.is_pruned else 1)
+
+    @functools.cached_property
+    def _slowness(self) -> float:
+        return slowness(self.space)
 
     # Building.
 

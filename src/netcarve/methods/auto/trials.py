@@ -11,7 +11,6 @@ from netcarve.data.batches import Feed
 from netcarve.engine import single_process
 from netcarve.engine.runtime import seed_torch
 from netcarve.engine.snapshots import scratch_random
-from netcarve.kernels import accelerated
 from netcarve.methods import sizing
 from netcarve.methods.auto import portfolio, recipes, symmetry
 from netcarve.methods.auto.candidate import SCRATCH, Candidate
@@ -21,8 +20,7 @@ from netcarve.methods.scoreboard import Score, Scoreboard
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context, Supervisor
-from netcarve.training.evaluation import recalibrate
-from netcarve.training.prediction import predict
+from netcarve.training.evaluation import outputs_for, recalibrate
 from netcarve.training.profiler import Profiler
 from netcarve.training.recipe import Recipe
 from netcarve.training.trainer import Trainer
@@ -131,8 +129,7 @@ class Trials:
         with single_process():
             Trainer(network, context).train()
         recalibrate(network, context, _CALIBRATION_PICTURES)
-        with accelerated(network):
-            outputs = predict(network, (x for x, _ in held_out.in_order(plan.micro_batch)), feed.device).float()
+        outputs = outputs_for(network, held_out, plan.micro_batch).float()
         labels = torch.from_numpy(held_out.split.labels)
         loss = min(float(task.search_loss(sharpness * outputs, labels)) for sharpness in _SHARPNESSES)
         return float(task.correct(outputs, labels).float().mean()), loss
