@@ -269,10 +269,12 @@ def test_trials_show_that_weights_which_see_nothing_lose_to_none(monkeypatch, me
     monkeypatch.setenv("NETCARVE_WEIGHTS", "weights")
     monkeypatch.setattr(portfolio, "scratch_has_a_chance", lambda *_: True)
     monkeypatch.setattr(trials, "_SHARE", 0.5)
+    monkeypatch.setattr(trials.Trials, "can_afford", lambda *_: True)
     run = netcarve.search(shapes(200, (16, 16)), epochs=4, max_macs="4M", **QUIET)
     winner, loser, *_ = run.result["selection"]["tried"]
     assert winner["start"] == "scratch" and winner["trial_accuracy"] > 0.7 > loser["trial_accuracy"]
     assert run.result["space"] == "elastic" and run.result["selection"]["weights"] == [] and run.accuracy["test"] > 0.9
+    assert sum(event["by"] == "trial" for event in tried(run)) == 2  # the loser's other rates are not worth the time
 
 
 def test_two_processes_share_the_probes(pictures, online, followers):

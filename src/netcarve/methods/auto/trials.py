@@ -69,7 +69,17 @@ class Trials:
         return has_time and self._pictures(candidate) >= _FEWEST_STEPS * recipes.batch_size(self.context)
 
     def winner(self, candidates: list[Candidate]) -> Candidate:
-        """Try the candidates, of which the first has the best probe. Return the best by both kinds of evidence."""
+        """Return the best of the candidates, of which the first has the best probe.
+
+        If a network from scratch beats that one, no other is tried: it gains far more from the time that this saves.
+        """
+        scratch = next((candidate for candidate in candidates if candidate.start == SCRATCH), None)
+        if scratch and self._best_of([candidates[0], scratch]) == scratch:
+            return scratch
+        return self._best_of(candidates)
+
+    def _best_of(self, candidates: list[Candidate]) -> Candidate:
+        """Try the candidates that have had no trial yet. Return the best by its trial and its probe together."""
         self.probes.memo.score(self.board, candidates, "trial of {}".format, self._trial, by="trial")
         trust = len(self._held_out) / (len(self._held_out) + _PROBE_WORTH)
 
