@@ -15,6 +15,11 @@ def test_a_budget_runs_from_the_end_of_loading_until_only_the_reserve_is_left():
         assert budget.fraction() == fraction
 
 
+def test_progress_does_not_start_again_with_the_schedule():
+    budget = Budget(SimpleNamespace(spent=30), steps=1, seconds=60, reserve=10)
+    assert budget.fraction() == 0 and budget.progress(0) == 0.5
+
+
 def test_a_span_runs_from_zero_to_one_within_its_part_of_the_time():
     stopwatch = SimpleNamespace(spent=0)
     span = Span(Budget(stopwatch, steps=1, seconds=100), start=0.2, end=0.6, steps=1)

@@ -108,7 +108,7 @@ class RunSupervisor(Supervisor):
     def pause(self) -> None:
         stop = self._synchronise()
         step = self.pipeline.step
-        self.journal.show("progress", fraction=self.budget.fraction(step), left=self.budget.seconds_left(step))
+        self.journal.show("progress", fraction=self.budget.progress(step), left=self.budget.seconds_left(step))
         if stop or self.checkpoints.due():
             self.save()
         if stop:

@@ -50,6 +50,10 @@ class Budget:
         spent = self.stopwatch.spent if self.agreed is None else self.agreed
         return (spent - self.begin) / max(self.seconds - self.reserve - self.begin, 0.5)
 
+    def progress(self, step: int) -> float:
+        """Return the share of the whole command that is done. Unlike `fraction`, it goes on when `begin` moves."""
+        return self.fraction(step) if self.seconds is None else self.stopwatch.spent / self.seconds
+
     def seconds_left(self, step: int) -> float | None:
         if self.seconds is not None:
             return max(0.0, self.seconds - self.stopwatch.spent)
