@@ -2,7 +2,7 @@
 
     python benchmarks/fixed_configuration.py TASK_DIR --seconds 120 [--backbone NAME] [--side 224] [--short] [--mirror]
 
-The defaults are meant to be the configuration that is best on average, which portfolio.py checks.
+The defaults are the configuration that portfolio.py finds to be best on average.
 The time includes starting Python and exporting, as a search's does. It prints one line of JSON.
 """
 
