@@ -102,6 +102,11 @@ class Dataset:
     unlabelled_fingerprint: str | None = None
 
     @property
+    def validation_or_train(self) -> Split:
+        """The pictures to compare forms of a model on. They are never the test's."""
+        return self.validation if len(self.validation) else self.train
+
+    @property
     def shape(self) -> Shape:
         _, height, width, channels = self.train.store.shape
         return channels, height, width

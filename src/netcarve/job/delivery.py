@@ -174,7 +174,7 @@ def _int8_calibration(settings: Settings, data: Dataset, task: Task, model: nn.M
 
 def _agreement(first: ModelFunction, second: ModelFunction, data: Dataset, task: Task) -> float:
     """Return the share of some validation pictures to which two forms of a model give the same answer."""
-    pictures = (data.validation if len(data.validation) else data.train).some(_COMPARED_PICTURES)
+    pictures = data.validation_or_train.some(_COMPARED_PICTURES)
     answers = [task.decode(predict(form, input_batches(pictures))) for form in (first, second)]
     return float(np.mean([one.label == other.label for one, other in zip(*answers)]))
 

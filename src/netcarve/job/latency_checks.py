@@ -78,9 +78,13 @@ class Timer:
         return measure.latency(call, deployment.threads, SECONDS, bound).best
 
 
+def _is_timed_here(request: Request) -> bool:
+    return bool(request.max_latency) and not request.latency_table
+
+
 def create_timer(request: Request, input_shape: Sequence[int], int8: bool | None) -> Timer | None:
     """Return a timer if the run limits latency on this machine. `int8` says that model.onnx will be quantised."""
-    if not request.max_latency or request.latency_table:
+    if not _is_timed_here(request):
         return None
     return Timer(request, input_shape, bool(int8) and request.runtime != "torch")
 
@@ -93,8 +97,7 @@ def timers(request: Request, input_shape: Sequence[int]) -> dict[str, Timer]:
 
 def may_choose_int8(request: Request) -> bool:
     """Return whether the user has left int8 open, and the limit is on a model.onnx that can be timed here."""
-    is_timed_here = bool(request.max_latency) and not request.latency_table
-    return request.int8 is None and is_timed_here and request.runtime != "torch"
+    return request.int8 is None and _is_timed_here(request) and request.runtime != "torch"
 
 
 def calibrate_predictor(request: Request, problem: Problem, once: bool = False) -> Limits:

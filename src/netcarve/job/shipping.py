@@ -96,8 +96,7 @@ def calibration(data: Dataset, task: Task, count: int) -> Calibration:
     """Return what a quantised format needs, with `count` training pictures to calibrate on."""
     pixels = data.train.some(count).pixels()
     batches = np.array_split(pixels, math.ceil(len(pixels) / _CALIBRATION_BATCH))
-    validation = data.validation if len(data.validation) else data.train
-    score = functools.partial(accuracy, task, validation.some(_VALIDATION_PICTURES))
+    score = functools.partial(accuracy, task, data.validation_or_train.some(_VALIDATION_PICTURES))
     return Calibration([as_input(batch) for batch in batches], score)
 
 
