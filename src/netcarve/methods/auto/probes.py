@@ -135,8 +135,11 @@ class Probes:
         else:
             error = portfolio.expected_probe_error(candidate, nearest, self.score(nearest).loss)
             uncertainty = portfolio.uncertainty(candidate, nearest)
-        epochs = self.allowance.pace(candidate, self._inference_seconds(candidate)).epochs
-        return portfolio.predicted_log_error(candidate, error, epochs) - uncertainty
+        return self._log_error(candidate, error, self._inference_seconds(candidate)) - uncertainty
+
+    def _log_error(self, candidate: Candidate, probe_error: float, inference_seconds: float) -> float:
+        epochs = self.allowance.pace(candidate, inference_seconds).epochs
+        return portfolio.predicted_log_error(candidate, probe_error, epochs, len(self.pool.labelled))
 
     def _has_a_chance(self, candidate: Candidate) -> bool:
         return -self._best_case(candidate) > self.score(self.ranking()[0]).value
@@ -157,7 +160,7 @@ class Probes:
         kinds = features if candidate.is_short else [features.last]
         fit = min((fit_probe(kind, self.positions, self.context) for kind in kinds), key=lambda fit: fit.error)
         seconds = seconds if self.allowance.is_timed else self._inference_seconds(candidate)
-        value = -portfolio.predicted_log_error(candidate, fit.error, self.allowance.pace(candidate, seconds).epochs)
+        value = -self._log_error(candidate, fit.error, seconds)
         details = {"architecture": dict(architecture), "features": features.last, "seconds": seconds}
         return Score(value, fit.accuracy, fit.error, details=details)
 
