@@ -123,8 +123,7 @@ def test_the_normalisation_is_the_image_processors(family, transformers):
 
 
 @torch.no_grad()
-def test_the_teacher_is_transformers_dinov2():
-    transformers = pytest.importorskip("transformers")
+def test_the_teacher_is_transformers_dinov2(transformers):
     config = transformers.Dinov2Config(hidden_size=128, num_attention_heads=2, num_hidden_layers=2, image_size=70)
     theirs = transformers.Dinov2Model(config).eval()
     for parameter in theirs.parameters():

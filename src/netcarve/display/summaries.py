@@ -127,10 +127,19 @@ def _latency_rows(facts: Facts) -> list[Row]:
     return [("latency", measured)]
 
 
-def _file_rows(folder: Path, is_int8: bool) -> Iterator[Row]:
+def _about_int8(facts: Facts) -> str:
+    """Say which of the figures are the int8 file's. One from part-way through the training is not."""
+    if not facts.get("trained_on_validation"):
+        return "in int8, and the file whose latency and accuracy these are"
+    if facts["accuracy"]["test"] is not None:
+        return "in int8, and the file whose latency and test accuracy these are"
+    return "in int8. The latency is this file's; `netcarve evaluate` measures its accuracy on new pictures"
+
+
+def _file_rows(facts: Facts, folder: Path) -> Iterator[Row]:
     yield "model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"
     if (folder / "model" / "model.onnx").exists():
-        remark = ": in int8, and the file whose latency and test accuracy these are" if is_int8 else ""
+        remark = f": {_about_int8(facts)}" if facts.get("precision") == "int8" else ""
         yield "", f"{folder / 'model' / 'model.onnx'}, with predict.py{remark}"
     yield "report", str(folder / "report.html")
     if (folder / "reconstructions.png").exists():
@@ -186,7 +195,7 @@ def result(facts: Facts, folder: Path) -> list[str]:
             *warnings,
             f"Next: netcarve {command}",
         ]
-    rows += [*_latency_rows(facts), *_accuracy_rows(facts), *_file_rows(folder, facts.get("precision") == "int8")]
+    rows += [*_latency_rows(facts), *_accuracy_rows(facts), *_file_rows(facts, folder)]
     if weights := facts["pretrained"]:
         rows.append(("weights", f"fine-tuned from {weights['source']} (licence: {weights['licence']})"))
     if teacher := (facts.get("selection") or {}).get("teacher"):

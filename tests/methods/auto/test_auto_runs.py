@@ -18,6 +18,7 @@ from support import photos, shapes, weights, write_dinov2, write_folders, write_
 
 import netcarve
 from netcarve.data.batches import Feed
+from netcarve.display import summaries
 from netcarve.job.latency_checks import Timer
 from netcarve.latency import samples, tables, timing
 from netcarve.methods.auto import portfolio, trials
@@ -211,6 +212,14 @@ def test_with_int8_every_answer_is_that_of_the_shipped_file_which_an_export_leav
     assert run.predict(images[:1])[0]["probability"] == pytest.approx(surest, abs=6e-5)
     netcarve.export_run(run, progress=False)
     assert (run.path / "model" / "model.onnx").read_bytes() == shipped
+    assert "whose latency and test accuracy these are" in "\n".join(summaries.result(run.result, run.path))
+
+
+def test_with_int8_and_no_test_the_summary_claims_no_accuracy_for_the_shipped_file():
+    run = netcarve.search(shapes(100), epochs=2, max_macs="100k", int8=True, no_test=True, **QUIET)
+    summary = "\n".join(summaries.result(run.result, run.path))
+    assert "in int8" in summary and "`netcarve evaluate` measures its accuracy" in summary
+    assert "accuracy these are" not in summary
 
 
 @pytest.mark.parametrize("start", ["none", RESNET])
