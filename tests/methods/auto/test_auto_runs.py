@@ -108,11 +108,11 @@ def test_validation_pictures_are_scored_before_they_train_and_test_pictures_neve
     data = {
         name: (random.integers(256, size=(n, 16, 16, 3), dtype=np.uint8), np.arange(n) % 4) for name, n in sizes.items()
     }
-    flags = {"epochs": 40, "image_size": 16 if start == "none" else 64, "augment": "none", "max_macs": "20M"}
+    flags = {"epochs": 80, "image_size": 16 if start == "none" else 64, "augment": "none", "max_macs": "20M"}
     run = netcarve.search(data, pretrained=start, teacher="none", **flags, **QUIET)
     assert run.result["trained_on_validation"] and max(run.accuracy.values()) < 0.55
     afterwards = run.evaluate(data, split="validation")
-    assert afterwards["accuracy"] > 0.65 and "has trained on these" in afterwards["warnings"][-1]
+    assert afterwards["accuracy"] > 0.85 and "has trained on these" in afterwards["warnings"][-1]
 
 
 def test_gray_pictures_get_pretrained_weights_and_what_the_user_sets_is_obeyed(online, method_alone):
