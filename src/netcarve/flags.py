@@ -216,7 +216,7 @@ class SearchFlags(TrainFlags, total=False):
     searcher: Annotated[str | type | None, Flag("NAME", f"guided, evolution, random... or FILE.py:CLASS. {_LISTS_ALL}")]
     teacher: Annotated[
         AnyPath | None,
-        Flag("NAME", "A network to learn from: dinov2-small, a backbone, or none. auto: if it helps.", "auto"),
+        Flag("NAME", "Learn from dinov2-small, a backbone, or none. auto: only with --unlabelled.", "auto"),
     ]
     unlabelled: Annotated[
         AnyPath | None, Flag("DIR", "More pictures of the same classes, without labels.", parse=_whole_path)

@@ -210,7 +210,8 @@ def test_a_cut_is_scored_as_on_the_cpu_and_its_distillation_never_waits(device, 
     assert audits[0].waits == [] and len(audits[0].copies) == 1, audits[0].copies
 
 
-def test_a_selection_finds_what_it_does_on_the_cpu_and_its_taught_training_never_waits(device, tmp_path):
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_a_selection_finds_what_it_does_on_the_cpu_and_its_taught_training_never_waits(rounds, device, tmp_path):
     images, labels = shapes(24, (32, 32))
     original = Original(load_backbone(str(write_resnet(tmp_path / "weights.safetensors")), 1))
     space = CutSpace(Shapes((1, 32, 32), 3), Limits(), {}, original)
@@ -226,9 +227,9 @@ def test_a_selection_finds_what_it_does_on_the_cpu_and_its_taught_training_never
     assert choice.winner == on_cpu.winner
     torch.testing.assert_close(choice.lessons.maps, on_cpu.lessons.maps, atol=0.1, rtol=0.1)
     chosen = choice.fine_tuning
-    recipe = dataclasses.replace(chosen.recipe, batch_size=8, steps=4)
+    recipe = dataclasses.replace(chosen.recipe, batch_size=8, steps=4 * rounds, rounds=rounds)
     context = dataclasses.replace(context, recipe=recipe, start_weights=chosen.weights, lessons=choice.lessons)
-    method = FineTune(space, context, {"frozen_stages": 1, "reports": 1})
+    method = FineTune(space, context, {"frozen_stages": 1, "dropout": 0.1, "reports": 1})
     training = method.finish(method.build_network(chosen.architecture), context)
     audits = audited(training.trainer.engine, 2)
     training.run()

@@ -48,7 +48,7 @@ class AutoPlanner(Planner):
         height, width = request.image_size or preview.usual_size
         shapes = Shapes((preview.channels, height, width), preview.classes)
         problem = replace(self._problem(self.components, shapes, preview.count), architecture=None)
-        self.plan = planning.make_plan(problem, preview, request.pretrained, request.teacher)
+        self.plan = planning.make_plan(problem, preview, request.pretrained, request.teacher, bool(request.unlabelled))
         if self.plan.scratch:
             self.components.method_class.input_shape(problem, preview)  # refuses limits that nothing can meet
         return planning.input_shape(problem, preview) if self.plan.backbones else shapes.input_shape
@@ -159,7 +159,12 @@ class AutoPlanner(Planner):
             "candidates": len(choice.record["tried"]),
         }
         reports = min(_MOST_REPORTS, math.ceil(steps / _STEPS_PER_REPORT))
-        options = {"frozen_stages": chosen.frozen_stages, "reports": reports, "findings": findings}
+        options = {
+            "frozen_stages": chosen.frozen_stages,
+            "dropout": chosen.dropout,
+            "reports": reports,
+            "findings": findings,
+        }
         settings = replace(settings, recipe=replace(chosen.recipe, steps=steps), options=options)
         return settings.with_memory(plan_memory(self.components, settings, train))
 

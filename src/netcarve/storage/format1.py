@@ -18,6 +18,7 @@ def settings(old: Json) -> Json:
         "weight_decay": 0.0,
         "max_grad_norm": None,
         "calibration": 1024,
+        "rounds": 1,
     }
     if old["pretrained"]:
         recipe |= {"optimizer": "adam", "rate": 0.03, "calibration": 512}

@@ -103,6 +103,7 @@ class Recipe(_Closed):
     weight_decay: float
     max_grad_norm: float | None
     calibration: int
+    rounds: int
 
 
 class Runtime(_Closed):

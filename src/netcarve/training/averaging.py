@@ -1,4 +1,4 @@
-"""The mean of a network's weights over some steps, which has little of the noise of a high learning rate."""
+"""The mean of a network's weights at several moments, which has little of the noise of any one of them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +27,10 @@ class WeightAverage:
             torch._foreach_lerp_(self.means, self.weights, 1 / self.count)
         else:
             self.means = [weight.clone() for weight in self.weights]
+
+    def apply(self) -> None:
+        """Give the model the mean weights."""
+        torch._foreach_copy_(self.weights, self.means)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

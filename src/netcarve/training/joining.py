@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from netcarve.data.batches import Feed
 from netcarve.engine import processes
 from netcarve.engine.placement import to_channels_last
 from netcarve.engine.snapshots import scratch_buffers
@@ -60,7 +61,7 @@ class JoiningTraining(FinalTraining):
         self._has_joined = False
         self._guesses = torch.zeros(2, 0, dtype=torch.long)  # unlabelled pictures' positions, above their labels
         model = layers or network
-        options = {}
+        options: dict[str, Any] = {"schedule": lambda _: self._rate()}
         if self.lessons:
             example, _ = self.pool.feed.plain(self.pool.train[:1])
             model = Student(to_channels_last(model, example.device), example, self.lessons.maps.shape[1])
@@ -69,14 +70,19 @@ class JoiningTraining(FinalTraining):
             self._guesses = guesses[:, self.lessons.positions >= len(self.pool.labelled)]
         super().__init__(Trainer(model, context, step, **options), reports)
         self._average = WeightAverage(model)
+        self._update_pictures()
 
     def run(self) -> nn.Module:
         if not self._has_joined:
             self.trainer.train(JOIN, after_step=self._before_joining, batches=self._batches())
             self._join()
+            self._average.clear()
         self.trainer.train(batches=self._batches())
         self._conclude()
         return self.network.eval()
+
+    def _rate(self) -> float:
+        return self.trainer.context.recipe.rate_at(self.trainer.fraction)
 
     def _before_joining(self) -> None:
         self._reporter()
@@ -84,26 +90,32 @@ class JoiningTraining(FinalTraining):
             self._average.add()
 
     def _batches(self) -> Iterator[Any]:
-        """Return the batches of all that trains now, and make those the pictures that batch norms are calibrated on.
-
-        Unlabelled pictures may have another mix of classes. Statistics of the labelled ones alone would then shift the
-        features, and with them the answers, towards the classes that were commonest in training.
-        """
+        """Return the batches of all that trains now."""
+        if not self.lessons:
+            return self.trainer.batches()
         context = self.trainer.context
-        recipe = context.recipe
+        return taught_batches(*self._pictures(), self.lessons, context.recipe, context.seed, self.trainer.step)
+
+    def _pictures(self) -> tuple[Feed, np.ndarray]:
+        """Return the pool's feed, with the guesses as labels, and the positions in it of all that trains now."""
         labelled = self.pool.train if self.validation_outputs is None else self.pool.labelled
         guessed, guesses = self._guesses.numpy()
         labels = self.pool.feed.split.labels.copy()
         labels[guessed] = guesses
         pool = replace(self.pool, feed=self.pool.feed.with_labels(labels))
-        positions = pool.weighted(np.concatenate([labelled, guessed]))
-        self.trainer.context = replace(context, train=pool.feed.take(positions))
-        if self.lessons:
-            return taught_batches(pool.feed, positions, self.lessons, recipe, context.seed, self.trainer.step)
-        return self.trainer.batches()
+        return pool.feed, pool.weighted(np.concatenate([labelled, guessed]))
+
+    def _update_pictures(self) -> None:
+        """Give the trainer all that trains now. Those are also the pictures that batch norms are calibrated on.
+
+        Unlabelled pictures may have another mix of classes. Statistics of the labelled ones alone would then shift the
+        features, and with them the answers, towards the classes that were commonest in training.
+        """
+        feed, positions = self._pictures()
+        self.trainer.context = replace(self.trainer.context, train=feed.take(positions))
 
     def _join(self) -> None:
-        """Score and label what joins. At this learning rate, the weights' recent mean does far better than the last."""
+        """Score and label what joins. The weights' mean does far better at that than the last weights."""
         context = self.trainer.context
         model = self.trainer.model
         team = processes.team()
@@ -115,8 +127,8 @@ class JoiningTraining(FinalTraining):
                 self._report_validation(self.validation_outputs)
             if len(self.pool.unlabelled) and not self._guesses.numel():
                 self._guesses = team.first(self._surest_guesses)
-        self._average.clear()
         self._has_joined = True
+        self._update_pictures()
 
     def _outputs(self, positions: np.ndarray) -> Tensor:
         return outputs_for(self.trainer.model, self.pool.feed.take(positions), self.trainer.context.memory.micro_batch)
@@ -159,3 +171,4 @@ class JoiningTraining(FinalTraining):
         self.validation_outputs = saved["validation_outputs"]
         self._guesses = saved["guesses"]
         self._average.load_state_dict(saved["average"])
+        self._update_pictures()

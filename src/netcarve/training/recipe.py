@@ -27,6 +27,7 @@ class Recipe:
         weight_decay: SGD's weight decay.
         max_grad_norm: Gradients are clipped to this norm, if there is one.
         calibration: How many pictures set the batch norms' statistics at the end.
+        rounds: Into how many trainings `SoupTraining` divides the steps. Each has the whole schedule.
     """
 
     batch_size: int
@@ -42,6 +43,7 @@ class Recipe:
     weight_decay: float = 0.0
     max_grad_norm: float | None = None
     calibration: int = 1024
+    rounds: int = 1
 
     def rate_at(self, fraction: float) -> float:
         """Return the learning rate when this fraction of the training is done."""

@@ -21,7 +21,7 @@ from netcarve.data.batches import Feed
 from netcarve.display import summaries
 from netcarve.job.latency_checks import Timer
 from netcarve.latency import samples, tables, timing
-from netcarve.methods.auto import portfolio, trials
+from netcarve.methods.auto import portfolio, recipes, trials
 from netcarve.space import cost
 from netcarve.space.blocks import traced
 from netcarve.training import final
@@ -88,6 +88,19 @@ def test_an_interrupted_run_gives_the_same_weights(run, pictures, online, broken
     assert not Path("run/checkpoints/selection").exists()
 
 
+def test_a_long_run_on_few_pictures_is_a_soup_with_dropout_and_resumes(pictures, online, broken_up, monkeypatch):
+    monkeypatch.setattr(recipes, "_WHOLE_ROUND_EPOCHS", 2)
+    monkeypatch.setattr(recipes, "_SHORT_ROUND_EPOCHS", 2)
+    monkeypatch.setattr(recipes, "_FEWEST_ROUND_STEPS", 1)
+    flags = {"epochs": 8, "max_macs": "6M", **QUIET}
+    run = netcarve.search(pictures, **flags)
+    reasons = " ".join(run.result["selection"]["reasons"])
+    assert "train it 4 times" in reasons and "10% of the channels drop out" in reasons
+    assert run.result["trained_on_validation"] and run.accuracy["test"] > 0.8
+    again, _ = broken_up(6, netcarve.search, pictures, out="again", resume="auto", **flags)
+    assert weights(again.path) == weights(run.path) and again.accuracy == run.accuracy
+
+
 def test_a_point_of_the_front_and_a_check_of_the_search_work(run, online, method_alone):
     folder = shutil.copytree(run.path, "run")
     cheaper = min(run.front, key=lambda point: point["macs"])
@@ -103,6 +116,7 @@ def test_validation_pictures_are_scored_before_they_train_and_test_pictures_neve
     start, online, monkeypatch, method_alone
 ):
     """The labels are random, so a picture is classified rightly only if it has been trained on."""
+    monkeypatch.setattr(recipes, "_DROPOUT", 0.0)  # like augmentation, it hinders learning by heart
     random = np.random.default_rng(0)
     sizes = {"train": 32, "validation": 32, "test": 32}
     data = {
@@ -225,7 +239,7 @@ def test_with_int8_and_no_test_the_summary_claims_no_accuracy_for_the_shipped_fi
 @pytest.mark.parametrize("start", ["none", RESNET])
 def test_a_named_teacher_teaches_and_labels_the_unlabelled_pictures(start, pictures, online, broken_up, method_alone):
     flags = {"teacher": write_dinov2("teacher.safetensors"), "unlabelled": write_unlabelled(), "pretrained": start}
-    flags |= {"epochs": 3, "max_macs": "2M", **QUIET}
+    flags |= {"epochs": 6 if start == "none" else 3, "max_macs": "2M", **QUIET}
     shutil.copy(next(pictures.glob("*/*.png")), "unlabelled/copy.png")
     run = netcarve.search(pictures, **flags)
     selection = run.result["selection"]

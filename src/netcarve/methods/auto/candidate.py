@@ -84,6 +84,7 @@ class FineTuning:
         mean: With `std`, how its pictures are normalised.
         recipe: How it trains. Its steps are left to the planner.
         frozen_stages: How many of its first stages stay as they are.
+        dropout: The share of the channels that is dropped between the stages that train.
         precision: What the training computes in: "fp32" or "bf16".
         training_seconds: What one picture takes to train on, under a time budget.
         inference_seconds: What one picture takes to classify, likewise.
@@ -97,6 +98,7 @@ class FineTuning:
     std: list[float]
     recipe: Recipe
     frozen_stages: int
+    dropout: float
     precision: str
     training_seconds: float
     inference_seconds: float

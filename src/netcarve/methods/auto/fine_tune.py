@@ -17,10 +17,17 @@ from netcarve.space import Architecture
 from netcarve.training.context import Context
 from netcarve.training.joining import JoiningTraining
 from netcarve.training.profiler import weight_bytes
+from netcarve.training.soup import SoupTraining
 
 
-def training_layers(network: nn.Sequential, builder: Builder, frozen_stages: int) -> nn.Sequential:
-    """Return a cut in the form that trains: its first stages frozen, and each later one a layer of its own."""
+def training_layers(
+    network: nn.Sequential, builder: Builder, frozen_stages: int, dropout: float = 0.0
+) -> nn.Sequential:
+    """Return a cut in the form that trains: its first stages frozen, and each later one a layer of its own.
+
+    Each later stage, and the pooling, loses the share `dropout` of the channels that it is given, unless those
+    are the picture's own.
+    """
     stages, pooling = stages_of(builder)
     resizing = list(network)[:-2]
     if frozen_stages == ALL_STAGES:
@@ -31,15 +38,16 @@ def training_layers(network: nn.Sequential, builder: Builder, frozen_stages: int
         parameter.requires_grad_(parameter.ndim == 1)
     layers = OrderedDict[str, nn.Module](frozen=Frozen(*resizing, *stages[:frozen_stages]))
     for number, stage in enumerate(stages[frozen_stages:], frozen_stages + 1):
-        layers[f"stage{number}"] = stage
-    return nn.Sequential(layers | {"pooling": pooling, "head": network[-1]})
+        is_given_the_picture = number == 1
+        layers[f"stage{number}"] = stage if is_given_the_picture else nn.Sequential(nn.Dropout2d(dropout), stage)
+    return nn.Sequential(layers | {"pooling": nn.Sequential(nn.Dropout2d(dropout), pooling), "head": network[-1]})
 
 
 class FineTune(Method):
     """Trains the one architecture of the context's shortlist, from the context's start weights.
 
-    The option "frozen_stages" says how many of its first stages stay as they are, and "findings" is what the
-    selection has to add to result.json.
+    The options "frozen_stages" and "dropout" are those of `training_layers`, and "findings" is what the selection
+    has to add to result.json.
     """
 
     space: CutSpace
@@ -59,8 +67,9 @@ class FineTune(Method):
         space = cast(CutSpace, space)
         builder = space.builder(shortlist[0])
         network = space.assemble(builder)
-        # Beside it lie the mean of its weights, and a checkpoint's copy.
-        yield Workload(training_layers(network, builder, options["frozen_stages"]), 2 * weight_bytes(network))
+        layers = training_layers(network, builder, options["frozen_stages"], options["dropout"])
+        # Beside it lie the weights that each round starts from, their mean, and a checkpoint's copy.
+        yield Workload(layers, 3 * weight_bytes(network))
 
     @property
     def has_choice(self) -> bool:
@@ -80,5 +89,8 @@ class FineTune(Method):
         return network
 
     def finish(self, network: nn.Module, context: Context) -> JoiningTraining:
-        layers = training_layers(cast(nn.Sequential, network), self._builder, self.options["frozen_stages"])
-        return JoiningTraining(network, context, layers=layers, reports=self.options["reports"])
+        options = self.options
+        network = cast(nn.Sequential, network)
+        layers = training_layers(network, self._builder, options["frozen_stages"], options["dropout"])
+        training = SoupTraining if context.recipe.rounds > 1 else JoiningTraining
+        return training(network, context, layers=layers, reports=options["reports"])

@@ -58,7 +58,9 @@ class AutoPlan:
         return bool(self.backbones or self.teacher)
 
 
-def make_plan(problem: Problem, preview: DataPreview, pretrained: str | None, teacher: str | None) -> AutoPlan:
+def make_plan(
+    problem: Problem, preview: DataPreview, pretrained: str | None, teacher: str | None, has_unlabelled: bool
+) -> AutoPlan:
     """Find the weights to try. What the user has named must be at hand, and the rest may be missing.
 
     Args:
@@ -66,6 +68,7 @@ def make_plan(problem: Problem, preview: DataPreview, pretrained: str | None, te
         preview: The training pictures.
         pretrained: A backbone, `ANY`, None for none, or any other word for any backbone but not for scratch.
         teacher: A teacher, `ANY`, or None for none.
+        has_unlabelled: Whether there are pictures for a teacher to label. Without them, `ANY` means no teacher.
     """
     plan = AutoPlan(scratch=pretrained in (ANY, None), seconds=problem.time)
     seconds = problem.time or _seconds_for(problem)
@@ -88,7 +91,7 @@ def make_plan(problem: Problem, preview: DataPreview, pretrained: str | None, te
     if teacher not in (ANY, None):
         weights_file(str(teacher))
         plan.teacher = teacher
-    elif teacher and plan.backbones and _is_worth_a_teacher(problem, effort):
+    elif teacher and has_unlabelled and plan.backbones and _is_worth_a_teacher(problem, effort):
         plan.teacher = DEFAULT_TEACHER if fetcher.fetch(DEFAULT_TEACHER) else None
     if plan.teacher and preview.channels not in (1, 3):
         raise InputError(f"A teacher takes gray or RGB pictures, not {preview.channels} channels. Give --teacher none.")

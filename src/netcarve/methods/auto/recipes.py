@@ -22,6 +22,14 @@ _SHORT_RATE = 0.14  # a network that does better without its last stage has more
 _FILTER_RATE = 0.4
 _CALIBRATION_PICTURES = 192
 
+_WHOLE_ROUND_EPOCHS = 10
+_SHORT_ROUND_EPOCHS = 30
+_FEWEST_ROUND_STEPS = 60
+_MOST_ROUNDS = 8
+_DROPOUT = 0.1
+_DROPOUT_FROM_EPOCHS = 8
+_DROPOUT_UP_TO_PICTURES = 1000  # larger sets lose accuracy by it
+
 _MOST_SCALE = 0.4  # for pictures that lose nothing by a crop
 _ROTATE_FROM_EPOCHS = 25
 _ROTATE_FROM_KEPT = 0.5  # of the crop's test: pictures whose layout is their class must not be rotated either
@@ -58,6 +66,17 @@ def batch_size(context: Context) -> int:
     """Return the pictures of one step, in one process."""
     assert context.pool
     return min(context.pool.train_count, 32 if context.runtime.device == "cpu" else 64)
+
+
+def rounds(candidate: Candidate, epochs: float, steps: float) -> int:
+    """Return how many trainings to average: as many as would each be long enough to fit the pictures."""
+    round_epochs = _SHORT_ROUND_EPOCHS if candidate.is_short else _WHOLE_ROUND_EPOCHS
+    return max(1, int(min(epochs / round_epochs, steps / _FEWEST_ROUND_STEPS, _MOST_ROUNDS)))
+
+
+def dropout(epochs: float, pictures: int) -> float:
+    """Return the share of the channels to drop between stages. It is for a small set that is seen often."""
+    return _DROPOUT if epochs >= _DROPOUT_FROM_EPOCHS and pictures <= _DROPOUT_UP_TO_PICTURES else 0.0
 
 
 def augmentation(kinds: Sequence[str] | None, evidence: symmetry.Evidence, epochs: float, side: int) -> Augmentation:

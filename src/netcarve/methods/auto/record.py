@@ -124,6 +124,10 @@ def _about_recipe(findings: Findings, fine_tuning: FineTuning | None) -> Iterato
             yield "There is time to fit only its head. With more, its last stages would train too."
         else:
             yield f"It trains from stage {fine_tuning.frozen_stages + 1} on, at a rate of {recipe.rate:.2g}."
+        if fine_tuning.dropout:
+            yield f"Since the set is small, {fine_tuning.dropout:.0%} of the channels drop out between stages."
+        if recipe.rounds > 1:
+            yield f"There is time to train it {recipe.rounds} times from the same start, and to average the weights."
 
 
 def _about_teacher(findings: Findings) -> Iterator[str]:

@@ -149,13 +149,17 @@ class Selection:
         pace = probes.pace(winner)
         recipe = trials.recipe(winner, pace.epochs)
         batch_size = min(probes.pool.train_count, recipe.batch_size * max(1, self.context.runtime.processes // 2))
+        pictures = len(probes.pool.labelled) + len(probes.pool.unlabelled)
+        samples = pace.epochs * len(probes.pool.labelled)
+        rounds = recipes.rounds(winner, samples / pictures, samples / batch_size)
         return FineTuning(
             architecture=probes.architecture(winner),
             weights={name: tensor.cpu() for name, tensor in network.state_dict().items()},
             mean=backbone.mean,
             std=backbone.std,
-            recipe=replace(recipe, batch_size=batch_size),
+            recipe=replace(recipe, batch_size=batch_size, rounds=rounds),
             frozen_stages=pace.frozen_stages,
+            dropout=recipes.dropout(pace.epochs, pictures),
             precision=recipes.training_precision(backbone.space, self.context.runtime),
             training_seconds=pace.seconds,
             inference_seconds=probes.score(winner).details["seconds"],
