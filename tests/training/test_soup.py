@@ -1,6 +1,5 @@
 """A soup is the mean of trainings that share a start."""
 
-import copy
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -24,7 +23,7 @@ def soup_of(network, rounds, steps, clock=None):
 
 def test_every_round_begins_at_the_start_and_the_result_is_the_mean_of_their_ends():
     network = small_net()
-    start = flat(copy.deepcopy(network))
+    start = flat(network)
     training = soup_of(network, rounds=3, steps=4)
     before, after = [], []
     training.trainer.engine.add_event_handler(Events.ITERATION_STARTED, lambda: before.append(flat(network)))

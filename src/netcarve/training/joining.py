@@ -45,13 +45,20 @@ class JoiningTraining(FinalTraining):
         step: The step to begin at.
         layers: A faster form of the network to train, which shares its trainable layers.
         reports: In how many equal parts of the training the validation accuracy is reported, until the join.
+        **options: Passed to the `Trainer`.
 
     Attributes:
         validation_outputs: The network's outputs for the validation pictures, from just before they joined.
     """
 
     def __init__(
-        self, network: nn.Module, context: Context, step: int = 0, layers: nn.Module | None = None, reports: int = 10
+        self,
+        network: nn.Module,
+        context: Context,
+        step: int = 0,
+        layers: nn.Module | None = None,
+        reports: int = 10,
+        **options: Any,
     ) -> None:
         assert context.pool
         self.network = network
@@ -61,7 +68,6 @@ class JoiningTraining(FinalTraining):
         self._has_joined = False
         self._guesses = torch.zeros(2, 0, dtype=torch.long)  # unlabelled pictures' positions, above their labels
         model = layers or network
-        options: dict[str, Any] = {"schedule": lambda _: self._rate()}
         if self.lessons:
             example, _ = self.pool.feed.plain(self.pool.train[:1])
             model = Student(to_channels_last(model, example.device), example, self.lessons.maps.shape[1])
@@ -80,9 +86,6 @@ class JoiningTraining(FinalTraining):
         self.trainer.train(batches=self._batches())
         self._conclude()
         return self.network.eval()
-
-    def _rate(self) -> float:
-        return self.trainer.context.recipe.rate_at(self.trainer.fraction)
 
     def _before_joining(self) -> None:
         self._reporter()

@@ -22,7 +22,7 @@ class SoupTraining(JoiningTraining):
     """
 
     def __init__(self, network: nn.Module, context: Context, layers: nn.Module, reports: int) -> None:
-        super().__init__(network, context, layers=layers, reports=reports)
+        super().__init__(network, context, layers=layers, reports=reports, schedule=lambda _: self._rate())
         self._rounds = context.recipe.rounds
         self._finished_rounds = 0
         self._first_step = 0  # of the current round
