@@ -9,10 +9,10 @@ shows which configuration is best on average, and how far auto is from each task
 import argparse
 import json
 import statistics
-import tempfile
 from pathlib import Path
 
 from measuring import measure, print_row
+from real_tasks import search_and_evaluate
 
 TASKS = ("clothing", "grocery", "aerial", "steel", "solar", "signs", "letters", "speakers")
 CONFIGURATIONS = {
@@ -26,14 +26,10 @@ AUTO = "auto"
 
 
 def accuracy(task: Path, entrant: str, seconds: int) -> float:
-    if entrant != AUTO:
-        flags = ["--seconds", seconds, "--split", "spare", *CONFIGURATIONS[entrant].split()]
-        return json.loads(measure(Path(__file__).with_name("fixed_configuration.py"), task, *flags).output)["accuracy"]
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch, "run")
-        flags = ["--time", f"{seconds}s", "--no-test", "--metric", "accuracy", "--device", "cpu", "--out", out]
-        measure("-m", "netcarve", "search", task / "train", *flags)
-        return json.loads(measure("-m", "netcarve", "evaluate", out, task / "spare", "--json").output)["accuracy"]
+    if entrant == AUTO:
+        return search_and_evaluate(task, "spare", "--time", f"{seconds}s")["accuracy"]
+    flags = ["--seconds", seconds, "--split", "spare", *CONFIGURATIONS[entrant].split()]
+    return json.loads(measure(Path(__file__).with_name("fixed_configuration.py"), task, *flags).output)["accuracy"]
 
 
 def print_table(errors: dict[str, dict[str, float]]) -> None:

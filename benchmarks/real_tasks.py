@@ -73,18 +73,25 @@ def run_fixed(case: Case) -> dict:
     return json.loads(measure(HERE / "fixed_configuration.py", case.task, *flags).output)
 
 
-def run_search(case: Case, *more: object) -> dict:
-    """Search a fresh copy of the training pictures, so that netcarve has none of them decoded in its cache."""
+def search_and_evaluate(task: Path, split: str, *flags: object) -> dict:
+    """Search a task's training pictures, and measure the result on another of its folders.
+
+    The search gets a fresh copy of the pictures, so that netcarve has none of them decoded in its cache.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        pictures = shutil.copytree(case.task / "train", Path(scratch, "pictures"))
+        pictures = shutil.copytree(task / "train", Path(scratch, "pictures"))
         out = Path(scratch, "run")
-        flags = ["--time", f"{case.seconds}s", "--max-latency", f"{case.limit_ms}ms", "--seed", case.seed, "--no-test"]
-        flags += ["--metric", "accuracy", "--device", "cpu", "--out", out, *more]
-        command = measure("-m", "netcarve", "search", pictures, *flags)
+        always = ["--no-test", "--metric", "accuracy", "--device", "cpu", "--out", out]
+        command = measure("-m", "netcarve", "search", pictures, *always, *flags)
         result = json.loads((out / "result.json").read_text())
-        tested = json.loads(measure("-m", "netcarve", "evaluate", out, case.task / "test", "--json").output)
+        tested = json.loads(measure("-m", "netcarve", "evaluate", out, task / split, "--json").output)
     reported = {key: result[key] for key in ("latency_ms", "precision", "epochs", "selection")}
     return {"accuracy": tested["accuracy"], "seconds": round(command.seconds, 1), **reported}
+
+
+def run_search(case: Case, *more: object) -> dict:
+    flags = ["--time", f"{case.seconds}s", "--max-latency", f"{case.limit_ms}ms", "--seed", case.seed]
+    return search_and_evaluate(case.task, "test", *flags, *more)
 
 
 def run_entrant(case: Case, entrant: str) -> dict:
