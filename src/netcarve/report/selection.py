@@ -11,7 +11,9 @@ from netcarve.units import format_count
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "probe_accuracy": ("frozen", percent),
+    "probe_error": ("sq. error", "{:.3f}".format),
     "trial_accuracy": ("trial", percent),
+    "trial_loss": ("loss", "{:.3f}".format),
     "epochs": ("epochs", "{:.3g}".format),
     "macs": ("MACs", format_count),
     "latency_ms": ("latency", lambda ms: f"≈{milliseconds(ms)}"),

@@ -137,7 +137,9 @@ class Tried(Struct):
     rate: float
     picked: bool
     probe_accuracy: float | None = None
+    probe_error: float | None = None
     trial_accuracy: float | None = None
+    trial_loss: float | None = None
     epochs: float | None = None
     macs: int | None = None
     params: int | None = None

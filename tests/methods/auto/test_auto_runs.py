@@ -79,6 +79,7 @@ def test_it_is_the_default_and_says_what_it_tried_and_lacked(run, capsys):
     summary = subprocess.run([sys.executable, "-m", "netcarve", "inspect", run.path], capture_output=True, text=True)
     for text in (summary.stdout, (run.path / "report.html").read_text()):
         assert "(the winner)" in text and "for lack of their weights" in text and "apache-2.0" in text
+        assert "sq. error" in text and f"{winner['probe_error']:.3f}" in text
 
 
 def test_an_interrupted_run_gives_the_same_weights(run, pictures, online, broken_up):
@@ -296,6 +297,7 @@ def test_trials_show_that_weights_which_see_nothing_lose_to_none(monkeypatch, me
     run = netcarve.search(shapes(200, (16, 16)), epochs=4, max_macs="4M", **QUIET)
     winner, loser, *_ = run.result["selection"]["tried"]
     assert winner["start"] == "scratch" and winner["trial_accuracy"] > 0.7 > loser["trial_accuracy"]
+    assert winner["trial_loss"] < loser["trial_loss"] and loser["probe_error"] > 0.5  # its features are all zero
     assert run.result["space"] == "elastic" and run.result["selection"]["weights"] == [] and run.accuracy["test"] > 0.9
     assert sum(event["by"] == "trial" for event in tried(run)) == 2  # the loser's other rates are not worth the time
 

@@ -53,10 +53,11 @@ def record(findings: Findings, fine_tuning: FineTuning | None) -> dict[str, Any]
 def _row(candidate: Candidate, findings: Findings) -> dict[str, Any]:
     row = asdict(candidate) | {"picked": candidate == findings.winner}
     if trial := findings.trials.scores.get(candidate.key):
-        row["trial_accuracy"] = trial.accuracy
+        row |= {"trial_accuracy": trial.accuracy, "trial_loss": trial.loss}
     if findings.probes and candidate.start != SCRATCH:
         row |= _costs(candidate, findings.probes)
-        row["probe_accuracy"] = findings.probes.score(candidate).accuracy
+        probe = findings.probes.score(candidate)
+        row |= {"probe_accuracy": probe.accuracy, "probe_error": probe.loss}
         row["epochs"] = round(findings.probes.pace(candidate).epochs, 1)
     return row
 
