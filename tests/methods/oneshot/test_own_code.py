@@ -43,6 +43,12 @@ class Mine(nn.Module):
         return self.head(F.relu(x).view(x.size(0), -1))
 
 
+def scores(folder):
+    """Return the score of each candidate. These tell two supernets apart even if the same candidate wins."""
+    events = map(json.loads, Path(folder, "events.jsonl").read_text().splitlines())
+    return {event["id"]: event["score"] for event in events if event["event"] == "candidate"}
+
+
 @pytest.fixture
 def brief(quick):
     return quick | {"max_macs": None, "epochs": 8}
@@ -196,6 +202,7 @@ def test_a_faulty_architecture_file_is_named_with_what_is_allowed(change, messag
         netcarve.train(shapes_npz, "arch.json", **brief)
 
 
+@pytest.mark.unabridged  # as the other process is
 def test_the_examples_run_together_from_the_command_line_and_resume(shapes_npz, brief, broken_up):
     parts = {
         "space": "own_space.py:build",
@@ -221,6 +228,7 @@ def test_the_examples_run_together_from_the_command_line_and_resume(shapes_npz, 
     again, _ = broken_up(
         29, netcarve.search, shapes_npz, **parts, options=options, out="again", resume="auto", **brief | {"epochs": 6}
     )
+    assert scores(again.path) == scores("runs/shapes")
     assert weights(again.path) == weights("runs/shapes")
     found = map(json.loads, (again.path / "events.jsonl").read_text().splitlines())
     scored = [event["architecture"] for event in found if event["event"] == "candidate"]
