@@ -21,13 +21,14 @@ from netcarve.data.batches import Feed
 from netcarve.display import summaries
 from netcarve.job.latency_checks import Timer
 from netcarve.latency import samples, tables, timing
-from netcarve.methods.auto import portfolio, recipes, trials
+from netcarve.methods.auto import checks, portfolio, recipes, trials
 from netcarve.space import cost
 from netcarve.space.blocks import traced
 from netcarve.training import final
 
 QUIET = {"device": "cpu", "progress": False}
 RESNET = "timm/resnet18.a1_in1k"
+OTHER_RESNET = "timm/resnet50.a1_in1k"
 
 
 @pytest.fixture(scope="module")
@@ -199,6 +200,40 @@ def test_int8_wins_where_it_buys_a_better_network(int8, speedup, precision, onli
     assert run.result["latency_ms"] <= run.result["typical_latency_ms"]
 
 
+@pytest.fixture
+def fragile_and_sturdy(monkeypatch):
+    """Two backbones with the same features. One has an unused channel so large that int8 rounds the others to zero."""
+    for source, bias in ((RESNET, 1e4), (OTHER_RESNET, 0)):
+        path = Path("weights", source, "model.safetensors")
+        path.parent.mkdir(parents=True)
+        tensors = load_file(write_resnet(path))
+        tensors["bn1.bias"][0] = bias
+        for reader in ("layer1.0.conv1", "layer2.0.conv1", "layer2.0.downsample.0"):
+            tensors[f"{reader}.weight"][:, 0] = 0
+        save_file(tensors, path)
+    monkeypatch.setenv("NETCARVE_WEIGHTS", "weights")
+
+
+@pytest.mark.parametrize(("int8", "winner"), [(False, RESNET), (True, OTHER_RESNET)])
+def test_with_int8_a_backbone_that_quantises_badly_loses(int8, winner, fragile_and_sturdy, pictures):
+    run = netcarve.search(pictures, epochs=2, image_size=32, int8=int8, pretrained=True, **QUIET)
+    assert run.result["selection"]["tried"][0]["start"] == winner and run.accuracy["test"] > 0.8
+
+
+def test_the_harm_of_int8_outlasts_a_further_probe(fragile_and_sturdy, pictures, monkeypatch):
+    best = checks.Checks.best
+
+    def after_probing_again(self, probes, *among):
+        best(self, probes, *among)
+        for candidate in probes.ranking():
+            probes.probe_faster_alternative(candidate)
+        return best(self, probes, *among)
+
+    monkeypatch.setattr(checks.Checks, "best", after_probing_again)
+    run = netcarve.search(pictures, epochs=1, image_size=32, int8=True, pretrained=True, **QUIET)
+    assert run.result["selection"]["tried"][0]["start"] == OTHER_RESNET
+
+
 def test_a_backbone_that_measures_slower_than_predicted_gets_fewer_pixels(pictures, online, machine, method_alone):
     machine["slowness"] = 3
     run = netcarve.search(pictures, epochs=1, max_latency=30, int8=False, pretrained="resnet18", **QUIET)
@@ -251,6 +286,14 @@ def test_a_named_teacher_teaches_and_labels_the_unlabelled_pictures(start, pictu
     assert weights(again.path) == weights(run.path)
 
 
+def test_a_teacher_is_not_said_to_teach_a_network_that_is_all_frozen(pictures, online, monkeypatch, method_alone):
+    monkeypatch.setattr(recipes, "frozen_options", lambda _: [(recipes.ALL_STAGES, 0)])
+    teacher = write_dinov2("teacher.safetensors")
+    run = netcarve.search(pictures, epochs=1, max_macs="6M", teacher=teacher, pretrained=RESNET, **QUIET)
+    reasons = " ".join(run.result["selection"]["reasons"])
+    assert "can only label pictures" in reasons and "teaches" not in reasons
+
+
 def test_without_a_teacher_the_network_labels_the_unlabelled_pictures_itself(pictures, monkeypatch, method_alone):
     sizes = []
     training = Feed.training
@@ -300,6 +343,21 @@ def test_trials_show_that_weights_which_see_nothing_lose_to_none(monkeypatch, me
     assert winner["trial_loss"] < loser["trial_loss"] and loser["probe_error"] > 0.5  # its features are all zero
     assert run.result["space"] == "elastic" and run.result["selection"]["weights"] == [] and run.accuracy["test"] > 0.9
     assert sum(event["by"] == "trial" for event in tried(run)) == 2  # the loser's other rates are not worth the time
+
+
+def test_trials_are_scored_on_every_class_of_folders_that_are_read_in_turn(pictures, online, monkeypatch, method_alone):
+    scored = []
+    outputs_for = trials.outputs_for
+
+    def recording(network, feed, batch_size):
+        scored.append(set(feed.split.labels))
+        return outputs_for(network, feed, batch_size)
+
+    monkeypatch.setattr(trials, "outputs_for", recording)
+    monkeypatch.setattr(trials, "_MOST_HELD_OUT", 8)
+    monkeypatch.setattr(trials.Trials, "can_afford", lambda *_: True)
+    netcarve.search(pictures, epochs=1, max_macs="6M", **QUIET)
+    assert scored and all(classes == {0, 1, 2} for classes in scored)
 
 
 def test_two_processes_share_the_probes(pictures, online, followers):

@@ -28,7 +28,7 @@ _INT8_SECONDS = (15, 60, 120, 240, 480)  # that a run needs to try each further 
 _COMPARED_PICTURES = 64
 _LEAST_ERROR = 0.05  # of a probe, so that a perfect one does not make any drift look huge
 _NO_INT8_FORM = 100.0  # as a harm
-_MOST_CHECKS = 8
+_MOST_TOO_SLOW = 8  # measurements, after which nothing is taken to fit
 
 
 class Checks:
@@ -41,7 +41,6 @@ class Checks:
 
     Attributes:
         int8_speedups: For each backbone that was timed in both precisions, how many times as fast int8 is.
-        int8_harms: For each candidate that was quantised, the factor by which that raised its probe's error.
     """
 
     def __init__(self, timers: Timers, asked: UserChoices, memo: Memo) -> None:
@@ -49,7 +48,6 @@ class Checks:
         self.asked = asked
         self.memo = memo
         self.int8_speedups: dict[str, float] = {}
-        self.int8_harms: dict[Candidate, float] = {}
 
     def calibrate(self, backbones: list[Backbone]) -> None:
         """Correct each backbone's predictions near the limit. Allow it int8 if floats cannot afford all its pixels."""
@@ -84,14 +82,16 @@ class Checks:
 
     def best(self, probes: Probes, among: Callable[[Candidate], bool] = lambda _: True) -> Candidate | None:
         """Return the best probed candidate of some kind that still leads, and fits, once it has been measured."""
-        for _ in range(_MOST_CHECKS):
+        too_slow = 0
+        while too_slow < _MOST_TOO_SLOW:
             best = next(filter(probes.fits, filter(among, probes.ranking())), None)
             if best is None:
                 break
             if not self._is_within_latency(best, probes):
+                too_slow += 1
                 probes.probe_faster_alternative(best)
-            elif best.precision == "int8" and len(self.asked.precisions) > 1 and best not in self.int8_harms:
-                self._score_in_int8(best, probes)
+            elif _could_lose_by_int8(best, probes):
+                self._measure_int8_harm(best, probes)
             else:
                 return best
         return None
@@ -104,12 +104,17 @@ class Checks:
         latency = self._measure(backbone, architecture, candidate.precision)
         return latency <= MARGIN * (backbone.space.limits.latency_ms or 0)
 
-    def _score_in_int8(self, candidate: Candidate, probes: Probes) -> None:
-        """Lower a candidate's score by the harm of quantising it, which some backbones bear badly."""
+    def _measure_int8_harm(self, candidate: Candidate, probes: Probes) -> None:
+        """Some backbones bear quantising badly. It takes seconds, so one candidate stands for all of its backbone."""
         harm = self.memo.cached(f"harm of int8 to {candidate}", lambda: _int8_harm(candidate, probes))
-        self.int8_harms[candidate] = harm
-        score = probes.score(candidate)
-        probes.board.add(candidate.key, score._replace(value=score.value - portfolio.PROBE_WEIGHT * math.log(harm)))
+        probes.add_int8_harm(candidate.start, harm)
+
+
+def _could_lose_by_int8(candidate: Candidate, probes: Probes) -> bool:
+    """Return whether the harm of int8 to a candidate is unknown, and some rival would not share it."""
+    if candidate.precision != "int8" or candidate.start in probes.int8_harms:
+        return False
+    return any(rival.start != candidate.start or rival.precision != "int8" for rival in probes.ranking())
 
 
 def _int8_harm(candidate: Candidate, probes: Probes) -> float:

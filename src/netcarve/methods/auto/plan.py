@@ -66,7 +66,8 @@ def make_plan(
     Args:
         problem: Its space is the elastic one.
         preview: The training pictures.
-        pretrained: A backbone, `ANY`, None for none, or any other word for any backbone but not for scratch.
+        pretrained: A backbone's source, None for none, or `ANY` for the portfolio's backbones and scratch.
+            The word "default", which `pretrained=True` becomes, stands for those backbones without scratch.
         teacher: A teacher, `ANY`, or None for none.
         has_unlabelled: Whether there are pictures for a teacher to label. Without them, `ANY` means no teacher.
     """

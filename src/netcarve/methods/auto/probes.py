@@ -1,7 +1,6 @@
 """Scores candidates in seconds, by a linear classifier on their frozen features and by how fast they would train."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -48,6 +47,7 @@ class Probes:
     Attributes:
         board: A score's value is minus the predicted logarithm of the error, and its loss is the probe's error.
         positions: Those of the pool's pictures that are probed on.
+        int8_harms: For each backbone that was quantised, the factor by which that raised a probe's error.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Probes:
         self.memo = memo
         self.board = Scoreboard(parallel=True)
         self.positions = self.pool.sample(_FEWEST_PICTURES)
+        self.int8_harms: dict[str, float] = {}
 
     # What is known of a candidate that has been probed.
 
@@ -81,6 +82,10 @@ class Probes:
         """Return whether it is predicted to be within the limits, by all that has been measured so far."""
         backbone = self.backbones[candidate.start]
         return bool(self.asked.architecture) or backbone.fits(self.architecture(candidate), candidate.precision)
+
+    def harm(self, candidate: Candidate) -> float:
+        """Return the factor by which its precision raises its probe's error, as far as that has been measured."""
+        return self.int8_harms.get(candidate.start, 1.0) if candidate.precision == "int8" else 1.0
 
     # Probing.
 
@@ -114,6 +119,17 @@ class Probes:
         alike = [candidate for candidate in candidates if candidate.is_short == slow.is_short]
         self._probe_all(sorted(alike or candidates, key=self._best_case)[:1])
 
+    def add_int8_harm(self, source: str, harm: float) -> None:
+        """Lower the scores of a backbone's int8 candidates, those that are probed later too."""
+        self.int8_harms[source] = harm
+        self._lower_by_harm([candidate for candidate in self.ranking() if candidate.start == source])
+
+    def _lower_by_harm(self, candidates: list[Candidate]) -> None:
+        for candidate in candidates:
+            score = self.score(candidate)
+            penalty = portfolio.PROBE_WEIGHT * math.log(self.harm(candidate))
+            self.board.add(candidate.key, score._replace(value=score.value - penalty))
+
     def _candidates(self, backbone: Backbone) -> list[Candidate]:
         if cut := self.asked.architecture:
             is_pruned = not backbone.is_uncut(cut)
@@ -144,8 +160,9 @@ class Probes:
     def _has_a_chance(self, candidate: Candidate) -> bool:
         return -self._best_case(candidate) > self.score(self.ranking()[0]).value
 
-    def _probe_all(self, candidates: Iterable[Candidate]) -> None:
-        self.memo.score(self.board, list(candidates), self._name, self._probe, by="probe")
+    def _probe_all(self, candidates: list[Candidate]) -> None:
+        self.memo.score(self.board, candidates, self._name, self._probe, by="probe")
+        self._lower_by_harm(candidates)
 
     def _name(self, candidate: Candidate) -> str:
         """A pruned candidate is another network once its backbone's latency has been measured again."""

@@ -40,7 +40,7 @@ def record(findings: Findings, fine_tuning: FineTuning | None) -> dict[str, Any]
     weights = [probes.backbones[findings.winner.start].space.pretrained.about] if probes and fine_tuning else []
     teacher = findings.verdict.about if findings.verdict and findings.lessons else None
     reasons = [_why_it_won(findings), *_about_int8(findings)]
-    reasons += [*_about_recipe(findings, fine_tuning), *_about_teacher(findings)]
+    reasons += [*_about_recipe(findings, fine_tuning), *_about_teacher(findings, fine_tuning)]
     return {
         "tried": [_row(candidate, findings) for candidate in tried],
         "reasons": reasons,
@@ -87,8 +87,7 @@ def _why_it_won(findings: Findings) -> str:
     within = [candidate for candidate in probes.ranking() if candidate == winner or probes.fits(candidate)]
     if len(within) == 1:
         return "The winner is the only candidate within the limits."
-    harms = findings.checks.int8_harms if findings.checks else {}
-    if winner == min(within, key=lambda candidate: (probes.score(candidate).loss or 0) * harms.get(candidate, 1)):
+    if winner == min(within, key=lambda candidate: (probes.score(candidate).loss or 0) * probes.harm(candidate)):
         return "Of the candidates within the limits, the winner's frozen features give the least squared error."
     return "Another candidate's frozen features give less squared error, but the winner should gain more from training."
 
@@ -99,13 +98,12 @@ def about_speedup(network: str, speedup: float) -> str:
 
 
 def _about_int8(findings: Findings) -> Iterator[str]:
-    if findings.checks is None:
+    if findings.checks is None or findings.probes is None:
         return
     for source, speedup in findings.checks.int8_speedups.items():
         yield about_speedup(PurePath(source).name, speedup)
-    for candidate, harm in findings.checks.int8_harms.items():
-        whose = "the winner's" if candidate == findings.winner.at_usual_rate else "a rival's"
-        yield f"At {candidate.resolution} pixels, int8 adds {harm - 1:.0%} to {whose} squared error."
+    for source, harm in findings.probes.int8_harms.items():
+        yield f"int8 adds {harm - 1:.0%} to the squared error of {PurePath(source).name}."
 
 
 def _about_recipe(findings: Findings, fine_tuning: FineTuning | None) -> Iterator[str]:
@@ -131,7 +129,7 @@ def _about_recipe(findings: Findings, fine_tuning: FineTuning | None) -> Iterato
             yield f"There is time to train it {recipe.rounds} times from the same start, and to average the weights."
 
 
-def _about_teacher(findings: Findings) -> Iterator[str]:
+def _about_teacher(findings: Findings, fine_tuning: FineTuning | None) -> Iterator[str]:
     verdict = findings.verdict
     if verdict is None:
         return
@@ -139,7 +137,9 @@ def _about_teacher(findings: Findings) -> Iterator[str]:
     if verdict.backbone_accuracy is not None:
         evidence += f", and the best backbone's {verdict.backbone_accuracy:.0%}"
     source = verdict.about["source"]
-    if findings.lessons:
+    if findings.lessons and fine_tuning and fine_tuning.frozen_stages == ALL_STAGES:
+        yield f"{source} can only label pictures, since no stage trains that could learn its features: {evidence}."
+    elif findings.lessons:
         yield f"{source} teaches on {len(findings.lessons.positions):,} pictures: {evidence}."
     else:
         yield f"{source} does not teach, since it has no clear lead: {evidence}."

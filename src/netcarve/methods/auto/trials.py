@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from netcarve.data.batches import Feed
+from netcarve.data.dataset import sample_positions
 from netcarve.engine import single_process
 from netcarve.engine.runtime import seed_torch
 from netcarve.engine.snapshots import scratch_random
@@ -61,7 +62,8 @@ class Trials:
         borrowed = max(0, wanted - len(pool.validation))
         shuffled = np.random.default_rng(self.context.seed).permutation(pool.train)
         self._train = np.sort(shuffled[borrowed:])
-        self._held_out = np.concatenate([pool.validation[:_MOST_HELD_OUT], shuffled[:borrowed]])
+        drawn = np.sort(sample_positions(len(pool.validation), _MOST_HELD_OUT))  # they may lie class by class
+        self._held_out = np.concatenate([pool.validation[drawn], shuffled[:borrowed]])
 
     def can_afford(self, candidate: Candidate) -> bool:
         """Return whether a pretrained candidate's trial would be long enough to add to its probe."""
