@@ -15,11 +15,18 @@ from torch import Tensor, nn
 from netcarve.errors import InputError, short_cause
 from netcarve.export.targets.base import random_pictures
 from netcarve.export.targets.onnx import INPUT, Onnx, to_onnx, with_metadata
+from netcarve.export.targets.rounding import with_rounded_weights
 
 # Sums, pools and activations are included so that the values stay integers from one convolution to the next.
 _OPERATORS = ["Conv", "Gemm", "Add", "Mul", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool"]
 _OPERATORS += ["Relu", "Clip", "Sigmoid"]  # Clip is ReLU6
 _BEARABLE_LOSS = 0.02  # of accuracy
+_PICTURES_PER_RANGE = 2
+_EXTRA_OPTIONS = {
+    # A tensor's range is the mean of its ranges over pairs of pictures. The widest would spend most steps on outliers.
+    "CalibMovingAverage": True,
+    "OpTypesToExcludeOutputQuantization": ["Gemm"],  # or that range would clip the highest scores
+}
 
 
 class Int8(Onnx):
@@ -60,8 +67,10 @@ class Int8Model(Onnx):
 def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str] = _OPERATORS) -> bytes:
     from onnxruntime import quantization  # slow to import
 
+    pairs = [pair for batch in batches for pair in batch.split(_PICTURES_PER_RANGE)]
+
     class Reader(quantization.CalibrationDataReader):
-        feeds = ({INPUT: np.ascontiguousarray(x.numpy())} for x in batches)
+        feeds = ({INPUT: np.ascontiguousarray(x.numpy())} for x in pairs)
 
         def get_next(self) -> Any:
             return next(self.feeds, None)
@@ -70,7 +79,7 @@ def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str]
         with tempfile.TemporaryDirectory() as scratch, _silenced():
             source = Path(scratch, "float.onnx")
             destination = Path(scratch, "int8.onnx")
-            source.write_bytes(content)
+            source.write_bytes(with_rounded_weights(content, pairs))
             quantization.quantize_static(
                 source,
                 destination,
@@ -79,6 +88,7 @@ def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str]
                 per_channel=True,
                 reduce_range=True,  # without VNNI, an x86 processor's sums of full 8-bit products saturate
                 activation_type=quantization.QuantType.QUInt8,
+                extra_options=_EXTRA_OPTIONS,
             )
             return destination.read_bytes()
     except Exception as error:  # its errors share no class

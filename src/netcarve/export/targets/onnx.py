@@ -33,17 +33,17 @@ class Onnx(Target):
         return with_metadata(content, self.metadata) if self.metadata else content
 
     def load(self, content: bytes, threads: int) -> ModelFunction:
-        session = _session(content, threads, keep_memory=False)
+        session = open_session(content, threads, keep_memory=False)
         return lambda x: torch.from_numpy(session.run(None, {INPUT: np.ascontiguousarray(x.numpy())})[0])
 
     def timed_file(self, content: bytes, input_shape: Sequence[int], threads: int) -> TimedCall:
         """Leave out the conversions to and from tensors, which a deployed model does not pay for."""
-        session = _session(content, threads, keep_memory=True)
+        session = open_session(content, threads, keep_memory=True)
         feed = {INPUT: random_pictures(1, input_shape).numpy()}
         return lambda: session.run(None, feed)
 
 
-def _session(content: bytes, threads: int, keep_memory: bool) -> Any:
+def open_session(content: bytes, threads: int, keep_memory: bool) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
