@@ -68,30 +68,45 @@ def test_int8_folds_a_clipping_activation_into_its_convolution(activation):
     assert not operators & {"Relu", "Clip"}
 
 
-@pytest.mark.parametrize("groups", [1, 2, 8])
-def test_int8_keeps_the_mean_output_of_filters_whose_small_weights_all_round_to_zero(groups):
-    convolution = nn.Conv2d(8, 8, 5, groups=groups)
+def pooled(convolution):
+    return nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+@pytest.mark.parametrize(("groups", "side"), [(1, 24), (2, 24), (8, 24), (1, 1), (1, 3)])
+def test_int8_keeps_the_mean_output_of_filters_whose_small_weights_all_round_to_zero(groups, side):
+    convolution = nn.Conv2d(8, 8, 5, padding=2, groups=groups)
     with torch.no_grad():
         convolution.weight.fill_(0.007)  # under half a step, beside a largest weight of 1
-        convolution.weight[:, 0, 0, 0] = 1
-    network = nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    x = torch.rand(8, 8, 24, 24) * torch.linspace(0.2, 1, 8).view(8, 1, 1)
-    found = scores(quantise(to_onnx(network, (8, 24, 24)), [x], ["Conv"]), x)
-    torch.testing.assert_close(found.mean(0), network(x).detach().mean(0), rtol=0, atol=0.005)
+        convolution.weight[:, 0, 2, 2] = 1
+    network = pooled(convolution)
+    x = (torch.rand(1, 8, side, side) * torch.linspace(0.2, 1, 8).view(8, 1, 1)).expand(2, -1, -1, -1).contiguous()
+    found = scores(quantise(to_onnx(network, (8, side, side)), [x]), x)
+    torch.testing.assert_close(found, network(x).detach(), rtol=0, atol=0.01)
+
+
+def test_the_quantiser_stores_weights_on_the_grid_that_the_biases_are_corrected_for():
+    content = quantise(to_onnx(pooled(nn.Conv2d(3, 4, 3)), (3, 8, 8)), [torch.rand(2, 3, 8, 8)])
+    (weight,) = [tensor for tensor in onnx.load_from_string(content).graph.initializer if len(tensor.dims) == 4]
+    assert np.abs(onnx.numpy_helper.to_array(weight)).max(axis=(1, 2, 3)).tolist() == [64] * 4
 
 
 def test_one_wild_picture_does_not_set_the_ranges_of_int8():
-    network = nn.Sequential(nn.Conv2d(1, 4, 1), nn.Flatten())
-    x = torch.rand(64, 1, 4, 4)
+    network = pooled(nn.Conv2d(1, 4, 1))
+    x = torch.rand(64, 1, 1, 1)
     wild = x.clone()
-    wild[0] *= 100
-    found = scores(quantise(to_onnx(network, (1, 4, 4)), [wild]), x)
+    wild[0] = 100
+    found = scores(quantise(to_onnx(network, (1, 1, 1)), [wild]), x)
     step_of_the_widest_range = 100 / 255 * network[0].weight.abs().mean()
     assert (found - network(x)).abs().mean() < step_of_the_widest_range / 10
 
 
-def test_int8_does_not_clip_the_highest_scores():
-    network = nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
+@pytest.mark.parametrize("head", ["linear", "pooling", "convolution"])
+def test_int8_does_not_clip_the_highest_scores(head):
+    network = {
+        "linear": nn.Sequential(nn.Flatten(), nn.Linear(16, 3)),
+        "pooling": nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        "convolution": nn.Sequential(nn.Conv2d(1, 3, 4), nn.Flatten()),
+    }[head]
     x = torch.rand(64, 1, 4, 4).round()
     found = scores(quantise(to_onnx(network, (1, 4, 4)), [x]), x)
     torch.testing.assert_close(found, network(x).detach(), rtol=0, atol=0.02)

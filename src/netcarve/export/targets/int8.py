@@ -21,11 +21,12 @@ from netcarve.export.targets.rounding import with_rounded_weights
 _OPERATORS = ["Conv", "Gemm", "Add", "Mul", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool"]
 _OPERATORS += ["Relu", "Clip", "Sigmoid"]  # Clip is ReLU6
 _BEARABLE_LOSS = 0.02  # of accuracy
-_PICTURES_PER_RANGE = 2
+_PICTURES_PER_RANGE = 2  # fewer clip too much, and more let outliers count
 _EXTRA_OPTIONS = {
-    # A tensor's range is the mean of its ranges over pairs of pictures. The widest would spend most steps on outliers.
+    # Despite its name, this takes the plain mean of a tensor's ranges. Their union would be mostly empty, for outliers.
     "CalibMovingAverage": True,
-    "OpTypesToExcludeOutputQuantization": ["Gemm"],  # or that range would clip the highest scores
+    # A mean range would clip the highest class scores, so a linear layer gives floats.
+    "OpTypesToExcludeOutputQuantization": ["Gemm"],
 }
 
 
@@ -67,10 +68,10 @@ class Int8Model(Onnx):
 def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str] = _OPERATORS) -> bytes:
     from onnxruntime import quantization  # slow to import
 
-    pairs = [pair for batch in batches for pair in batch.split(_PICTURES_PER_RANGE)]
+    groups = [group for batch in batches for group in batch.split(_PICTURES_PER_RANGE)]
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = ({INPUT: np.ascontiguousarray(x.numpy())} for x in pairs)
+        feeds = ({INPUT: np.ascontiguousarray(x.numpy())} for x in groups)
 
         def get_next(self) -> Any:
             return next(self.feeds, None)
@@ -79,12 +80,13 @@ def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str]
         with tempfile.TemporaryDirectory() as scratch, _silenced():
             source = Path(scratch, "float.onnx")
             destination = Path(scratch, "int8.onnx")
-            source.write_bytes(with_rounded_weights(content, pairs))
+            source.write_bytes(with_rounded_weights(content, groups))
             quantization.quantize_static(
                 source,
                 destination,
                 Reader(),
                 op_types_to_quantize=list(operators),
+                nodes_to_exclude=_other_source_of_scores(content, operators),
                 per_channel=True,
                 reduce_range=True,  # without VNNI, an x86 processor's sums of full 8-bit products saturate
                 activation_type=quantization.QuantType.QUInt8,
@@ -95,6 +97,14 @@ def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str]
         raise InputError(
             f"ONNX Runtime cannot quantise this network ({short_cause(error)}). Deploy model.onnx instead."
         ) from error
+
+
+def _other_source_of_scores(content: bytes, operators: Sequence[str]) -> list[str]:
+    """Name the last node that would be quantised, unless it is a linear layer. It stays in floats, to clip no score."""
+    import onnx
+
+    nodes = [node for node in onnx.load_from_string(content).graph.node if node.op_type in operators]
+    return [node.name for node in nodes[-1:] if node.op_type != "Gemm"]
 
 
 @contextmanager
