@@ -7,7 +7,6 @@ a scale of its own. The errors are those on up to 500 of a task's spare pictures
 """
 
 import argparse
-import json
 import random
 import tempfile
 from pathlib import Path
@@ -18,7 +17,7 @@ import torch
 from measuring import measure, print_row
 from onnxruntime import quantization
 
-from netcarve.export.predict import prepare
+from netcarve.export.predict import Classifier, prepare
 from netcarve.export.targets.int8 import quantise
 
 V3, V4 = "timm/mobilenetv3_large_100.ra_in1k", "timm/mobilenetv4_conv_small.e2400_r224_in1k"
@@ -33,12 +32,11 @@ def fine_tune(task: Path, start: str, seconds: int, out: Path) -> Path:
 
 
 def load_pictures(folder: Path, count: int, model: Path) -> tuple[np.ndarray, np.ndarray]:
-    metadata = onnxruntime.InferenceSession(model).get_modelmeta().custom_metadata_map
-    shape, resize, classes = (json.loads(metadata[key]) for key in ("input_shape", "resize", "classes"))
+    about = Classifier(model).about
     paths = sorted(folder.glob("*/*"))
     paths = random.Random(0).sample(paths, min(count, len(paths)))
-    pictures = [prepare(path, shape, resize["mode"]) for path in paths]
-    return np.stack(pictures), np.array([classes.index(path.parent.name) for path in paths])
+    pictures = [prepare(path, about["input_shape"], about["resize"]["mode"]) for path in paths]
+    return np.stack(pictures), np.array([about["classes"].index(path.parent.name) for path in paths])
 
 
 def plainly_quantised(model: Path, pictures: np.ndarray) -> bytes:

@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError, short_cause
 from netcarve.export.targets.base import random_pictures
-from netcarve.export.targets.onnx import INPUT, Onnx, to_onnx, with_metadata
+from netcarve.export.targets.onnx import Onnx, as_feed, to_onnx, with_metadata
 from netcarve.export.targets.rounding import with_rounded_weights
 
 # Sums, pools and activations are included so that the values stay integers from one convolution to the next.
@@ -71,7 +70,7 @@ def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str]
     groups = [group for batch in batches for group in batch.split(_PICTURES_PER_RANGE)]
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = ({INPUT: np.ascontiguousarray(x.numpy())} for x in groups)
+        feeds = (as_feed(x) for x in groups)
 
         def get_next(self) -> Any:
             return next(self.feeds, None)

@@ -34,13 +34,18 @@ class Onnx(Target):
 
     def load(self, content: bytes, threads: int) -> ModelFunction:
         session = open_session(content, threads, keep_memory=False)
-        return lambda x: torch.from_numpy(session.run(None, {INPUT: np.ascontiguousarray(x.numpy())})[0])
+        return lambda x: torch.from_numpy(session.run(None, as_feed(x))[0])
 
     def timed_file(self, content: bytes, input_shape: Sequence[int], threads: int) -> TimedCall:
         """Leave out the conversions to and from tensors, which a deployed model does not pay for."""
         session = open_session(content, threads, keep_memory=True)
         feed = {INPUT: random_pictures(1, input_shape).numpy()}
         return lambda: session.run(None, feed)
+
+
+def as_feed(x: Tensor) -> dict[str, np.ndarray]:
+    """Return a batch of pictures as the input that an ONNX Runtime session takes."""
+    return {INPUT: np.ascontiguousarray(x.numpy())}
 
 
 def open_session(content: bytes, threads: int, keep_memory: bool) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netcarve.export.targets.onnx import INPUT, open_session
+from netcarve.export.targets.onnx import as_feed, open_session
 
 _LARGEST_INTEGER = 64  # that ONNX Runtime's quantiser gives a weight, with its option reduce_range
 
@@ -75,5 +75,5 @@ def _mean_outputs(content: bytes, errors: dict[str, np.ndarray], batches: Sequen
 
     session = open_session(model.SerializeToString(), torch.get_num_threads(), keep_memory=True)
     outputs = [f"{name}/mean" for name in errors]
-    by_batch = [session.run(outputs, {INPUT: np.ascontiguousarray(x.numpy())}) for x in batches]
+    by_batch = [session.run(outputs, as_feed(x)) for x in batches]
     return {name: np.concatenate(means).mean(axis=0).ravel() for name, means in zip(errors, zip(*by_batch))}
