@@ -153,7 +153,15 @@ def test_the_gpus_way_needs_fewer_than_half_the_operations(monkeypatch):
     assert few.count < many.count / 2
 
 
-def test_a_candidate_that_overwrites_its_input_does_so_for_the_later_ones():
-    layers = [nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(3, 3, 1)), nn.Identity()]
-    y = kernels.mixture([(x, layer) for x in [torch.randn(2, 3, 4, 4)] for layer in layers], torch.tensor([0.0, 1.0]))
-    assert y.min() == 0
+@pytest.mark.parametrize("way", ["native", "stacked", "plain"])
+def test_an_operation_that_overwrites_its_input_leaves_it_to_the_others(way, monkeypatch):
+    if way == "stacked":
+        stack(monkeypatch)
+    conv, pool = nn.Conv2d(3, 3, 1), nn.MaxPool2d(3, 1, 1)
+    x, weights = torch.randn(2, 3, 4, 4, requires_grad=True), torch.rand(3, requires_grad=True)
+    layers = [pool, nn.Sequential(nn.ReLU(inplace=True), conv), nn.Identity()]
+    with kernels.using("plain" if way == "plain" else kernels.instruction_set()):
+        y = kernels.mixture([(x, layer) for layer in layers], weights)
+    textbook = weights[0] * pool(x) + weights[1] * conv(x.relu()) + weights[2] * x
+    upstream, leaves = torch.randn_like(y), [x, weights, conv.weight]
+    close(everything(y, upstream, leaves, conv), everything(textbook, upstream, leaves, conv))

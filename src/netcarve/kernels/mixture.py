@@ -5,19 +5,26 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from netcarve.kernels.in_place import run_sparing_inputs
 from netcarve.kernels.layers import Zero
 from netcarve.kernels.library import suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.stacked_mixture import stacked_mixture
-from netcarve.kernels.units import has_hooks, overwrites_input, units_of
+from netcarve.kernels.units import has_hooks, units_of
 from netcarve.kernels.views import strict_views
 
 Term = tuple[Tensor, nn.Module]
 
 
 def plain_mixture(terms: Sequence[Term], weights: Sequence[Tensor] | Tensor, dropout: float = 0.0) -> Tensor:
-    """Return the sum of each weight times its operation's output. `dropout` follows the identities."""
-    outputs = (F.dropout(x, dropout) if dropout and type(layer) is nn.Identity else layer(x) for x, layer in terms)
+    """Return the sum of each weight times its operation's output. `dropout` follows the identities.
+
+    The inputs stay as they are, also under an operation that works in place.
+    """
+    outputs = (
+        F.dropout(x, dropout) if dropout and type(layer) is nn.Identity else run_sparing_inputs(layer, x)
+        for x, layer in terms
+    )
     parts = [weight * output for weight, output in zip(weights, outputs)]
     return sum(parts[1:], parts[0])
 
@@ -45,8 +52,6 @@ def _chains(terms: Sequence[Term], live: list[int]) -> list[Chain]:
         units = units_of(operation, x.shape[1]) if isinstance(x, Tensor) and x.ndim == 4 else None
         if units is not None:
             chains.append(Chain(x, units, index))
-        elif overwrites_input(operation):  # the later terms must see what it leaves
-            return []
     return chains
 
 

@@ -4,13 +4,14 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError, first_line
+from netcarve.kernels.in_place import versions
 from netcarve.outputs import class_scores
 from netcarve.own_code import blamed
 from netcarve.space.architecture import Architecture
@@ -81,6 +82,41 @@ def _refuse_shape_mismatch(model: nn.Module, x: Tensor) -> None:
         raise InputError(f"{messages[0]} Give them all one shape.")
 
 
+@contextmanager
+def _overwriting_choices(model: nn.Module) -> Iterator[list[str]]:
+    """Yield a list that gathers the label of each layer choice that changes its input in place within the block."""
+    labels: list[str] = []
+    before: dict[nn.Module, list[int]] = {}
+
+    def note(choice: nn.Module, inputs: tuple) -> None:
+        before[choice] = versions(inputs)
+
+    def compare(label: str, choice: nn.Module, inputs: tuple, output: Any) -> None:
+        if versions(inputs) != before[choice]:
+            labels.append(label)
+
+    with ExitStack() as hooks:
+        for label, choice in labelled(model):
+            if isinstance(choice, LayerChoice):
+                hooks.enter_context(choice.register_forward_pre_hook(note))
+                hooks.enter_context(choice.register_forward_hook(functools.partial(compare, label)))
+        yield labels
+
+
+def _refuse_lost_gradient(model: nn.Module, x: Tensor, labels: list[str]) -> None:
+    """Raise an error if the active path cannot train, because the choices `labels` overwrite what backward needs."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        with torch.enable_grad():
+            torch.autograd.grad(class_scores(model(x.clone())).sum(), parameters, allow_unused=True)
+    except (RuntimeError, ValueError) as error:  # any other failure is for the training pass to report
+        if "modified by an inplace operation" in str(error):
+            raise InputError(
+                f"A candidate of {' or '.join(map(repr, dict.fromkeys(labels)))} changes its input in place, but the "
+                "backward pass needs that input. Write x = x + y for x += y, and pass inplace=False."
+            ) from error
+
+
 @torch.no_grad()
 def check_space(model: nn.Module, input_shape: Sequence[int], classes: int, mixed: bool = False) -> None:
     """Raise `InputError` unless a few paths and a training pass work. This leaves the model in eval mode.
@@ -92,7 +128,8 @@ def check_space(model: nn.Module, input_shape: Sequence[int], classes: int, mixe
     for path in covering_paths(model):
         activate(model, path)
         try:
-            scores = class_scores(model(x))
+            with _overwriting_choices(model) as overwriting:
+                scores = class_scores(model(x))
             problem = None if scores.shape == (2, classes) else f"gives {_shape(scores)} scores for {classes} classes"
         except Exception as error:  # the user's code may fail in any way
             problem = f"fails ({type(error).__name__}: {first_line(error)})"
@@ -103,6 +140,8 @@ def check_space(model: nn.Module, input_shape: Sequence[int], classes: int, mixe
                 f"On pictures of {_shape(x)}, the space {problem} along the path {dict(path)}. Mend it, or let a "
                 "factory build(input_shape, classes) fit it to the data."
             )
+        if overwriting:
+            _refuse_lost_gradient(model, x, overwriting)
     with blamed("A training pass through all the candidates at once" if mixed else "A training pass through the space"):
         for _, choice in labelled(model):
             if mixed and isinstance(choice, Mixable):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.errors import InputError
+from netcarve.kernels.in_place import run_sparing_inputs, spare_input
 from netcarve.kernels.mixture import mixture
 from netcarve.kernels.units import has_hooks
 from netcarve.space.architecture import plain_value
@@ -83,6 +84,8 @@ class LayerChoice(Mixable):
         named = candidates if isinstance(candidates, Mapping | nn.ModuleDict) else dict(enumerate(candidates))
         super().__init__(named.keys(), label)
         self.candidates = nn.ModuleList(named.values())
+        for layer in self.candidates:  # so that it does the same when selected or extracted as in a mixture
+            spare_input(layer)
 
     def mix(
         self,
@@ -125,8 +128,8 @@ class LayerChoice(Mixable):
         if chosen := self.live_layers():
             return chosen[0](*inputs, **options)
         if options or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
-            layers = self._mixed_layers()
-            return sum(weight * layer(*inputs, **options) for weight, layer in zip(self.selection, layers))
+            outputs = (run_sparing_inputs(layer, *inputs, **options) for layer in self._mixed_layers())
+            return sum(weight * output for weight, output in zip(self.selection, outputs))
         x = inputs[0]
         if self.channel_share == 1 or not self.training:
             return self._mixture(x)
@@ -189,7 +192,7 @@ class Repeat(Mixable):
             for block in chosen:
                 x = block(x)
             return x
-        outputs = list(itertools.accumulate(self.blocks, lambda x, block: block(x), initial=x))
+        outputs = list(itertools.accumulate(self.blocks, lambda x, block: run_sparing_inputs(block, x), initial=x))
         return sum(weight * outputs[depth] for weight, depth in zip(self.selection, self.values))
 
     def frozen(self, clone: Copier) -> nn.Module:
@@ -247,7 +250,7 @@ class InputChoice(Mixable):
         if self.mixed and self.layers and self.reduction == "sum":
             return self._node(inputs)
         chosen = inputs if self.mixed else [inputs[index] for index in self.selection]
-        outputs = [layer(x) for layer, x in zip(self.live_children(), chosen)] or list(chosen)
+        outputs = [run_sparing_inputs(layer, x) for layer, x in zip(self.live_children(), chosen)] or list(chosen)
         if self.mixed:
             outputs = [weight * y for weight, y in zip(self.selection, outputs)]
         return combine(outputs, self.reduction)
@@ -286,4 +289,6 @@ class FixedInputs(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         chosen = [inputs[index] for index in self.indices]
-        return combine([layer(x) for layer, x in zip(self.layers, chosen)] or chosen, self.reduction)
+        return combine(
+            [run_sparing_inputs(layer, x) for layer, x in zip(self.layers, chosen)] or chosen, self.reduction
+        )

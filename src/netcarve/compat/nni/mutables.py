@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from netcarve import space
 from netcarve.errors import InputError
+from netcarve.kernels.in_place import spare_input
 from netcarve.space.choice import Choice
 from netcarve.space.numbering import next_number
 
@@ -95,6 +96,8 @@ class LayerChoice(_MutableChoice, space.LayerChoice):
         Choice.__init__(self, named, None)
         self._set_key(key)
         self._modules.update(named)
+        for layer in named.values():
+            spare_input(layer)
         self.label = self.key
         self.reduction, self.return_mask = reduction, return_mask
 

@@ -1,6 +1,6 @@
 """A mutator holds a mask for each key, and runs the mutables by those."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from netcarve.compat.nni.mutables import InputChoice, LayerChoice, Mutable, names_of
 from netcarve.errors import InputError
 from netcarve.kernels import mixture
+from netcarve.kernels.in_place import run_sparing_inputs
 from netcarve.space.choice import combine
 
 
@@ -94,13 +95,18 @@ class Mutator(nn.Module):
         is_mixture = self._has_dense_masks and are_weights and None not in mutable.candidates
         if is_mixture and mutable.reduction == "sum" and len(inputs) == 1 and not options:
             return mixture([(inputs[0], layer) for layer in mutable], mask), mask
-        outputs = _chosen_outputs(lambda index: mutable[index](*inputs, **options), mask)
-        return _reduce(outputs, mutable.reduction), torch.as_tensor(mask)
+        chosen = _chosen(mask)
+        if len(chosen) == 1:  # as the fixed model will run it
+            outputs = {index: mutable[index](*inputs, **options) for index in chosen}
+        else:
+            outputs = {index: run_sparing_inputs(mutable[index], *inputs, **options) for index in chosen}
+        return _reduce(_weighted(outputs, mask), mutable.reduction), torch.as_tensor(mask)
 
     def on_forward_input_choice(self, mutable: InputChoice, tensor_list: Sequence[Any]) -> tuple[Any, Tensor]:
         """Return the inputs in `tensor_list` that `mutable` has chosen, joined, and the mask."""
         mask = self._mask(mutable)
-        return _reduce(_chosen_outputs(tensor_list.__getitem__, mask), mutable.reduction), torch.as_tensor(mask)
+        chosen = {index: tensor_list[index] for index in _chosen(mask)}
+        return _reduce(_weighted(chosen, mask), mutable.reduction), torch.as_tensor(mask)
 
     def _mask(self, mutable: LayerChoice | InputChoice) -> Any:
         if mutable.key not in self._cache:
@@ -120,9 +126,12 @@ def _readable(mask: list[Any], names: list[str]) -> Any:
     return chosen[0] if len(chosen) == 1 else chosen
 
 
-def _chosen_outputs(output: Callable[[int], Any], mask: Any) -> list[Any]:
-    chosen = [index for index, weight in enumerate(_as_list(mask)) if weight]
-    return [output(index) if _is_boolean(mask) else output(index) * mask[index] for index in chosen]
+def _chosen(mask: Any) -> list[int]:
+    return [index for index, weight in enumerate(_as_list(mask)) if weight]
+
+
+def _weighted(outputs: dict[int, Any], mask: Any) -> list[Any]:
+    return [output if _is_boolean(mask) else output * mask[index] for index, output in outputs.items()]
 
 
 def _reduce(outputs: list[Any], reduction: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from netcarve.kernels.in_place import versions
 from netcarve.patching import patch_forward
 from netcarve.space.choice import Choice
 from netcarve.space.layers import Elastic
@@ -90,11 +91,14 @@ class Prefixes:
             self.skipped += 1
             return lane[index].output
         del lane[index:]
+        before = versions((inputs, options))
         self._inside_block = True
         try:
             output = forward(*inputs, **options)
         finally:
             self._inside_block = False
+        if versions((inputs, options)) != before:  # skipping this block would leave out its change to them
+            return output
         room = self.most * self._pictures - sum(cached.output.nbytes for cached in lane)
         if index == len(lane) and isinstance(output, Tensor) and output.nbytes <= room:
             lane.append(_Cached(key, output, output._version))
