@@ -70,6 +70,7 @@ class _EvaluationStep:
     @contextmanager
     def running(self, engine: Engine) -> Iterator[None]:
         self.placement.start()
+        self.forward.start(self.transform)
         self._epoch = self._seen = 0
         engine.state.parts = None
         with (
@@ -129,7 +130,7 @@ class _EvaluationStep:
         if rows.start == rows.stop:
             return None
         x, y = nested.rows((x, y), rows)
-        y_pred = self._retry(lambda: self._predict(x), rows.stop - rows.start)
+        y_pred = self._retry(lambda: self._predict(self.forward.for_one_pass(x)), rows.stop - rows.start)
         if self.sharing.same_data:
             return None, None, y_pred
         return x if self.transform else None, y, y_pred

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from netcarve.engine.devices import has_bfloat16
-from netcarve.engine.nested import to_device
+from netcarve.engine.nested import copied, to_device
 from netcarve.errors import InputError
+from netcarve.kernels.in_place import is_foreign, may_overwrite
 
 
 @dataclass
@@ -21,20 +22,36 @@ class Forward:
     model_transform: Callable[[Any], Any] | None = None
     amp_mode: str | None = None
     model_fn: Callable[[nn.Module, Any], Any] | None = None
+    copies: bool = field(default=False, init=False)  # whether each pass works on its own copy of the batch
 
     def __post_init__(self) -> None:
         if self.amp_mode not in (None, "amp", "bf16"):
             raise InputError(f"amp_mode must be None, 'amp' or 'bf16', not {self.amp_mode!r}.")
 
+    def start(self, *readers: Any) -> None:
+        """Decide whether passes need copies. `readers` are the step's other functions that are given the batch.
+
+        A batch is read again after running out of memory, and by each further path of a supernet.
+        """
+        functions = (self.model_fn, self.model_transform, *readers)
+        self.copies = any(map(is_foreign, functions)) or may_overwrite([self.model])
+
+    def for_one_pass(self, prepared: Any) -> Any:
+        """Return some prepared tensors, or a copy if a pass may change them."""
+        return copied(prepared) if self.copies else prepared
+
     def prepare(self, batch: Any, device: torch.device) -> tuple[Any, Any]:
+        """Return the inputs and the targets on the device. A pass over them leaves `batch` as it is."""
         if self.prepare_batch:
+            if is_foreign(self.prepare_batch):
+                batch = copied(batch)
             batch = self.prepare_batch(batch, device=device, non_blocking=self.non_blocking)
         if not isinstance(batch, list | tuple) or len(batch) != 2:
             raise InputError(
                 f"A batch must be a pair (inputs, targets), but is a {type(batch).__name__}. "
                 "Pass prepare_batch to turn it into one."
             )
-        x, y = to_device(batch, device, self.non_blocking)
+        x, y = to_device(batch, device, self.non_blocking, always_copy=self.copies)
         return x, y
 
     def precision(self, device: torch.device) -> AbstractContextManager:

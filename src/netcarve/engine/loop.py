@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import logging
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,15 +11,19 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import IterableDataset
 
 from netcarve.engine.events import Events, Filter, Trigger
 from netcarve.engine.sharing import Sharing, sampler_of
 from netcarve.errors import InputError
 
+log = logging.getLogger(__name__)
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _BY_EPOCH = {Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED}
 _SAVED = ("iteration", "epoch", "epoch_length", "max_epochs", "max_iters")
 _END = object()
+_ENDLESS_FACTOR = 10  # a stream that gives this many times its len() is taken to have no end,
+_ENDLESS_BATCHES = 100  # but not before this many batches
 
 
 @dataclass
@@ -27,7 +32,7 @@ class State:
 
     iteration: int = 0  # from 1, over all epochs
     epoch: int = 0  # from 1
-    epoch_length: int | None = None
+    epoch_length: int | None = None  # only an estimate, if it comes from the len() of an IterableDataset
     max_epochs: int | None = None
     max_iters: int | None = None
     output: Any = None  # of the last iteration
@@ -69,7 +74,8 @@ class Engine:
         self._restart = True  # whether the next run starts from the beginning
         self._in_epoch: int | None = None  # batches done in the open epoch
         self._batches: Iterator[Any] | None = None
-        self._size: int | None = None  # of the data, in batches
+        self._size: int | None = None  # of the data, in batches, if that is certain
+        self._estimate: int | None = None  # the len() of a stream, if the epoch's length was taken from it
         self._consumed = 0  # batches done since the data's iterator was made
         self._shuffle_state: dict[str, torch.Tensor] = {}  # the random state that made it
         self._pending_cursor: dict[str, Any] | None = None  # a checkpoint's cursor, until there is data for it
@@ -138,7 +144,7 @@ class Engine:
         """Take the next batches from the start of `data`."""
         self.state.dataloader = data
         self._drop_iterator()
-        self._size = self._shared_length(data)
+        self._size = self._exact_length(data)
         if self._sharing:
             self._sharing.data, self._sharing.same_data = data, None
 
@@ -151,6 +157,7 @@ class Engine:
             "shuffle": self._shuffle_state,
             "generators": {name: generator.get_state() for name, generator in _generators(data).items()},
             "size": self._size,
+            "estimate": self._estimate,
             "sampler_epoch": getattr(sampler_of(data), "epoch", None),
         }
         step = self.process_function.state_dict() if hasattr(self.process_function, "state_dict") else None
@@ -164,6 +171,7 @@ class Engine:
         self._in_epoch = cursor["in_epoch"]
         self._consumed = cursor["taken"]
         self._shuffle_state = cursor["shuffle"]
+        self._estimate = cursor.get("estimate")
         self._batches = None
         self._restart = False
         if saved["step"] is not None:
@@ -182,7 +190,7 @@ class Engine:
             data: The batches. By default they are those of the last run.
             max_epochs: The number of epochs, by default one.
             max_iters: The number of iterations, in place of `max_epochs`.
-            epoch_length: The iterations of an epoch, by default the length of `data`.
+            epoch_length: The iterations of an epoch, by default one pass over `data`.
         """
         self._prepare(data, max_epochs, max_iters, epoch_length)
         started = time.perf_counter()
@@ -238,7 +246,7 @@ class Engine:
         state = self.state
         if self._restart:
             state.iteration = state.epoch = 0
-            state.epoch_length = self._in_epoch = None
+            state.epoch_length = self._in_epoch = self._estimate = None
             state.max_epochs, state.max_iters = 1, None
             self._drop_iterator()
         if max_epochs is not None or max_iters is not None:
@@ -249,10 +257,14 @@ class Engine:
             if not (length or state.epoch_length):
                 raise InputError("run needs data, or an epoch_length to run without any.")
             state.dataloader = itertools.repeat(None)
-        self._size = self._shared_length(state.dataloader)
+        self._size = self._exact_length(state.dataloader)
         if self._pending_cursor:
             self._restore(self._pending_cursor)
-        state.epoch_length = length or state.epoch_length or self._size
+        if length:
+            self._estimate = None
+        elif state.epoch_length is None and _is_stream(state.dataloader):
+            self._estimate = self._shared_length(state.dataloader)
+        state.epoch_length = length or state.epoch_length or self._size or self._estimate
         self.should_terminate = self.should_terminate_single_epoch = self._restart = False
 
     def _restore(self, cursor: dict[str, Any]) -> None:
@@ -273,6 +285,27 @@ class Engine:
     def _shared_length(self, data: Any) -> int | None:
         return self._sharing.length(_length(data)) if self._sharing else _length(data)
 
+    def _exact_length(self, data: Any) -> int | None:
+        return None if _is_stream(data) else self._shared_length(data)
+
+    def _ends_with_data(self) -> bool:
+        """Return whether an epoch lasts until the data ends, and not for a number of batches."""
+        return self.state.epoch_length in (None, self._estimate)
+
+    def _epoch_is_full(self) -> bool:
+        if not self._ends_with_data():
+            return self._in_epoch == self.state.epoch_length
+        if self._estimate is None or self._consumed < max(_ENDLESS_FACTOR * self._estimate, _ENDLESS_BATCHES):
+            return False
+        log.warning(
+            "The data has not ended after %d batches, though its len() is %d. Further epochs have that length. "
+            "Pass epoch_length for data without an end.",
+            self._consumed,
+            self._estimate,
+        )
+        self._estimate = None
+        return True
+
     def _iterate(self, data: Any) -> Iterator[Any]:
         return self._sharing.batches(iter(data)) if self._sharing else iter(data)
 
@@ -289,7 +322,7 @@ class Engine:
             state.epoch += 1
             self._in_epoch = 0
             fire(Events.EPOCH_STARTED)
-        while self._in_epoch != state.epoch_length and not self.should_terminate_single_epoch:
+        while not (self._epoch_is_full() or self.should_terminate_single_epoch):
             if self.should_terminate:
                 return
             if state.iteration == state.max_iters:
@@ -314,7 +347,8 @@ class Engine:
         if self.should_terminate_single_epoch:
             self.should_terminate_single_epoch = False
             fire(Events.TERMINATE_SINGLE_EPOCH)
-        if self._consumed == self._size:
+        starts_anew = self._estimate is not None and self._ends_with_data()  # also after `terminate_epoch`
+        if starts_anew or self._consumed == self._size:
             self._drop_iterator()
         self._in_epoch = None
         state.times["EPOCH_COMPLETED"] = time.perf_counter() - started
@@ -333,7 +367,7 @@ class Engine:
                 "pass a list or a DataLoader to run several epochs."
             )
         self._drop_iterator()
-        return _END if self.state.epoch_length is None else self._next_batch()
+        return _END if self._ends_with_data() else self._next_batch()
 
     def _open(self) -> Iterator[Any]:
         data = self.state.dataloader
@@ -378,6 +412,11 @@ def _takes_engine(handler: Callable, args: tuple, kwargs: dict) -> bool:
         except ValueError:  # a builtin without a signature
             return True
     raise InputError(f"{handler!r} cannot be called with the arguments given, with or without the engine.")
+
+
+def _is_stream(data: Any) -> bool:
+    """Return whether the batches come from an IterableDataset. Each worker batches its own share, so len() may err."""
+    return isinstance(data, IterableDataset) or isinstance(getattr(data, "dataset", None), IterableDataset)
 
 
 def _length(data: Any) -> int | None:

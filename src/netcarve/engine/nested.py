@@ -5,26 +5,27 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Return a copy of the containers in `value`, with `function` applied to each tensor."""
-    if isinstance(value, Tensor):
+def map_tensors(function: Callable[[Any], Any], value: Any, kinds: tuple[type, ...] = (Tensor,)) -> Any:
+    """Return a copy of the containers in `value`, with `function` applied to each tensor, or each of `kinds`."""
+    if isinstance(value, kinds):
         return function(value)
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item, kinds) for item in value]
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_tensors(function, item)
+            mapped[key] = map_tensors(function, item, kinds)
         return mapped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, map_tensors(function, getattr(value, field.name)))
+            object.__setattr__(value, field.name, map_tensors(function, getattr(value, field.name), kinds))
     return value
 
 
@@ -34,10 +35,29 @@ def tensors_in(value: Any) -> list[Tensor]:
     return tensors
 
 
-def to_device(value: Any, device: torch.device, non_blocking: bool = False) -> Any:
+def copied(batch: Any) -> Any:
+    """Return a copy of a batch, with its tensors and arrays."""
+    return map_tensors(_copy, batch, (Tensor, np.ndarray))
+
+
+def _copy(x: Tensor | np.ndarray) -> Tensor | np.ndarray:
+    if isinstance(x, np.ndarray):
+        return np.copy(x, subok=True)
+    if x.is_cpu and x.layout == torch.strided and x.is_pinned():  # only pinned memory is uploaded without blocking
+        return torch.empty_like(x, pin_memory=True).copy_(x)
+    return x.clone()
+
+
+def to_device(value: Any, device: torch.device, non_blocking: bool = False, always_copy: bool = False) -> Any:
     # A copy to the host that does not block would be read before it arrives.
     non_blocking = non_blocking and device.type != "cpu"
-    return map_tensors(lambda x: x if x.device == device else x.to(device, non_blocking=non_blocking), value)
+
+    def move(x: Tensor) -> Tensor:
+        if x.device != device:
+            return x.to(device, non_blocking=non_blocking)
+        return x.clone() if always_copy else x
+
+    return map_tensors(move, value)
 
 
 def batch_size(batch: Any) -> int:

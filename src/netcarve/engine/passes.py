@@ -49,6 +49,7 @@ class Passes:
 
     def start(self, device: torch.device) -> None:
         self.device = device
+        self.forward.start(self.loss_fn, self.model_loss, self.transform)
         self._slots = buffer_slots(self.forward.model)
 
     def snapshot_buffers(self) -> Snapshot | None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from netcarve.engine.snapshots import random_state, scratch_buffers, scratch_random, set_random_state
+from netcarve.kernels.in_place import cloned, may_overwrite
 from netcarve.kernels.units import overwrites_input
 from netcarve.patching import patch_forward
 from netcarve.wrappers import wrappers
@@ -81,6 +82,15 @@ def _run_layers(layers: Sequence[nn.Module], x: Any) -> Any:
     return x
 
 
+def _first_on(originals: tuple, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function of copies of `originals`, for a `forward` that may change its inputs in place.
+
+    The first pass runs on the originals, as it would without recomputing. The copies keep their values for the second.
+    """
+    unused = [originals]
+    return lambda *copies: forward(*(unused.pop() if unused else cloned(copies)))
+
+
 def _run_checkpointed(
     forward: Callable[..., Any], modules: Sequence[nn.Module], device: torch.device, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -96,10 +106,14 @@ def _run_checkpointed(
             set_random_state(rng_state, device)
             yield
 
+    run: Callable[..., Any] = functools.partial(forward, **kwargs)
+    if may_overwrite(modules, as_selected=True):
+        run = _first_on(args, run)
+        args = cloned(args)
     # Stopping early works by an exception, which some backends cannot carry through a backward pass.
     with set_checkpoint_early_stop(False):
         return checkpoint(
-            functools.partial(forward, **kwargs),
+            run,
             *args,
             use_reentrant=False,
             preserve_rng_state=False,

@@ -11,13 +11,14 @@ from torch import nn
 from netcarve.engine import host
 from netcarve.engine.devices import free_memory
 from netcarve.engine.recompute import can_recompute
-from netcarve.errors import OutOfMemory, first_line
+from netcarve.errors import InputError, OutOfMemory, first_line
 from netcarve.units import counted, format_bytes
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _ONEDNN = "could not create a primitive"
+_ONE_SAMPLE = "Expected more than 1 value per channel"
 _SIGNS = (
     "out of memory",
     "can't allocate memory",
@@ -75,6 +76,12 @@ class Recovery:
                 self._on_trial = False
                 return result
             except Exception as error:
+                if isinstance(error, ValueError) and _ONE_SAMPLE in str(error):
+                    undo()
+                    raise InputError(
+                        f"Batch norm cannot take statistics from a single sample ({first_line(error)}). Give the "
+                        "DataLoader drop_last=True, or choose a batch size and micro_batch that leave no sample alone."
+                    ) from error
                 lacked_memory = is_out_of_memory(error)
                 if not lacked_memory and not self._on_trial:
                     raise

@@ -5,7 +5,6 @@ those up once, together with the loss and the change in the buffers. Nothing is 
 failure there leaves nobody waiting.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -96,9 +95,12 @@ class Replicas:
         rows, counted, size, total_weight = self._local_share(x, y)
         row_count = rows.stop - rows.start
         if x is not None:
-            local_x, local_y = nested.rows((x, y), rows)
+
+            def backward() -> tuple[Tensor, Any]:
+                local_x, local_y = passes.forward.for_one_pass(nested.rows((x, y), rows))
+                return passes.backward_rows(local_x, local_y, total_weight)
+
             with passes.keeping_buffers():
-                backward = functools.partial(passes.backward_rows, local_x, local_y, total_weight)
                 loss, y_pred = attempt(backward, row_count, (loss, None))
         if not counted:
             take_gradients(self.parameters)

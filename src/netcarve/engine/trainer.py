@@ -23,6 +23,7 @@ from netcarve.engine.recovery import Recovery, is_out_of_memory
 from netcarve.engine.replicas import Replicas
 from netcarve.engine.sharing import NO_BATCH, Sharing
 from netcarve.errors import InputError, NetcarveError
+from netcarve.kernels.in_place import is_foreign
 from netcarve.schedules import Schedule
 
 
@@ -154,6 +155,8 @@ class _TrainingStep:
         backward = (self.replicas or self.passes).backward_batch
         if self.differentiate is None:
             return backward(batch)
+        if is_foreign(self.differentiate) and batch is not NO_BATCH:  # it may change the batch, which a retry needs
+            batch = nested.copied(batch)
         loss = self.differentiate(lambda other: backward(other)[0], batch)
         return loss, loss
 
