@@ -1,20 +1,11 @@
 """netcarve finds, trains and exports the best image network for your data and your latency or size limit."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from netcarve.errors import (
-    Diverged,
-    InputError,
-    NetcarveError,
-    OutOfMemory,
-    ProcessLost,
-    StorageError,
-    UnreadablePictures,
-)
-from netcarve.version import VERSION as __version__
-
+# This module imports nothing until a name is used. PyTorch takes seconds to load, which `netcarve --help` must not wait
+# for, and until `cli.main` runs, Ctrl-C ends in a traceback.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from netcarve.api import (
         Run,
         benchmark,
@@ -31,6 +22,16 @@ if TYPE_CHECKING:
         train,
         verify_run,
     )
+    from netcarve.errors import (
+        Diverged,
+        InputError,
+        NetcarveError,
+        OutOfMemory,
+        ProcessLost,
+        StorageError,
+        UnreadablePictures,
+    )
+    from netcarve.version import VERSION as __version__
 
 __all__ = [
     "Diverged",
@@ -58,11 +59,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """Import on first use: PyTorch takes seconds to load, and `netcarve --help` must not wait for it."""
+def __getattr__(name: str) -> "Any":
+    import importlib
+
+    if name == "__version__":
+        return importlib.import_module("netcarve.version").VERSION
     if name in __all__:
-        return getattr(importlib.import_module("netcarve.api"), name)
-    if name in ("engine", "methods", "models", "schedules", "space", "tasks"):
+        errors = importlib.import_module("netcarve.errors")
+        return getattr(errors if hasattr(errors, name) else importlib.import_module("netcarve.api"), name)
+    if name in ("engine", "errors", "methods", "models", "schedules", "space", "tasks", "version"):
         return importlib.import_module(f"netcarve.{name}")
     raise AttributeError(f"module 'netcarve' has no attribute {name!r}")
 

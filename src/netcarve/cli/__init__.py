@@ -1,26 +1,25 @@
 """The command line. Exit codes: 0 done, 2 bad input, 130 interrupted and resumable."""
 
-import os
-import signal
 import sys
-
-from netcarve.cli.commands import app
-from netcarve.display.text import printable
-from netcarve.errors import NetcarveError
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Run the command that `sys.argv` names, and exit."""
     try:
-        app(prog_name="netcarve")
-    except NetcarveError as error:
-        print(f"netcarve: {printable(error)}", file=sys.stderr)
-        sys.exit(2)
-    finally:
-        try:
-            sys.stdout.flush()
-        except OSError:  # the reader has gone; keep Python from complaining as it exits
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # Nothing is imported before this point, so that Ctrl-C is quiet from the start.
+        from netcarve.cli.signals import quiet_interrupts
+
+        with quiet_interrupts():
+            from netcarve.cli.commands import run_command
+
+            run_command()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def __getattr__(name: str) -> object:
+    if name == "app":
+        from netcarve.cli.commands import app
+
+        return app
+    raise AttributeError(f"module 'netcarve.cli' has no attribute {name!r}")

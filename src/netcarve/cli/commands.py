@@ -1,6 +1,7 @@
 """The commands. Each parses its flags, calls the Python API and prints. `netcarve` imports PyTorch on first use."""
 
 import json
+import os
 import sys
 from typing import Annotated, Any
 
@@ -12,8 +13,8 @@ from netcarve.cli import pdarts, shipping
 from netcarve.cli.bench import bench
 from netcarve.cli.running import long_command
 from netcarve.display import answers
-from netcarve.display.text import show, show_json, warning_lines
-from netcarve.errors import InputError, UnreadablePictures
+from netcarve.display.text import printable, show, show_json, warning_lines
+from netcarve.errors import InputError, NetcarveError, UnreadablePictures
 from netcarve.flags import SEARCH_FLAGS, TRAIN_FLAGS
 
 app = Typer(
@@ -142,3 +143,20 @@ def doctor(as_json: o.Json = False) -> None:
 for command in (shipping.export, shipping.verify, shipping.report, shipping.profile, bench):
     app.command()(command)
 app.add_typer(pdarts.app, name="pdarts")
+
+
+def run_command() -> None:
+    """Run the command that `sys.argv` names. An error that is meant for the user is one line and exit code 2."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="netcarve")
+    except NetcarveError as error:
+        print(f"netcarve: {printable(error)}", file=sys.stderr)
+        sys.exit(2)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # the reader has gone; keep Python from complaining as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
