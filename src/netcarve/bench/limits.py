@@ -1,20 +1,9 @@
 """Finds the architectures of a table that are within the limits that were typed."""
 
-import math
-from contextlib import suppress
-
 from netcarve.bench.table import Column, Table
 from netcarve.errors import InputError
 from netcarve.space import Architecture
-from netcarve.units import format_count, parse_count
-
-
-def _milliseconds(value: str | float, flag: str) -> float:
-    with suppress(ValueError):
-        amount = float(str(value).strip().lower().removesuffix("ms"))
-        if 0 < amount < math.inf:
-            return amount
-    raise InputError(f"{flag} is {str(value)!r}, but must be milliseconds above zero, such as 20ms.")
+from netcarve.units import format_count, parse_count, parse_milliseconds
 
 
 def within(
@@ -34,7 +23,7 @@ def within(
     ):
         if limit is None:
             continue
-        maximum = _milliseconds(limit, flag) if sizes is latency else parse_count(limit, flag)
+        maximum = parse_milliseconds(limit, flag) if sizes is latency else parse_count(limit, flag)
         known = {architecture: size for architecture, size in (sizes or {}).items() if architecture in allowed}
         if not known:
             raise InputError(f"{flag} needs {needed}. Add that, or leave the limit out.")

@@ -22,7 +22,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    return f"{count / 1e3:.0f}kB" if 1e3 <= count < 1e6 else format_bytes(count)
+    return format_bytes(count)
 
 
 def plural(count: int, noun: str, irregular: str = "") -> str:
