@@ -213,6 +213,16 @@ def weights(run_folder):
     return Path(run_folder, "model", "model.safetensors").read_bytes()
 
 
+def set_field(path, keys, value):
+    """Change one value of a JSON file. `keys` lead to it."""
+    content = json.loads(Path(path).read_text())
+    parent = content
+    for key in keys[:-1]:
+        parent = parent[key]
+    parent[keys[-1]] = value
+    Path(path).write_text(json.dumps(content))
+
+
 def same_state(first, second, **tolerance):
     tolerance = tolerance or {"rtol": 0, "atol": 0}
     torch.testing.assert_close(first.state_dict(), second.state_dict(), check_device=False, **tolerance)

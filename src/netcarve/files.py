@@ -1,5 +1,6 @@
 """Atomic writes, and clear errors for files that cannot be written or read."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -59,6 +60,21 @@ def read_bytes(path: Path, advice: str = "Check the path.") -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {advice}") from error
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_intact(path: Path, expected: str | None) -> bytes:
+    """Return a file's content, if it has the `expected` checksum. Older releases stored none."""
+    content = read_bytes(path, "Restore it from a copy.")
+    if expected is not None and checksum(content) != expected:
+        raise InputError(
+            f"{path} cannot be loaded: it is damaged or was changed, since its checksum is not the one that was "
+            "stored. Restore it from a copy."
+        )
+    return content
 
 
 def read_json(path: Path) -> dict[str, Any]:

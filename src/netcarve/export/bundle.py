@@ -18,7 +18,7 @@ from netcarve.export import program
 from netcarve.export.graph import Graph, GraphNetwork
 from netcarve.export.source import write_source
 from netcarve.export.tracing import Inexpressible, trace_graph
-from netcarve.files import reading, write_bytes
+from netcarve.files import checksum, read_intact, reading, write_bytes
 from netcarve.outputs import class_scores
 from netcarve.storage.schemas import GRAPH, MODEL
 
@@ -129,13 +129,14 @@ def export(
         form = "code"
         source = write_source(graph, shape, len(classes))
     except Inexpressible as reason:
-        write_bytes(folder / "model.pt2", _as_program(model, examples, reason))
+        weights = _as_program(model, examples, reason)
+        write_bytes(folder / "model.pt2", weights)
         log.warning("The model is a torch.export program, not standalone code, because %s.", reason)
         form = "program"
         source = program.SOURCE.format(shape=" x ".join(map(str, shape)), classes=len(classes))
     write_bytes(folder / "model.py", source.encode())
     description = {"classes": classes, "input_shape": shape, **_PLAIN_MODEL, **(more or {}), "form": form}
-    storage.write(folder / "model.json", MODEL, description)
+    storage.write(folder / "model.json", MODEL, description | {"weights_sha256": checksum(weights)})
     _check_copies(folder, model, examples)
 
 
@@ -159,14 +160,35 @@ def _build(graph: Graph) -> nn.Module:
 
 def load_model(folder: Path) -> nn.Module:
     """Return the trained network in eval mode. It takes N x C x H x W floats in 0..1."""
-    if storage.read(folder / "model.json", MODEL)["form"] == "program":
-        return program.Program(folder / "model.pt2").eval()
-    graph = storage.read(folder / "graph.json", GRAPH)
-    weights = folder / "model.safetensors"
-    with reading(folder / "graph.json"):
-        model = _build(graph)
-    try:
-        model.load_state_dict(safetensors.torch.load(weights.read_bytes()))
-    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        raise InputError(f"{weights} cannot be loaded ({short_cause(error)}). Restore it from a copy.") from error
+    description = storage.read(folder / "model.json", MODEL)
+    expected = description.get("weights_sha256")
+    is_program = description["form"] == "program"
+    path = folder / ("model.pt2" if is_program else "model.safetensors")
+    content = read_intact(path, expected)
+    model = program.Program(path).eval() if is_program else _load_graph(folder / "graph.json", path, content)
+    if expected is None:
+        _require_finite(model, path)
     return model
+
+
+def _load_graph(graph_path: Path, weights_path: Path, weights: bytes) -> nn.Module:
+    graph = storage.read(graph_path, GRAPH)
+    try:
+        with reading(graph_path):
+            model = _build(graph)
+    except RuntimeError as error:  # as PyTorch refuses a layer's size
+        raise InputError(f"{graph_path} is damaged ({short_cause(error)}). Restore it from a copy.") from error
+    try:
+        model.load_state_dict(safetensors.torch.load(weights))
+    except (RuntimeError, safetensors.SafetensorError) as error:
+        raise InputError(f"{weights_path} cannot be loaded ({short_cause(error)}). Restore it from a copy.") from error
+    return model
+
+
+def _require_finite(model: nn.Module, path: Path) -> None:
+    """Refuse NaN anywhere, and infinity in what was learnt. A constant, such as a mask, may be infinite."""
+    parameters = dict(model.named_parameters())
+    for name, tensor in model.state_dict().items():
+        is_learnt = name in parameters or "running_" in name
+        if tensor.isnan().any() or (is_learnt and tensor.isinf().any()):
+            raise InputError(f"{path} is damaged: its tensor {name} is not finite. Restore it from a copy.")

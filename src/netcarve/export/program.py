@@ -2,6 +2,7 @@
 
 import io
 import warnings
+import zipfile
 from pathlib import Path
 
 import torch
@@ -62,6 +63,11 @@ class Program(nn.Module):
     def __init__(self, path: Path | io.BytesIO) -> None:
         super().__init__()
         try:
+            with zipfile.ZipFile(path) as archive:  # PyTorch does not look at the checksums
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
+            if isinstance(path, io.BytesIO):
+                path.seek(0)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self.program = torch.export.load(path).module()

@@ -17,7 +17,7 @@ from netcarve.export.targets.base import Calibration, ModelFunction, Target
 from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.int8 import Int8Model
 from netcarve.export.targets.onnx import Onnx
-from netcarve.files import read_bytes
+from netcarve.files import read_intact
 from netcarve.job.folder import RunFolder
 from netcarve.latency import measure
 from netcarve.latency.measure import Latency
@@ -82,9 +82,10 @@ def is_int8(description: dict[str, Any]) -> bool:
 
 def load_shipped(model_folder: Path) -> ModelFunction:
     """Return the model whose answers count: model.onnx if that is in int8, and else the network that it equals."""
-    if is_int8(storage.read(model_folder / "model.json", MODEL)):
+    description = storage.read(model_folder / "model.json", MODEL)
+    if is_int8(description):
         path = model_folder / Onnx.file
-        content = read_bytes(path)
+        content = read_intact(path, description[Onnx.name].get("sha256"))
         try:
             return Onnx().load(content, torch.get_num_threads())
         except Exception as error:  # the runtime's errors share no class

@@ -5,9 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from netcarve import storage
 from netcarve.engine import Audit, Checkpoints, Engine, Events, audit_transfers, processes
 from netcarve.engine.checkpoints import load_state, save_state
+from netcarve.engine.nested import map_tensors
 from netcarve.engine.recovery import is_out_of_memory
 from netcarve.errors import InputError
 from netcarve.job.folder import RunFolder
@@ -33,12 +36,18 @@ def load_supernet(run: str | Path) -> dict[str, Any]:
 def load_kept(path: Path, what: str) -> dict[str, Any]:
     """Return a state that a run needs, and has no older copy of. `what` names it in the error."""
     try:
-        return load_state(path)
+        return map_tensors(_without_nan, load_state(path))
     except InputError:
         raise
     except Exception as error:  # a torn file can fail in any of the readers' ways
         reason = getattr(error, "strerror", None) or "it is damaged"
         raise InputError(f"{what}, {path}, cannot be read: {reason}. Restore it, or search again.") from error
+
+
+def _without_nan(tensor: Tensor) -> Tensor:
+    if tensor.isnan().any():
+        raise ValueError("a tensor holds NaN")
+    return tensor
 
 
 class RunSupervisor(Supervisor):

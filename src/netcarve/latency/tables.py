@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -19,7 +18,7 @@ from netcarve.export.targets.onnx import to_onnx
 from netcarve.files import read_json, storing, write_bytes
 from netcarve.latency import samples, timing
 from netcarve.latency.measure import RUNTIMES, Deployment, inference
-from netcarve.space.blocks import Block, traced
+from netcarve.space.blocks import CONVOLUTIONS, Block, traced
 from netcarve.storage.schemas import LATENCY_KIT, LATENCY_TABLE
 
 _FEWEST_ROWS = 50
@@ -47,13 +46,13 @@ def read_table(path: Path) -> Table:
         raise InputError(f"{path} holds no measurements. {advice}")
     stored = storage.checked(stored, LATENCY_TABLE, path)
     rows = [Row([Block(*block) for block in row["blocks"]], row["whole"], row["ms"]) for row in stored["rows"]]
-    if len(rows) < _FEWEST_ROWS or not all(0 < row.ms < math.inf for row in rows):
-        raise InputError(f"{path} has too few rows, or times that are not above zero. Measure it again.")
+    if len(rows) < _FEWEST_ROWS:
+        raise InputError(f"{path} has too few rows. Measure it again.")
     deployment = Deployment(stored["runtime"], stored["threads"])
-    sizes = [min(block.channels, block.height, block.width, block.reads) for row in rows for block in row.blocks]
-    has_blocks = all(row.blocks for row in rows) and min(sizes) > 0
-    if deployment.runtime not in RUNTIMES or deployment.threads < 1 or not has_blocks:
-        raise InputError(f"{path} has been changed: its runtime, threads or blocks make no sense. Measure it again.")
+    convolutions = [block for row in rows for block in row.blocks if block.kind in CONVOLUTIONS]
+    has_blocks = all(row.blocks for row in rows) and all(block.inputs for block in convolutions)
+    if deployment.runtime not in RUNTIMES or not has_blocks:
+        raise InputError(f"{path} has been changed: its runtime or blocks make no sense. Measure it again.")
     return Table(stored["machine"], deployment, rows)
 
 

@@ -32,6 +32,7 @@ SPACES: dict[str, type[Space]] = {
 }
 NAMED = {name: architecture for space in SPACES.values() for name, architecture in space.info.named.items()}
 _LARGEST_FILE = 100_000_000
+_LONGEST_LABEL = 1000
 
 
 def space_of(architecture: Values) -> type[Space]:
@@ -70,6 +71,22 @@ def genotype(source: str) -> Genotype:
 
 def read_architecture(source: Any) -> Architecture:
     """Read a mapping, a genotype or its text, a name, a code, a file or a run folder. No space checks it yet."""
+    if isinstance(source, str) and not source:
+        raise InputError("The architecture's name is empty. Give a file, a run folder, a genotype or a name.")
+    try:
+        architecture = _read_any_form(source)
+    except RecursionError as error:
+        raise InputError(
+            "The architecture's values are nested too deeply. Compare with an architecture.json."
+        ) from error
+    if any(len(label) > _LONGEST_LABEL for label in architecture):
+        raise InputError(
+            f"A label of the architecture has over {_LONGEST_LABEL} characters. Compare with an architecture.json."
+        )
+    return architecture
+
+
+def _read_any_form(source: Any) -> Architecture:
     if hasattr(source, "_asdict"):
         return Architecture(Genotype.of(source._asdict())._asdict())
     if isinstance(source, Mapping):
@@ -101,12 +118,12 @@ def _from_path(path: Path, name: str | None = None) -> Architecture:
     if path.is_dir():
         only_log = (path / "log.txt").exists() and not (path / "settings.json").exists()
         path /= "log.txt" if only_log else "architecture.json"
+    if os.path.isfile(path) and path.stat().st_size > _LARGEST_FILE:
+        raise InputError(f"{path} is too large to be an architecture or a log. Copy the genotype out of it.")
     return Architecture.load(path) if path.suffix.lower() == ".json" else _from_text(path, name)
 
 
 def _from_text(path: Path, name: str | None) -> Architecture:
-    if os.path.isfile(path) and path.stat().st_size > _LARGEST_FILE:
-        raise InputError(f"{path} is too large to be an architecture or a log. Copy the genotype out of it.")
     text, _ = decode_text(read_bytes(path))
     if text.lstrip().startswith("{"):
         return Architecture.from_json(text)

@@ -83,7 +83,7 @@ class _CellBenchmark(Benchmark):
         return super().spelling(architecture) | {"cell": "+".join(f"|{node}|" for node in nodes)}
 
     def from_code(self, code: str) -> Architecture | None:
-        edges = re.findall(r"(\w+)~(\d)", code)
+        edges = re.findall(r"\b(\w+)~(\d)", code)
         if code.startswith("|") and [source for _, source in edges] == [label[0] for label in LABELS]:
             return Architecture({label: name for label, (name, _) in zip(LABELS, edges)})
         return super().from_code(code)

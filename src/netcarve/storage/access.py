@@ -1,5 +1,6 @@
 """Reads and writes a stored file, and holds it to its schema."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,9 @@ from netcarve.files import read_json, write_bytes
 from netcarve.storage.migrations import migrate
 from netcarve.storage.schemas import FileKind
 
+_LARGEST = 1e100  # of any number, so that sums and products of a few stay finite
+_CHECKSUM = "sha256"
+
 
 def read(path: Path, kind: FileKind) -> dict[str, Any]:
     """Return a file's content as plain data in the newest format. It keeps "format" and every key that is open."""
@@ -22,17 +26,45 @@ def checked(content: Any, kind: FileKind, source: object) -> dict[str, Any]:
     """Migrate and validate JSON that is parsed already. An error names `source` and the field that is wrong."""
     if not isinstance(content, dict):
         raise InputError(f"{source} is damaged (it holds no JSON object). Restore it from a copy.")
+    if place := unusable_number(content):
+        raise InputError(f"{source} is damaged (the number at `{place}` is out of range). Restore it from a copy.")
+    is_changed = kind.has_checksum and _CHECKSUM in content and content[_CHECKSUM] != _checksum(content)
     content = migrate(kind, content, source)
     try:
         msgspec.convert(content, kind.schema)
     except ValueError as error:
         raise InputError(f"{source} is damaged ({error}). Restore it from a copy.") from error
+    if is_changed:
+        raise InputError(f"{source} is damaged (its content does not match its checksum). Restore it from a copy.")
     return content
+
+
+def unusable_number(content: Any) -> str | None:
+    """Return the place in parsed JSON of a number that is NaN, infinite or nearly so, or None if there is none."""
+    pending = [("$", content)]
+    while pending:
+        place, value = pending.pop()
+        if isinstance(value, dict):
+            pending += [(f"{place}.{key}", item) for key, item in value.items()]
+        elif isinstance(value, list):
+            pending += [(f"{place}[{index}]", item) for index, item in enumerate(value)]
+        elif isinstance(value, int | float) and not abs(value) <= _LARGEST:
+            return place
+    return None
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    """Hash the values and not the file, whose line endings may change on its way to another system."""
+    values = {key: value for key, value in content.items() if key != _CHECKSUM}
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def write(path: Path, kind: FileKind, content: Mapping[str, Any]) -> None:
     """Validate `content`, put the format number first, and write the file atomically."""
-    text = json.dumps({"format": kind.format, **content}, indent=kind.indent, allow_nan=False)
+    content = {"format": kind.format, **content}
+    if kind.has_checksum:
+        content[_CHECKSUM] = _checksum(content)
+    text = json.dumps(content, indent=kind.indent, allow_nan=False)
     try:
         msgspec.convert(json.loads(text), kind.schema)  # parsed again, since that is what a reader will see
     except ValueError as error:

@@ -21,7 +21,7 @@ MIGRATIONS: dict[tuple[str, int], Callable[[Json], Json]] = {
 def migrate(kind: FileKind, content: Json, source: object = "The file") -> Json:
     """Return `content` in the newest format. Content without a "format" is in the first. Errors name `source`."""
     stored = content.get("format", 1)
-    if not isinstance(stored, int) or not 1 <= stored <= kind.format:
+    if type(stored) is not int or not 1 <= stored <= kind.format:
         raise InputError(f"{source} has format {stored!r}, and this netcarve reads up to {kind.format}. Upgrade it.")
     for number in range(stored, kind.format):
         migration = MIGRATIONS[kind.name, number]

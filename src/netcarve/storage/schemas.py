@@ -4,37 +4,59 @@ The classes only validate: a reader gets plain dicts and lists. A field with a d
 that are not named here are kept, so a method, a task or an export format can add its own.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from netcarve.storage.settings_schema import Json, Pretrained, Selection, Settings
+from netcarve.storage.numbers import (
+    Amount,
+    Classes,
+    Count,
+    Fraction,
+    InputShape,
+    Milliseconds,
+    PositiveCount,
+    Side,
+    Threads,
+)
+from netcarve.storage.settings_schema import ClassNames, Json, Pretrained, Selection, Settings
 
 Interval = tuple[float, float]
 Precision = Literal["fp32", "int8"]
+BlockSize = Annotated[int, Meta(ge=1, le=2**31)]
+BlockInputs = Annotated[int, Meta(ge=0, le=2**31)]
 
 
 class Architecture(Struct):
-    """A run adds "space", "input_shape" and "classes". They are open, since `Architecture.save` takes any field."""
+    """A run adds its "space" and the fields of `FoundOn`. Their forms are open, since `Architecture.save` takes any."""
 
     choices: Json
+    input_shape: list[Side | None] | Side | str | Json | None = None
+    classes: Classes | list[Any] | str | Json | None = None
+
+
+class FoundOn(Struct):
+    """The data that a run's architecture was found on."""
+
+    input_shape: InputShape
+    classes: Classes
 
 
 class Accuracy(Struct):
-    validation: float | None
-    test: float | None
+    validation: Fraction | None
+    test: Fraction | None
 
 
 class FrontPoint(Struct):
-    id: int
+    id: Count
     architecture: Json
-    params: int
-    macs: int
+    params: Count
+    macs: Count
     picked: bool
-    estimated_accuracy: float | None
-    supernet_accuracy: float | None = None
+    estimated_accuracy: Fraction | None
+    supernet_accuracy: Amount | None = None
     score: float | None = None
-    latency_ms: float | None = None
+    latency_ms: Amount | None = None
 
 
 class Original(Struct):
@@ -42,11 +64,11 @@ class Original(Struct):
 
     head: Literal["kept", "replaced"]
     about_head: str
-    resolution: int
+    resolution: PositiveCount
     stays_whole: dict[str, str]
-    params: int
-    macs: int
-    latency_ms: float | None
+    params: Count
+    macs: Count
+    latency_ms: Amount | None
     accuracy: Accuracy
     balanced_accuracy: Accuracy
 
@@ -58,26 +80,26 @@ class Result(Struct):
     metric: str
     trained: bool
     architecture: Json
-    params: int
-    macs: int
-    latency_ms: float | None
+    params: Count
+    macs: Count
+    latency_ms: Amount | None
     accuracy: Accuracy
-    seconds: float
-    epochs: float
-    classes: list[str]
-    samples: dict[str, int]
+    seconds: Amount
+    epochs: Amount
+    classes: ClassNames
+    samples: dict[str, Count]
     front: list[FrontPoint]
     warnings: list[str]
     latency_runtime: str | None = None
-    latency_threads: int | None = None
-    predicted_latency_ms: float | None = None
+    latency_threads: Threads | None = None
+    predicted_latency_ms: Amount | None = None
     accuracy_interval: dict[str, Interval | None] | None = None  # by split, as are the next three
     balanced_accuracy: dict[str, float | None] | None = None
     balanced_accuracy_interval: dict[str, Interval | None] | None = None
     recall: dict[str, list[float | None] | None] | None = None
     original: Original | None = None
     precision: Precision = "fp32"  # of model.onnx
-    typical_latency_ms: float | None = None
+    typical_latency_ms: Amount | None = None
     trained_on_validation: bool = False  # if so, the validation figures are from before that
     selection: Selection | None = None
 
@@ -88,29 +110,31 @@ class Resize(Struct):
 
 class ExportedFile(Struct):
     file: str
-    bytes: int
-    latency_ms: float
+    bytes: Count
+    latency_ms: Amount
     difference: float | None = None
-    threads: int = 1
-    typical_latency_ms: float | None = None
+    threads: Threads = 1
+    typical_latency_ms: Amount | None = None
     precision: Precision = "fp32"
+    sha256: str | None = None
 
 
 class QuantisedFile(ExportedFile, kw_only=True):
-    accuracy: float
-    float_accuracy: float
+    accuracy: Fraction
+    float_accuracy: Fraction
     split: str
-    samples: int
-    float_latency_ms: float | None = None
+    samples: Count
+    float_latency_ms: Amount | None = None
 
 
 class Model(Struct):
-    classes: list[str]
-    input_shape: tuple[int, int, int]
+    classes: ClassNames
+    input_shape: InputShape
     resize: Resize
     scores: str
     pretrained: Pretrained | None
     form: Literal["code", "program"]
+    weights_sha256: str | None = None  # of model.safetensors or, for a program, of model.pt2
     onnx: ExportedFile | None = None
     int8: QuantisedFile | None = None
 
@@ -121,7 +145,7 @@ class GraphLayer(Struct):
 
 
 class GraphTensor(Struct):
-    shape: list[int]
+    shape: list[Count]
     type: str
     learnt: bool
 
@@ -144,11 +168,11 @@ class Graph(Struct):
 class Trial(Struct):
     picked: bool
     score: float | None
-    accuracy: float
+    accuracy: Fraction
     architecture: Json = {}
-    params: int | None = None
-    macs: int | None = None
-    relative_cost: float | None = None
+    params: Count | None = None
+    macs: Count | None = None
+    relative_cost: Amount | None = None
 
 
 class Verification(Struct):
@@ -157,7 +181,7 @@ class Verification(Struct):
     split: str
     trials: list[Trial]
     asked: Json = {}
-    samples: int | None = None
+    samples: Count | None = None
     tau: float | None = None
     tau_interval: Interval | None = None
     gain: float | None = None
@@ -166,16 +190,16 @@ class Verification(Struct):
 
 
 class Mistake(Struct):
-    label: int
-    answer: int
-    probability: float
+    label: Count
+    answer: Count
+    probability: Amount
     picture: str  # a data URI
 
 
 class Diagnosis(Struct):
     split: str
-    samples: int
-    confusion: list[tuple[int, int, int]]  # a label, an answer, and how often they met
+    samples: Count
+    confusion: list[tuple[Count, Count, Count]]  # a label, an answer, and how often they met
     mistakes: list[Mistake]
 
 
@@ -183,32 +207,32 @@ class Event(Struct):
     """One line of events.jsonl. Its other fields depend on the event."""
 
     event: str
-    seconds: float
+    seconds: Amount
 
 
 class KitRow(Struct):
-    blocks: list[tuple[str, int, int, int, int, int, int]]
+    blocks: list[tuple[str, BlockSize, BlockSize, BlockSize, BlockSize, BlockInputs, BlockSize]]
     whole: bool
 
 
 class LatencyKit(Struct):
-    threads: int
+    threads: Threads
     rows: list[KitRow]
 
 
 class LatencyRow(KitRow):
-    ms: float
+    ms: Milliseconds
 
 
 class LatencyTable(Struct):
     machine: str
     runtime: str
-    threads: int
+    threads: Threads
     rows: list[LatencyRow]
 
 
 class Measurement(Struct):
-    ms: float
+    ms: Milliseconds
 
 
 class FileKind(NamedTuple):
@@ -218,18 +242,20 @@ class FileKind(NamedTuple):
     format: int
     schema: type
     indent: int | None = 2  # None where indenting would give each of many numbers its own line
+    has_checksum: bool = False  # whether `write` adds a "sha256" of the content. A file without one is still read.
 
 
 SETTINGS = FileKind("settings", 2, Settings)
 RESULT = FileKind("result", 1, Result)
 ARCHITECTURE = FileKind("architecture", 1, Architecture)
 MODEL = FileKind("model", 1, Model)  # model.json, and the metadata of the files beside it
-GRAPH = FileKind("graph", 1, Graph)
+GRAPH = FileKind("graph", 1, Graph, has_checksum=True)
 VERIFICATION = FileKind("verification", 1, Verification)
 DIAGNOSIS = FileKind("diagnosis", 1, Diagnosis, indent=None)
 EVENT = FileKind("event", 1, Event)
 LATENCY_KIT = FileKind("latency kit", 1, LatencyKit, indent=None)
-LATENCY_TABLE = FileKind("latency table", 1, LatencyTable, indent=None)  # the kit's script repeats this number
-MEASUREMENT = FileKind("measurement", 1, Measurement)  # of one network's latency, in the cache
+# The kit's script repeats this number.
+LATENCY_TABLE = FileKind("latency table", 1, LatencyTable, indent=None, has_checksum=True)
+MEASUREMENT = FileKind("measurement", 1, Measurement, has_checksum=True)  # of one network's latency, in the cache
 CHECKPOINT = FileKind("checkpoint", 1, dict)  # the envelope around any state that the engine saves
 RUN_STATE = FileKind("run state", 2, dict)  # what a run puts in that envelope

@@ -1,10 +1,13 @@
 """The schema of settings.json. It is closed: only options may hold keys that are not named here."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from netcarve.storage.numbers import Amount, Count, InputShape, PositiveAmount, PositiveCount, Side, Threads
 
 Json = dict[str, Any]
+ClassNames = Annotated[list[str], Meta(min_length=1)]
 
 
 class _Closed(Struct, forbid_unknown_fields=True):
@@ -14,32 +17,32 @@ class _Closed(Struct, forbid_unknown_fields=True):
 class Request(_Closed):
     data: str
     arch: str | Json | None
-    time: float | None
-    epochs: int | None
-    max_macs: int | None
-    max_params: int | None
-    image_size: tuple[int, int] | None
+    time: PositiveAmount | None
+    epochs: PositiveCount | None
+    max_macs: Count | None
+    max_params: Count | None
+    image_size: tuple[Side, Side] | None
     augment: list[str] | None
-    seed: int
+    seed: Count
     device: str
-    memory: int | None
+    memory: Count | None
     method: str
     space: str
     searcher: str | None
     options: Json
     paper: bool
-    devices: int | None
+    devices: Threads | None
     resize: str
     group: str | None
     metric: str | None
     pretrained: str | None
-    max_latency: float | None
+    max_latency: Amount | None
     runtime: str
-    latency_threads: int
+    latency_threads: Threads
     latency_table: str | None
     tensorboard: bool
     parent: str | None
-    pick: int | None
+    pick: Count | None
     objects: Json  # always empty
     task: str
     model: str | None = None
@@ -53,72 +56,72 @@ class Request(_Closed):
 class Data(_Closed):
     layout: str
     fingerprint: str
-    input_shape: tuple[int, int, int]
-    classes: list[str]
-    samples: dict[str, int]
+    input_shape: InputShape
+    classes: ClassNames
+    samples: dict[str, Count]
     mean: list[float]
-    std: list[float]
+    std: list[PositiveAmount]
     metric: str
     unlabelled: str | None = None
 
 
 class Predictor(_Closed):
-    lanes: int
-    rates: dict[str, float]
-    headroom: float
-    scale: float
+    lanes: PositiveCount
+    rates: dict[str, Amount]
+    headroom: PositiveAmount
+    scale: Amount
 
 
 class Limits(_Closed):
-    macs: int | None
-    params: int | None
-    latency_ms: float | None
+    macs: Count | None
+    params: Count | None
+    latency_ms: Amount | None
     predictor: Predictor | None
 
 
 class Augmentation(_Closed):
     mirror: bool
-    shift: int
-    erase: float
-    cutout: int
+    shift: Count
+    erase: Amount
+    cutout: Count
     classic: bool
     vflip: bool = False
-    scale: float = 0.0
-    rotate: float = 0.0
-    colour: float = 0.0
-    mixup: float = 0.0
+    scale: Amount = 0.0
+    rotate: Amount = 0.0
+    colour: Amount = 0.0
+    mixup: Amount = 0.0
 
 
 class Recipe(_Closed):
-    batch_size: int
-    steps: int
+    batch_size: PositiveCount
+    steps: Count
     augmentation: Augmentation
-    label_smoothing: float
+    label_smoothing: Amount
     optimizer: str
     schedule: str
-    rate: float
-    final_rate: float
-    filter_rate: float
-    momentum: float
-    weight_decay: float
-    max_grad_norm: float | None
-    calibration: int
-    rounds: int
+    rate: Amount
+    final_rate: Amount
+    filter_rate: Amount
+    momentum: Amount
+    weight_decay: Amount
+    max_grad_norm: Amount | None
+    calibration: Count
+    rounds: PositiveCount
 
 
 class Runtime(_Closed):
     device: str
     precision: str
-    threads: int
+    threads: Threads
     kernels: str
     deterministic: bool
-    processes: int
+    processes: Threads
 
 
 class MemoryPlan(_Closed):
-    micro_batch: int
+    micro_batch: PositiveCount
     recompute: bool
-    peak: int
+    peak: Count
     budget: int
 
 
@@ -130,20 +133,20 @@ class Pretrained(_Closed):
 
 class Tried(Struct):
     start: str
-    resolution: int
+    resolution: PositiveCount
     end: str
     is_pruned: bool
     precision: str
-    rate: float
+    rate: Amount
     picked: bool
     probe_accuracy: float | None = None
     probe_error: float | None = None
     trial_accuracy: float | None = None
     trial_loss: float | None = None
-    epochs: float | None = None
-    macs: int | None = None
-    params: int | None = None
-    latency_ms: float | None = None
+    epochs: Amount | None = None
+    macs: Count | None = None
+    params: Count | None = None
+    latency_ms: Amount | None = None
 
 
 class Selection(Struct):
@@ -164,8 +167,8 @@ class Settings(_Closed):
     space: str
     scores: str
     limits: Limits
-    seconds: float | None
-    reserve: float
+    seconds: Amount | None
+    reserve: Amount
     recipe: Recipe
     runtime: Runtime
     memory: MemoryPlan

@@ -17,7 +17,7 @@ TARGETS: dict[str, type[Target]] = {
 }
 RUNTIME_TARGETS: dict[str, type[Target]] = {"onnxruntime": Onnx, "torch": PyTorch}  # by the value of --runtime
 
-_TAKEN_NAMES = ("format", "classes", "input_shape", "resize", "scores", "pretrained", "form")
+_TAKEN_NAMES = ("format", "classes", "input_shape", "resize", "scores", "pretrained", "form", "weights_sha256")
 _TAKEN_FILES = ("model.json", "model.py", "model.pt2", "model.safetensors", "graph.json", "predict.py")
 
 

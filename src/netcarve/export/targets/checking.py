@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from netcarve.errors import InputError, NetcarveError, short_cause
 from netcarve.export.targets.base import Target
-from netcarve.files import write_bytes
+from netcarve.files import checksum, write_bytes
 from netcarve.own_code import blamed
 
 
@@ -32,7 +32,8 @@ def write_checked(folder: Path, target: Target, network: nn.Module, examples: Te
     write_bytes(folder / target.file, content)
     for script in target.scripts:
         write_bytes(folder / script.name, script.read_bytes())
-    return {"file": target.file, "bytes": len(content), "difference": float(f"{difference:.2g}")}
+    stored = {"file": target.file, "bytes": len(content), "sha256": checksum(content)}
+    return stored | {"difference": float(f"{difference:.2g}")}
 
 
 @torch.no_grad()

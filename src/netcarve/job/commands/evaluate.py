@@ -55,7 +55,7 @@ def evaluate(run: Run, data: Any, split: str | None, device: str, task: Any, pro
         warnings.append("The model has trained on these pictures, and the run has no test split. Give it other ones.")
     with runtime.applied():
         batches = itertools.chain.from_iterable(map(prediction.input_batches, chosen))
-        outputs = prediction.predict(model.load(), batches, runtime.device)
+        outputs = model.outputs(model.load(), batches, runtime.device)
     labels = np.concatenate([part.labels for part in chosen])
     metrics = task_class(run.classes, model.scores).metrics(outputs, labels)
     return {**metrics, "classes": run.classes, "samples": len(labels), "split": split, "warnings": warnings}

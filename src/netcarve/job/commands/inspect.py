@@ -5,7 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
+import torch
 
 from netcarve.data import groups
 from netcarve.data.augmentation import survives_mirroring
@@ -23,6 +25,7 @@ from netcarve.models.catalogue import SPACES, from_code, named, read_architectur
 from netcarve.models.darts.genotype import Genotype
 from netcarve.models.space import Shapes
 from netcarve.space import Architecture
+from netcarve.storage.schemas import FoundOn
 
 
 def inspect(target: Any, group: str | None, progress: Progress) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def _inspect_architecture(source: Any) -> dict[str, Any]:
     """Describe an architecture, with its cost on the data that it was found on: CIFAR-10, for published cells."""
     choices = read_architecture(source)
     is_json = isinstance(source, str) and source.lower().endswith(".json")
-    about: Any = read_json(Path(source)) if is_json else {}
+    about: Any = read_json(Path(os.path.expanduser(source))) if is_json else {}
     space_class = space_called(about["space"]) if isinstance(about.get("space"), str) else space_of(choices)
     choices = space_class.info.validate(choices)
     facts = {"kind": "architecture", "space": space_class.info.name, "architecture": dict(choices)}
@@ -69,8 +72,10 @@ def _inspect_architecture(source: Any) -> dict[str, Any]:
         about = space_class.info.published_for
     if space_class.info.name not in SPACES or not about:
         return facts
-    with reading(Path(str(source))):
-        space = space_class(Shapes(about["input_shape"], about["classes"]), Limits())
+    # Some spaces count by running a network. On the meta device that takes no memory, however large the sizes are.
+    with reading(Path(str(source))), torch.device("meta"):
+        found_on = msgspec.convert(about, FoundOn)
+        space = space_class(Shapes(found_on.input_shape, found_on.classes), Limits())
         choices = space.adopt(choices)
         cost = space.cost(choices)
     facts |= {"architecture": dict(choices), **space_class.info.spelling(choices), **cost._asdict()}

@@ -43,6 +43,16 @@ class StoredModel(NamedTuple):
         """Return a new copy of the model, so that `Run.model` stays on its device and in its mode."""
         return shipping.load_shipped(self.folder)
 
+    def outputs(self, network: ModelFunction, batches: Iterable[Tensor], device: str) -> Tensor:
+        """Return the loaded model's outputs. They are refused unless all are finite."""
+        outputs = prediction.predict(network, batches, device)
+        if not outputs.isfinite().all():
+            raise InputError(
+                f"The model in {self.folder} gives scores that are not finite, so its weights are damaged. "
+                "Restore that folder from a copy, or train again."
+            )
+        return outputs
+
 
 def open_model(run: Run) -> StoredModel:
     run.require_model()
@@ -71,7 +81,7 @@ def predict(run: Run, inputs: Any, device: str) -> list[dict[str, Any]]:
             errors += failures
             if not files:
                 continue
-            outputs = prediction.predict(network, [prediction.as_input(np.stack(pixels))], runtime.device)
+            outputs = model.outputs(network, [prediction.as_input(np.stack(pixels))], runtime.device)
             for file, answer in zip(files, task.decode(outputs)):
                 probability = round(answer.probability, 4)
                 rows.append({"file": file, "class": run.classes[answer.label], "probability": probability})

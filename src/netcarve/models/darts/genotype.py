@@ -12,7 +12,7 @@ from netcarve.models.darts.operations import NONE, SKIP, kind_and_kernel
 CELLS = ("normal", "reduce")
 MAX_NODES = 16
 _LONGEST = 4000  # characters of one genotype
-_CALL = re.compile(r"(?:(\w+)\s*=\s*)?(?:\w+\.)?(Genotype\s*\()")
+_CALL = re.compile(r"(?:\b(\w+)\s*=\s*)?(?:\b\w+\.)?(Genotype\s*\()")  # without \b, a long word takes minutes
 Gene = tuple[tuple[str, int], ...]
 
 
