@@ -18,6 +18,8 @@ from netcarve.units import parse_bytes, parse_count, parse_milliseconds, parse_s
 
 AnyPath = str | os.PathLike[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
+_LARGEST_WHOLE = 2**63 - 1
+_MOST_EPOCHS = 10**9
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,30 @@ class Flag:
 
     def stored(self, value: Any) -> Any:
         """Check a user's value, and return it as a request stores it."""
+        require_not_empty(value, self.spelling)
         if self.parse is None or (value is None and self.default is None):
             return value
         return self.parse(value, self.spelling)
 
 
+def require_not_empty(value: Any, what: str) -> None:
+    """Refuse an empty text, which is what an unset variable of a script gives."""
+    if isinstance(value, str) and not value:
+        raise InputError(f"{what} is empty. Give it a value, or leave it out.")
+
+
 def whole_number(value: Any, what: str, least: int, most: int | None = None) -> int:
     """Return `value` as an int from `least` to `most`, or raise an error that calls it `what`."""
-    if hasattr(value, "__index__") and least <= operator.index(value) <= (most or 2**63 - 1):
-        return operator.index(value)
-    bounds = f"from {least} to {most}" if most else f"from {least}"
-    raise InputError(f"{what} is {value!r}, but must be a whole number {bounds}.")
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is not None and number > _LARGEST_WHOLE and most is None:
+        most = _LARGEST_WHOLE
+    if number is None or number < least or (most is not None and number > most):
+        bounds = f"from {least}" if most is None else f"from {least} to {most}"
+        raise InputError(f"{what} is {value!r}, but must be a whole number {bounds}.")
+    return number
 
 
 def one_of(value: Any, what: str, allowed: Sequence[str]) -> str:
@@ -67,14 +82,18 @@ def one_of(value: Any, what: str, allowed: Sequence[str]) -> str:
     return word
 
 
-def _parse_limit(value: Any, what: str) -> int:
-    return max(1, parse_count(value, what))  # 0 would read as no limit
+def _parse_devices(value: Any, what: str) -> int:
+    return whole_number(value, what, 1, max(16, os.cpu_count() or 1))  # each is a process, with its own PyTorch
+
+
+def _parse_device(value: Any, what: str) -> str:
+    return "auto" if value is None else str(value)
 
 
 def _parse_metric(value: Any, what: str) -> str | None:
     if str(value).lower() in ("balanced_accuracy", "balanced-accuracy"):
         return "balanced"
-    metric = one_of(value or "auto", what, ("auto", "accuracy", "balanced"))
+    metric = one_of("auto" if value is None else value, what, ("auto", "accuracy", "balanced"))
     return None if metric == "auto" else metric
 
 
@@ -94,6 +113,11 @@ def _parse_switch(value: Any, what: str) -> bool:
     return bool(value)
 
 
+def optional_device(value: Any) -> str | None:
+    """Return the name of a device that was given, or None if the run's own is meant."""
+    return None if value is None else SEARCH_FLAGS["device"].stored(value)
+
+
 def _exact_count(count: int) -> str:
     """Return the count with a suffix such as M, without the rounding of `format_count`."""
     for suffix, size in (("G", 10**9), ("M", 10**6), ("k", 1000)):
@@ -102,7 +126,7 @@ def _exact_count(count: int) -> str:
     return str(count)
 
 
-_positive = partial(whole_number, least=1)
+_parse_epochs = partial(whole_number, least=1, most=_MOST_EPOCHS)
 _LISTS_ALL = "An unknown name lists them all."  # the catalogues import PyTorch, so --help cannot read them
 
 
@@ -114,13 +138,13 @@ class TrainFlags(TypedDict, total=False):
         str | float | None,
         Flag("10m", "Wall time for the whole command.", parse=parse_seconds, format="{:.12g}s".format),
     ]
-    epochs: Annotated[int | None, Flag("N", "Epochs in place of --time; repeats bit for bit.", parse=_positive)]
+    epochs: Annotated[int | None, Flag("N", "Epochs in place of --time; repeats bit for bit.", parse=_parse_epochs)]
     max_macs: Annotated[
         str | float | None,
-        Flag("15M", "Hard limit on multiply-accumulates per picture.", parse=_parse_limit, format=_exact_count),
+        Flag("15M", "Hard limit on multiply-accumulates per picture.", parse=parse_count, format=_exact_count),
     ]
     max_params: Annotated[
-        str | float | None, Flag("200k", "Hard limit on parameters.", parse=_parse_limit, format=_exact_count)
+        str | float | None, Flag("200k", "Hard limit on parameters.", parse=parse_count, format=_exact_count)
     ]
     max_latency: Annotated[
         str | float | None,
@@ -183,10 +207,8 @@ class TrainFlags(TypedDict, total=False):
     seed: Annotated[
         int, Flag("N", "Decides the splits, the weights and the search.", 0, partial(whole_number, least=0))
     ]
-    device: Annotated[
-        Any, Flag("NAME", "auto, cpu, cuda, cuda:1 or mps.", "auto", lambda device, _: str(device or "auto"))
-    ]
-    devices: Annotated[int | None, Flag("N", "Train on N cards, or N processes of the CPU.", parse=_positive)]
+    device: Annotated[Any, Flag("NAME", "auto, cpu, cuda, cuda:1 or mps.", "auto", _parse_device)]
+    devices: Annotated[int | None, Flag("N", "Train on N cards, or N processes of the CPU.", parse=_parse_devices)]
     memory: Annotated[
         str | int | None,
         Flag(

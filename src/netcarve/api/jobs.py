@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any
 from netcarve.api.run import Run, path_of
 from netcarve.display.progress import showing_progress
 from netcarve.engine.processes import team
-from netcarve.flags import SEARCH_FLAGS, TRAIN_FLAGS, AnyPath, SearchFlags, TrainFlags, takes, with_defaults
+from netcarve.flags import (
+    SEARCH_FLAGS,
+    TRAIN_FLAGS,
+    AnyPath,
+    SearchFlags,
+    TrainFlags,
+    optional_device,
+    takes,
+    with_defaults,
+)
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request, live_objects, make_request
 from netcarve.job.runner import Job
@@ -103,5 +112,5 @@ def resume(
     objects = live_objects(space=space, method=method, searcher=searcher, task=task, model=model)
     with showing_progress(progress) as listener:
         job = Job(listener, audit, clock_start.get())
-        finished = job.resume(RunFolder(path_of(run)), device and str(device), memory, data, objects, devices)
+        finished = job.resume(RunFolder(path_of(run)), optional_device(device), memory, data, objects, devices)
     return Run(finished.path, finished.result)

@@ -93,7 +93,7 @@ def evaluate(
         class's "recall", and "classes", "samples", "split" and "warnings".
     """
     with showing_loading(progress) as on_progress:
-        return evaluate_model(open_run(run), data, split, str(device or "auto"), task, on_progress)
+        return evaluate_model(open_run(run), data, split, SEARCH_FLAGS["device"].stored(device), task, on_progress)
 
 
 def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[dict[str, Any]]:
@@ -113,7 +113,7 @@ def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[
     Raises:
         UnreadablePictures: Some files cannot be read. The error's `rows` are the answers for the others.
     """
-    return predict_pictures(open_run(run), pictures, str(device or "auto"))
+    return predict_pictures(open_run(run), pictures, SEARCH_FLAGS["device"].stored(device))
 
 
 def inspect(

@@ -10,13 +10,13 @@ from netcarve.display.progress import showing_progress
 from netcarve.display.screens import printer
 from netcarve.engine.processes import team
 from netcarve.export import Target
-from netcarve.flags import AnyPath
+from netcarve.flags import AnyPath, optional_device, require_not_empty
 from netcarve.job.commands.export import export_files, targets_to_write
 from netcarve.job.commands.pick import finish_point
 from netcarve.job.commands.report import write_report
 from netcarve.job.commands.verify import verify
 from netcarve.job.folder import RunFolder
-from netcarve.job.request import live_objects
+from netcarve.job.request import live_objects, make_budget
 from netcarve.job.runner import Job
 
 
@@ -57,16 +57,16 @@ def export_run(
         The run whose model was exported: with `pick`, that point's own.
     """
     targets = targets_to_write(format, int8)
+    budget = make_budget(time, epochs)
+    require_not_empty(data, "--data")
     parent = Run(path_of(run))
     shipped = parent
     if pick is not None:
         objects = live_objects(space=space, task=task, model=model)
-        device = device and str(device)
+        device = optional_device(device)
         with showing_progress(progress) as listener:
             job = Job(listener, started=clock_start.get())
-            point = finish_point(
-                job, parent, pick, overwrite, data=data, objects=objects, device=device, time=time, epochs=epochs
-            )
+            point = finish_point(job, parent, pick, overwrite, data=data, objects=objects, device=device, budget=budget)
         shipped = Run(point.path, point.result)
     if format or int8 or shipped.path == parent.path:  # a point that has just finished is exported already
         about = team().first(lambda: export_files(shipped, targets, data, task))

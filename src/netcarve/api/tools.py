@@ -12,12 +12,14 @@ from netcarve.display import checks
 from netcarve.display.progress import showing_loading
 from netcarve.display.screens import printer
 from netcarve.errors import InputError
-from netcarve.flags import AnyPath
+from netcarve.flags import AnyPath, require_not_empty, whole_number
 from netcarve.job.commands import ranking
 from netcarve.job.commands.benchmark import plot_path, score_searchers, searcher_classes, write_plot
 from netcarve.job.commands.doctor import examine_machine
 from netcarve.job.request import make_deployment
 from netcarve.latency import tables
+
+_MOST_SEEDS = 10**6
 
 
 def doctor() -> dict[str, Any]:
@@ -45,6 +47,7 @@ def profile(
     Returns:
         The kit's folder or, with `here`, this machine's new table.
     """
+    require_not_empty(out, "--out")
     deployment = make_deployment(runtime, latency_threads, here)
     if deployment.runtime == "torch" and not here:
         raise InputError("A kit measures ONNX Runtime alone. For PyTorch, add --here, or leave --runtime out.")
@@ -53,7 +56,7 @@ def profile(
             _, path = tables.own_table(deployment, lambda done: on_progress("timing blocks", done), again=True)
             lines = [f"Measured {deployment}. Runs on this machine now use {path}"]
         else:
-            path = Path(out).expanduser()
+            path = Path(os.path.expanduser(out))
             tables.write_kit(path, deployment.threads, lambda done: on_progress("writing blocks", done))
             lines = checks.latency_kit(out)
     printer(progress)(lines)
@@ -101,18 +104,19 @@ def benchmark(
         What `netcarve bench --json` prints.
     """
     show = printer(progress)
-    for flag, count in (("--evaluations", evaluations), ("--seeds", seeds)):
-        if count < 1:
-            raise InputError(f"{flag} is {count}, but must be at least 1.")
+    evaluations = whole_number(evaluations, "--evaluations", 1)
+    seeds = whole_number(seeds, "--seeds", 1, _MOST_SEEDS)
+    for flag, value in {"--searcher": searcher, "--latency-table": latency_table, "--out": out}.items():
+        require_not_empty(value, flag)
     if run is not None:
-        if searcher or max_macs or max_params or max_latency or latency_table or device or out:
+        if _any_given(searcher, max_macs, max_params, max_latency, latency_table, device, out):
             raise InputError("--run scores a finished run as it is. Leave out --searcher, --out and the limits.")
         facts = ranking.against_table(os.fspath(path_of(run)), read_table(os.fspath(table), dataset), data, samples)
         show(checks.against_table(facts))
         return facts
     if data is not None:
         raise InputError("--data is for --run. Add that, or choose among the table's data sets with --dataset.")
-    if (latency_table or device) and not max_latency:
+    if _any_given(latency_table, device) and max_latency is None:
         raise InputError("--latency-table and --device serve a limit. Add --max-latency, or leave them out.")
     plot = None if out is None else plot_path(out)
     searchers = searcher_classes(searcher)
@@ -125,3 +129,7 @@ def benchmark(
         write_plot(plot, facts)
         show(["", f"The plot is in {plot}."])
     return facts
+
+
+def _any_given(*values: Any) -> bool:
+    return any(value is not None for value in values)

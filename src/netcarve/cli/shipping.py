@@ -26,7 +26,7 @@ def export(
     ] = None,
 ) -> None:
     """Export a run's model, or another point of its front, as ONNX or int8."""
-    if pick is None and (time or epochs is not None or overwrite):
+    if pick is None and (time is not None or epochs is not None or overwrite):
         raise InputError(
             "--time, --epochs and --overwrite are for finishing another point. Add --pick, or leave them out."
         )

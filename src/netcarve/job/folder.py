@@ -25,7 +25,9 @@ class RunFolder:
     """The paths of a run's files, and the checks that keep one run from overwriting another."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        if path == "":
+            raise InputError("The path is empty. Give a path, or . for the working directory.")
+        self.path = Path(os.path.expanduser(path))
         self.settings = self.path / "settings.json"
         self.events = self.path / "events.jsonl"
         self.checkpoints = self.path / "checkpoints"
@@ -46,12 +48,23 @@ class RunFolder:
         self.will_log = False  # whether a new run writes log.txt. If not, a log.txt here may be the user's own.
 
     @staticmethod
-    def for_data(data: str, fresh: bool) -> "RunFolder":
-        """Return runs/NAME, named after the data. If it exists and `fresh` is set, try runs/NAME-2 and so on."""
+    def for_data(data: str) -> "RunFolder":
+        """Return runs/NAME, named after the data."""
         stem = re.sub(r"^python:|(\.tar)?\.[a-z]\w{1,6}$", "", Path(data).name)
         name = re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"
-        paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
-        return RunFolder(next(path for path in paths if not (fresh and os.path.exists(path))))
+        return RunFolder(Path("runs", name))
+
+    def create_numbered(self) -> "RunFolder":
+        """Create and return the first of NAME, NAME-2 and so on that does not exist. No other process gets the same."""
+        with storing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            for number in itertools.count(1):
+                folder = RunFolder(f"{self.path}-{number}" if number > 1 else self.path)
+                with suppress(FileExistsError):
+                    folder.path.mkdir()
+                    break
+        folder.will_log = self.will_log
+        return folder
 
     def __str__(self) -> str:
         return str(self.path)
@@ -89,11 +102,18 @@ class RunFolder:
         if not os.path.exists(self.settings):
             raise InputError(f"{self} is not a run folder: it has no settings.json. Give the folder of a run.")
 
-    def require_free(self, overwrite: bool) -> None:
-        """Raise an InputError unless a new run can be written here."""
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
+    def require_creatable(self) -> None:
+        """Raise an InputError unless a folder can be created beside this one."""
+        self._require_writable(self.path.parent)
+
+    def _require_writable(self, place: Path) -> None:
+        nearest = next(path for path in (place, *place.absolute().parents) if os.path.exists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"Cannot write to {self}: {nearest} is not a writable folder. Choose another --out.")
+
+    def require_free(self, overwrite: bool) -> None:
+        """Raise an InputError unless a new run can be written here."""
+        self._require_writable(self.path)
         if not self.started:
             if taken := [path.name for path in self._contents if os.path.lexists(path)]:
                 raise InputError(f"{self} is not a run folder, and already has {taken[0]}. Choose another --out.")
@@ -103,6 +123,11 @@ class RunFolder:
                 f"{self} holds {'a finished' if self.finished else 'an unfinished'} run.{hint} "
                 "For a new run, choose another --out or add --overwrite."
             )
+        for lock in self.picks.glob("**/.lock"):  # a pick is a run of its own, and holds only its own lock
+            with RunFolder(lock.parent).locked(
+                f"Replacing {self} would delete it, so wait for that process or stop it."
+            ):
+                pass
 
     def clear(self) -> None:
         with storing(self.path):
@@ -113,7 +138,7 @@ class RunFolder:
                     path.unlink(missing_ok=True)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, advice: str = "Wait for it, or choose another --out.") -> Iterator[None]:
         """Lock the folder. The system drops the lock when its holder dies, however and wherever that happens."""
         # A marker file in its place would outlive a job that died on another node.
         lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
@@ -122,7 +147,7 @@ class RunFolder:
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout as error:
-                raise InputError(f"Another process is using {self}. Wait for it, or choose another --out.") from error
+                raise InputError(f"Another process is using {self}. {advice}") from error
             except OSError as error:
                 if error.errno not in _NO_LOCKS:
                     raise

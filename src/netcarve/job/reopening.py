@@ -1,8 +1,9 @@
 """A finished run's data and search, for the commands that come back to them."""
 
 import functools
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from netcarve.data.sources import locate
 from netcarve.engine import host, single_process
 from netcarve.engine.runtime import Runtime, seed_torch
 from netcarve.errors import InputError
+from netcarve.flags import require_not_empty
 from netcarve.job import resources, splitting
 from netcarve.job.components import Components, create_context
 from netcarve.job.folder import RunFolder
@@ -21,6 +23,7 @@ from netcarve.job.settings import Settings
 from netcarve.job.supervisor import load_supernet
 from netcarve.methods import Method
 from netcarve.methods.catalogue import FINE_TUNE, TRAIN, TRANSFER
+from netcarve.own_code import IN_PYTHON
 from netcarve.space import Architecture
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context
@@ -42,12 +45,17 @@ class FinishedSearch(NamedTuple):
 
 def place_of(folder: RunFolder, request: Request, data: Any) -> Any:
     """Return where a run's data is: `data` if that is given, and otherwise where it was."""
-    try:
-        return locate(request.data) if data is None else data
-    except InputError as error:
-        raise InputError(
-            f"The data of {folder} is not at {request.data}. Give it again, with --data or data=."
-        ) from error
+    require_not_empty(data, "--data")
+    if data is not None:
+        return data
+    if request.data.startswith(IN_PYTHON):
+        raise InputError(f"The data of {folder} was given from Python. Give it again, with --data or data=.")
+    with suppress(InputError, OSError):
+        place = locate(request.data)
+        is_emptied = os.path.isabs(place) and os.path.isdir(place) and not os.listdir(place)  # as a mount point is
+        if not is_emptied:
+            return place
+    raise InputError(f"The data of {folder} is not at {request.data}. Give it again, with --data or data=.")
 
 
 def own_data(folder: RunFolder, settings: Settings, data: Any, runtime: Runtime) -> Dataset:

@@ -29,6 +29,7 @@ from netcarve.models.pretrained.sources import teacher_source
 from netcarve.models.resnet.space import ResNetSpace
 from netcarve.own_code import IN_PYTHON, is_reference, load, reference_to
 from netcarve.space import Architecture
+from netcarve.storage.access import unusable_number
 from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
 
 _MAY_BE_OBJECTS = ("method", "space", "searcher", "task", "model")
@@ -113,9 +114,11 @@ def make_request(data: Any, arch: Any = None, paper: bool = False, **flags: Any)
         require_tensorboard()
 
     # What follows depends on several flags, or on modules that are too slow to import for `netcarve.flags`.
-    options = flags["options"] or {}
+    options = {} if flags["options"] is None else flags["options"]
     if not isinstance(options, Mapping):
         raise InputError(f"options must map names to values, as {{'order': 2}} does, not be {options!r}.")
+    if place := unusable_number(_as_json(options)):
+        raise InputError(f"The option {place.removeprefix('$.')} is far too large. Give a smaller number.")
     augment = parse_kinds(flags["augment"])
     if arch is not None and arch != "default":
         arch = read_architecture(arch)
@@ -128,8 +131,8 @@ def make_request(data: Any, arch: Any = None, paper: bool = False, **flags: Any)
         "paper": paper,
         "options": _as_json(options),
         "augment": None if augment is None else list(augment),
-        "resize": one_of(flags["resize"] or RESIZES[0], "--resize", RESIZES),
-        "task": _name_of(flags["task"] or DEFAULT_TASK, TASKS, "task", "Task"),
+        "resize": one_of(RESIZES[0] if flags["resize"] is None else flags["resize"], "--resize", RESIZES),
+        "task": _name_of(flags["task"], TASKS, "task", "Task") or DEFAULT_TASK,
         "objects": live_objects(data=data, **{what: flags[what] for what in _MAY_BE_OBJECTS}),
     }
     return Request(**{item.name: values[item.name] for item in fields(Request) if item.name in values})
@@ -151,7 +154,7 @@ def make_deployment(runtime: Any, threads: Any, here: bool) -> Deployment:
             "device with netcarve profile."
         )
     name = _RUNTIME_ALIASES.get(str(runtime).lower(), runtime)
-    return Deployment(one_of(name or RUNTIMES[0], "--runtime", RUNTIMES), count)
+    return Deployment(one_of(RUNTIMES[0] if name is None else name, "--runtime", RUNTIMES), count)
 
 
 def _latency_fields(flags: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from netcarve.engine import host, processes
 from netcarve.engine.launch import launched
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError, StorageError
+from netcarve.flags import SEARCH_FLAGS
 from netcarve.job import latency_checks, resources, resuming, splitting
 from netcarve.job.commands.report import write_report
 from netcarve.job.components import Components
@@ -22,6 +23,7 @@ from netcarve.job.execution import Execution
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal, Listener
 from netcarve.job.planner import Planner, plan_memory
+from netcarve.job.reopening import place_of
 from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
 from netcarve.job.selecting import AutoPlanner
@@ -50,17 +52,17 @@ class Job:
         if resume not in (None, "auto") or (resume and overwrite):
             raise InputError("--resume takes only the value auto, and does not go with --overwrite.")
         with launched(request.devices, lambda: Job(None).start(request, out, resume, overwrite)):
-            folder, resumes = processes.team().first(lambda: _choose_folder(request, out, resume, overwrite))
+            folder, resumes = processes.team().first(lambda: _choose_folder(request, out, resume))
             if resumes:
                 data = request.objects.get("data", request.data)
                 return self._resume(folder, request.device, request.memory, data, request.objects)
             with self.journal.catching_warnings(), ExitStack() as stack:
-                return self._begin(request, folder, overwrite, stack)
+                is_numbered = out is None and not (resume or overwrite)
+                return self._begin(request, _Claim(folder, overwrite, is_numbered, stack), stack)
 
-    def _begin(self, request: Request, folder: RunFolder, overwrite: bool, stack: ExitStack) -> Run:
+    def _begin(self, request: Request, claim: "_Claim", stack: ExitStack) -> Run:
         team = processes.team()
         components = team.own(lambda: Components(request))
-        claim = _Claim(folder, overwrite, stack)
         team.first(claim.check)
         runtime = team.own(lambda: resources.choose_runtime(request.device, deterministic=request.epochs is not None))
         runtime = replace(runtime, processes=team.size)
@@ -77,6 +79,7 @@ class Job:
         _require_agreement(digest, request.seed, _weights_digest(planner.components, facts))
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
         settings = team.first(lambda: _plan_and_save(planner, data, facts, feeds[0], claim))
+        folder = team.first(lambda: claim.folder)
         components = planner.components.after_planning(settings)
         return self._carry_out(folder, settings.for_this_process(request, runtime), components, data, feeds)
 
@@ -90,8 +93,7 @@ class Job:
         count: int | None = None,
     ) -> Run:
         """Carry a run on. `count` is the number of processes to start; by default, as many as it began with."""
-        if count is not None and count < 1:
-            raise InputError(f"--devices is {count}, but must be a whole number from 1.")
+        count = SEARCH_FLAGS["devices"].stored(count)
         team = processes.team()
         to_start = team.first(lambda: _processes_to_start(folder, count))
         if team.size > 1:  # a launcher has started them
@@ -104,7 +106,7 @@ class Job:
         if team.first(lambda: folder.finished):
             return self._announce(folder)
         with self.journal.catching_warnings(), ExitStack() as stack:
-            team.first(lambda: stack.enter_context(folder.locked()))
+            team.first(lambda: stack.enter_context(folder.locked("Wait for it.")))
             stored = team.first(lambda: Settings.load(folder.settings))
             request = team.own(lambda: _updated_request(stored.request, folder, memory, data_path, objects))
             components = team.own(lambda: Components(request).after_planning(stored))
@@ -189,30 +191,38 @@ class Job:
 
 
 class _Claim:
-    """A new run's hold on its folder. A lock creates the folder, so one that holds no run is locked only late."""
+    """A new run's hold on its folder. A lock creates the folder, so one that holds no run is locked only late.
 
-    def __init__(self, folder: RunFolder, overwrite: bool, stack: ExitStack) -> None:
+    If `is_numbered`, the run gets the first of NAME, NAME-2 and so on that is free at that moment.
+    """
+
+    def __init__(self, folder: RunFolder, overwrite: bool, is_numbered: bool, stack: ExitStack) -> None:
         self.folder = folder
         self.overwrite = overwrite
+        self.is_numbered = is_numbered
         self.stack = stack
         self.is_locked = False
 
     def check(self) -> None:
-        if self.folder.started:
+        if self.is_numbered:
+            self.folder.require_creatable()
+        elif self.folder.started:
             self.take()
         else:
             self.folder.require_free(self.overwrite)
 
     def take(self) -> None:
         if not self.is_locked:
+            if self.is_numbered:
+                self.folder = self.folder.create_numbered()
             self.stack.enter_context(self.folder.locked())
             self.is_locked = True
         self.folder.require_free(self.overwrite)
 
 
-def _choose_folder(request: Request, out: Any, resume: str | None, overwrite: bool) -> tuple[RunFolder, bool]:
+def _choose_folder(request: Request, out: Any, resume: str | None) -> tuple[RunFolder, bool]:
     """Return the run's folder, and whether it holds this run already."""
-    folder = RunFolder.for_data(request.data, not (resume or overwrite)) if out is None else RunFolder(out)
+    folder = RunFolder.for_data(request.data) if out is None else RunFolder(out)
     folder.will_log = request.paper
     resumes = bool(resume and folder.started)
     if resumes:
@@ -223,13 +233,21 @@ def _choose_folder(request: Request, out: Any, resume: str | None, overwrite: bo
 def _plan_and_save(planner: Planner, data: Dataset, facts: DataFacts, train: Feed, claim: _Claim) -> Settings:
     parent = planner.request.parent
     if parent and facts.fingerprint != Settings.load(RunFolder(parent).settings).data.fingerprint:
-        raise InputError(f"That is not the data that {parent} was made from. Give it as it was then.")
+        raise InputError(f"That is not the data that {parent} was made from. Give it as it was then, with --data.")
     settings = planner.settings(data, facts, train)
+    if parent:
+        _require_on_front(planner.request, Run(parent))
     claim.take()  # only now, with nothing left to refuse, is anything written or removed
     claim.folder.clear()
     settings.save(claim.folder.settings)
     draw_inputs(claim.folder.inputs, data.train, settings.recipe.augmentation)
     return settings.without_objects()
+
+
+def _require_on_front(request: Request, parent: Run) -> None:
+    """Refuse a pick whose run was replaced while the pick was being planned, and so held no lock."""
+    if not any(point["id"] == request.pick and point["architecture"] == request.arch for point in parent.front):
+        raise InputError(f"The run in {parent.path} has been replaced meanwhile. Pick a point of its new front.")
 
 
 def _processes_to_start(folder: RunFolder, count: int | None) -> int | None:
@@ -241,7 +259,7 @@ def _updated_request(stored: Request, folder: RunFolder, memory: Any, data_path:
     """Return the stored request with what the resuming command gives anew."""
     return replace(
         stored,
-        data=locate(stored.data if data_path is None else data_path),
+        data=locate(place_of(folder, stored, data_path)),
         objects=(objects or {}) | live_objects(data=data_path),
         parent=str(folder.path.absolute().parent.parent) if stored.parent else None,  # it may have moved
         memory=stored.memory if memory is None else parse_bytes(memory, "--memory"),

@@ -50,14 +50,16 @@ def export_files(run: Run, targets: list[type[Target]], data: Any, task: Any) ->
     runtime = resources.choose_runtime("cpu", True)
     threads = settings.request.deployment.threads
     examples = random_pictures(2, settings.data.input_shape)
-    with folder.locked(), single_process(), runtime.applied():
+    with folder.locked("Wait for it."), single_process(), runtime.applied():
         needs_data = any(target.quantised for target in targets)
         dataset = own_data(folder, settings, data, runtime) if needs_data else None
         for target in targets:
             if target.quantised:
                 assert dataset
                 _ship_quantised(folder, target, model, dataset, settings, threads)
-            elif not (target is Onnx and shipping.is_int8(shipping.read_description(folder))):  # floats would be slower
+            elif target is Onnx and shipping.is_int8(shipping.read_description(folder)):
+                shipping.load_shipped(folder.model)  # floats would be slower, so the file stays, if it is intact
+            else:
                 shipping.ship(folder, shipping.create_target(folder, target), model, examples, threads, _TIMING_SECONDS)
         write_report(folder)
     return shipping.read_description(folder)

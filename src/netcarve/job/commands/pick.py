@@ -31,13 +31,12 @@ def finish_point(
     data: Any,
     objects: dict[str, Any],
     device: Any,
-    time: Any,
-    epochs: Any,
+    budget: dict[str, Any],
 ) -> Run:
     """Train the point `pick` into the folder picks/ID, or carry on with it, and return its run."""
     folder = RunFolder(run.path)
     point = _find_point(run, pick)
-    new_budget = bool(time or epochs)
+    new_budget = any(amount is not None for amount in budget.values())
     if point["picked"] and run.result["trained"] and not new_budget:
         return run
     team = processes.team()
@@ -45,7 +44,7 @@ def finish_point(
     if team.first(lambda: point_folder.started) and not (overwrite or new_budget):
         finished = job.resume(point_folder, device, None, data, objects)
     else:
-        request = _request_for(point, folder, data, objects, device, make_budget(time, epochs))
+        request = _request_for(point, folder, data, objects, device, budget)
         finished = job.start(request, point_folder.path, None if overwrite else "auto", overwrite)
     team.first(lambda: write_report(folder))
     return finished

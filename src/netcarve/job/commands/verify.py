@@ -8,7 +8,7 @@ from typing import Any
 
 from netcarve import storage
 from netcarve.errors import InputError
-from netcarve.flags import whole_number
+from netcarve.flags import SEARCH_FLAGS, whole_number
 from netcarve.job import statistics
 from netcarve.job.commands.report import write_report
 from netcarve.job.commands.trials import Trials
@@ -99,7 +99,10 @@ def verify(
     networks = _DEFAULT_RIVALS if networks is None else networks
     asked["networks"] = whole_number(networks, "--networks", _FEWEST_RIVALS, _MOST_RIVALS)
     asked["seed"] = whole_number(seed, "--seed", 0)
-    with folder.locked(), reopen_search(run, data, str(device or "auto"), objects) as search:
+    with (
+        folder.locked("Wait for it."),
+        reopen_search(run, data, SEARCH_FLAGS["device"].stored(device), objects) as search,
+    ):
         turns: list[Architecture | None] = [*rivals(search, run.architecture, asked["networks"], asked["seed"])]
         for repeat in range(_REPEATS):  # None is the pick, spread out so that slow spells fall on both sides
             turns.insert(repeat * (len(turns) + 1) // _REPEATS, None)

@@ -29,7 +29,7 @@ def is_at_hand(source: str) -> bool:
 
 def _in_own_folder(source: str, names: Sequence[str]) -> Path | None:
     if root := os.environ.get("NETCARVE_WEIGHTS"):
-        folder = Path(root, source).expanduser().absolute()
+        folder = Path(os.path.expanduser(Path(root, source))).absolute()
         if all((folder / name).is_file() for name in names):
             return folder
     return None

@@ -1,5 +1,6 @@
 """Reads a file of weights without running any code, and compares its tensors with a network's."""
 
+import os
 import pickle
 import re
 import warnings
@@ -22,7 +23,7 @@ _KEYS_SHOWN = 3
 
 def read_weights(name: str) -> Tensors:
     """Return the tensors of a safetensors file, of a saved state dict, or of a checkpoint that holds one."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         path /= "model.safetensors"
     if not path.is_file():
