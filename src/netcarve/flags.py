@@ -6,9 +6,12 @@ the stored schema. `netcarve --help` imports this module, so it must not import 
 """
 
 import inspect
+import math
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
@@ -48,10 +51,16 @@ class Flag:
 
     def stored(self, value: Any) -> Any:
         """Check a user's value, and return it as a request stores it."""
+        value = self.default if _is_left_out(self.name, value) else value
         require_not_empty(value, self.spelling)
         if self.parse is None or (value is None and self.default is None):
             return value
         return self.parse(value, self.spelling)
+
+
+def _is_left_out(name: str, value: Any) -> bool:
+    """Return whether a value is an empty text that stands for the default, as it does for a few flags."""
+    return name in ("device", "group", "metric", "resize", "runtime") and isinstance(value, str) and not value
 
 
 def require_not_empty(value: Any, what: str) -> None:
@@ -99,6 +108,22 @@ def _parse_metric(value: Any, what: str) -> str | None:
 
 def _parse_group(value: Any, what: str) -> str | None:
     return str(getattr(value, "pattern", value)) or None  # it may be a compiled expression
+
+
+def _parse_class_depth(value: Any, what: str) -> str:
+    match = re.fullmatch(r"([1-9])(?:-([1-9]))?", str(value).strip())
+    if not match or (match[2] or match[1]) < match[1]:
+        raise InputError(f"{what} is {value!r}, but must be a level of folders from 1 to 9, or a range such as 1-2.")
+    return match[0]
+
+
+def _parse_pixel_range(value: Any, what: str) -> list[float]:
+    ends = value if isinstance(value, tuple | list) else re.split(r":|\.\.", str(value))
+    with suppress(TypeError, ValueError):
+        low, high = map(float, ends)
+        if math.isfinite(low) and 1e-30 < high - low < 1e39:
+            return [low, high]
+    raise InputError(f"{what} is {value!r}, but must be the values of black and of white, such as 0:4095.")
 
 
 def _whole_path(value: Any, what: str) -> str:
@@ -190,6 +215,34 @@ class TrainFlags(TypedDict, total=False):
         str | None,
         Flag("COLUMN|REGEX", "Keeps the shots of one object on one side of every split.", parse=_parse_group),
     ]
+    near_duplicates: Annotated[
+        bool | None,
+        Flag(
+            None, "Seek every near-duplicate, or none. By default, as many as a sample warrants.", parse=_parse_switch
+        ),
+    ]
+    label: Annotated[
+        str | int | None,
+        Flag(
+            "COLUMN",
+            "The table's column of classes, by name or number; or filename, if names start with the class.",
+            parse=lambda column, _: str(column),
+        ),
+    ]
+    class_depth: Annotated[
+        str | int | None,
+        Flag("N", "The level of folders that are the classes, from 1. 1-2 joins two levels.", parse=_parse_class_depth),
+    ]
+    keep_masks: Annotated[bool, Flag(None, "Take files that look like masks for pictures too.", False, _parse_switch)]
+    pixel_range: Annotated[
+        str | tuple[float, float] | None,
+        Flag(
+            "LOW:HIGH",
+            "Black and white in pictures of more than 8 bits. By default, the training pictures decide.",
+            parse=_parse_pixel_range,
+            format=lambda ends: f"{ends[0]:.17g}:{ends[1]:.17g}",
+        ),
+    ]
     no_test: Annotated[
         bool, Flag(None, "Set no test split aside: train on more, and get no test accuracy.", False, _parse_switch)
     ]
@@ -206,6 +259,9 @@ class TrainFlags(TypedDict, total=False):
     ]
     seed: Annotated[
         int, Flag("N", "Decides the splits, the weights and the search.", 0, partial(whole_number, least=0))
+    ]
+    split_seed: Annotated[
+        int | None, Flag("N", "Decides the splits, in place of --seed.", parse=partial(whole_number, least=0))
     ]
     device: Annotated[Any, Flag("NAME", "auto, cpu, cuda, cuda:1 or mps.", "auto", _parse_device)]
     devices: Annotated[int | None, Flag("N", "Train on N cards, or N processes of the CPU.", parse=_parse_devices)]
@@ -264,7 +320,8 @@ def with_defaults(values: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[
     for name in values:
         if name not in flags:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-    return {name: values.get(name, flag.default) for name, flag in flags.items()}
+    given = {name: value for name, value in values.items() if not _is_left_out(name, value)}
+    return {name: given.get(name, flag.default) for name, flag in flags.items()}
 
 
 def declare_keywords(function: Callable[..., Any], flags: Sequence[Flag]) -> None:

@@ -12,6 +12,7 @@ from PIL import Image
 from support import shapes, write_folders
 
 import netcarve
+from netcarve.data.tones import Tones
 from netcarve.job.commands.predict import _as_stack
 
 
@@ -58,7 +59,7 @@ def test_predict_answers_alike_for_every_form_of_a_picture(finished):
     ],
 )
 def test_the_models_channels_decide_what_three_axes_mean(shape, channels, stack):
-    assert _as_stack(np.zeros(shape, np.uint8), channels).shape == stack
+    assert _as_stack(np.zeros(shape, np.uint8), channels, Tones()).shape == stack
 
 
 @pytest.mark.parametrize(

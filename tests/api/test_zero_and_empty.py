@@ -6,12 +6,13 @@ import pytest
 
 import netcarve
 from netcarve import InputError
+from netcarve.job.request import make_request
 
 
 @pytest.mark.parametrize(
     "flags",
     [
-        *[{name: ""} for name in ("out", "resize", "metric", "device", "task", "runtime", "group", "unlabelled")],
+        *[{name: ""} for name in ("out", "task", "label", "unlabelled")],
         *[{name: 0} for name in ("resize", "metric", "runtime", "options", "devices", "memory")],
         *[{name: True} for name in ("epochs", "seed", "devices", "latency_threads")],
         *[{name: 10**30} for name in ("epochs", "seed", "devices", "time", "max_macs")],
@@ -27,7 +28,7 @@ def test_search_refuses_it_by_name(flags):
     assert not any(Path().iterdir())
 
 
-@pytest.mark.parametrize("flags", [{"epochs": 0}, {"time": 0}, {"time": ""}, {"device": ""}, {"data": ""}], ids=str)
+@pytest.mark.parametrize("flags", [{"epochs": 0}, {"time": 0}, {"time": ""}, {"data": ""}], ids=str)
 def test_export_refuses_it_even_for_the_point_that_is_trained(flags, finished):
     (name,) = flags
     picked = next(point["id"] for point in finished.front if point["picked"])
@@ -42,3 +43,8 @@ def test_the_other_commands_refuse_it(finished):
         netcarve.profile("")
     with pytest.raises(InputError, match="--devices is True"):
         netcarve.resume(finished, devices=True)
+
+
+@pytest.mark.parametrize("name", ["device", "group", "metric", "resize", "runtime"])
+def test_an_empty_text_is_the_default_where_the_release_took_it_so(name):
+    assert make_request("demo", **{name: ""}) == make_request("demo")

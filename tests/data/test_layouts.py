@@ -161,8 +161,11 @@ def test_a_table_beside_folders_labels_only_if_its_labels_are_its_own():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([("file", "colour", "shape"), ("é00", "a", "b"), ("é01", "a", "b")], "several columns.*'colour', 'shape'"),
-        ([("é00", "a"), ("é00.png", "b")], "line 2, gives 'é00.png' the label 'b', but it has 'a'"),
+        (
+            [("file", "colour", "shape"), ("é00", "a", "b"), ("é01", "a", "b")],
+            "--label colour.*--label shape",
+        ),
+        ([("é00", "a"), ("é00.png", "b")], "line 2, gives 'é00.PNG' the label 'b', but it has 'a'"),
         ([("twice", "a")], "line 1: 'twice' may be"),
         ([("file", "label", "split"), ("é00", "a", "train"), ("é01", "a", "later")], "line 3, has the split 'later'"),
         ([("file", "label"), ("é00", "tench", "Tinca")], "line 2, has more cells"),
@@ -180,7 +183,7 @@ def test_an_ambiguous_table_is_explained(rows, message):
 def test_what_a_table_leaves_out_is_counted():
     flat("d")
     table("d/t.csv", [("gone.png", "car"), ("é00", "car"), ("é01", ""), ("é02", "Car")])
-    missing, unlabelled, unused, case = read("d").warnings
+    unlabelled, missing, unused, case = read("d").warnings
     assert "'gone.png'" in missing and "'é01'" in unlabelled and "not used: 7" in unused and "'Car', 'car'" in case
 
 
@@ -307,7 +310,7 @@ def test_split_folders_are_never_taken_for_classes(names):
     flat("d/docs", slice(1))
     assert content(source := read("d")) == clean(**TWO) and "'docs'" in source.warnings[0]
     flat("e/train"), flat("e/test1")
-    with pytest.raises(InputError, match="has no class folders"):
+    with pytest.raises(InputError, match=r"No labelled pictures.*e/train/cat"):
         read("e")
 
 
@@ -341,7 +344,7 @@ def test_a_competitions_tables():
     table("d/trainLabels.csv", [("id", "sex", "target"), *((f"é{i:02}", "m", NAMES[y]) for i, y in enumerate(LABELS))])
     table("d/test.csv", [("id", "sex"), *((f"é{i:02}", "mf"[i % 2]) for i in range(9))])
     table("d/Meta.csv", [("path", "label"), ("test/é00.png", "x")])
-    assert content(source := read("d")) == clean(train=slice(1, None)) and "'é00'" in source.warnings[1]
+    assert content(source := read("d")) == clean(train=slice(1, None)) and "'é00'" in source.warnings[0]
 
 
 def test_one_table_of_json_lines_over_split_folders():

@@ -115,7 +115,7 @@ def test_every_format_under_any_extension_and_a_bomb():
 
 def test_pictures_that_come_out_blank_get_a_warning():
     images, labels = shapes(30)
-    assert "almost blank" in make_splits(read((images.astype(np.uint16) * 16, labels)), 0).warnings[0]
+    assert "almost blank" in make_splits(read((images // 16, labels)), 0).warnings[0]
 
 
 def test_too_many_classes_are_refused_before_decoding(monkeypatch):

@@ -3,6 +3,8 @@
 import html
 from typing import Any
 
+from netcarve.data.read_options import Progress, ReadOptions
+from netcarve.data.tones import Tones
 from netcarve.display import summaries
 from netcarve.display.progress import showing_loading
 from netcarve.display.text import printable
@@ -77,6 +79,10 @@ def evaluate(
     device: Any = "auto",
     task: type | None = None,
     progress: bool = True,
+    label: str | int | None = None,
+    class_depth: str | int | None = None,
+    keep_masks: bool = False,
+    near_duplicates: bool | None = None,
 ) -> dict[str, Any]:
     """Measure a run's model on labelled data.
 
@@ -87,13 +93,28 @@ def evaluate(
         device: Where the model runs.
         task: The run's task again, if that was a class.
         progress: In a terminal, show a bar while the data loads.
+        label: The table's column of classes, as in `search`. By default the run's, if the data has it.
+        class_depth: The level of folders that are the classes, as in `search`. By default the run's.
+        keep_masks: Take files that look like masks for pictures too.
+        near_duplicates: Seek every near-duplicate of a picture that the run trained on, or only exact copies.
 
     Returns:
         What `netcarve evaluate --json` prints: "accuracy" and "balanced_accuracy", each with a 95% interval, each
-        class's "recall", and "classes", "samples", "split" and "warnings".
+        class's "recall", "largest_class_accuracy", "without_copies" (the figures for the pictures that are new to the
+        model, if some are not), and "classes", "samples", "split", "checked_for" and "warnings".
     """
+    device = SEARCH_FLAGS["device"].stored(device)
+    near_duplicates = SEARCH_FLAGS["near_duplicates"].stored(near_duplicates)
     with showing_loading(progress) as on_progress:
-        return evaluate_model(open_run(run), data, split, SEARCH_FLAGS["device"].stored(device), task, on_progress)
+        options = _read_options(on_progress, label=label, class_depth=class_depth, keep_masks=keep_masks)
+        return evaluate_model(open_run(run), data, split, device, task, options, near_duplicates)
+
+
+def _read_options(progress: Progress, pixel_range: Any = None, **flags: Any) -> ReadOptions:
+    """Check the flags that say how to read data."""
+    ends = SEARCH_FLAGS["pixel_range"].stored(pixel_range)
+    checked = {name: SEARCH_FLAGS[name].stored(value) for name, value in flags.items()}
+    return ReadOptions(**checked, tones=ends and Tones(tuple(ends), converts_profiles=True), progress=progress)
 
 
 def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[dict[str, Any]]:
@@ -124,6 +145,12 @@ def inspect(
     model: Any = None,
     weights: AnyPath | None = None,
     image_size: str | int | tuple[int, int] | None = None,
+    label: str | int | None = None,
+    class_depth: str | int | None = None,
+    keep_masks: bool = False,
+    pixel_range: str | tuple[float, float] | None = None,
+    near_duplicates: bool | None = None,
+    split_seed: int | None = None,
 ) -> dict[str, Any]:
     """Describe data, a run or an architecture.
 
@@ -135,12 +162,23 @@ def inspect(
         model: For data: a trained network, as in `search`. The facts then say under "model" what can be cut from it.
         weights: The weights of `model`.
         image_size: The size of the pictures that `model` takes.
+        label: The table's column of classes, as in `search`.
+        class_depth: The level of folders that are the classes, as in `search`.
+        keep_masks: Take files that look like masks for pictures too.
+        pixel_range: Black and white in pictures of more than 8 bits.
+        near_duplicates: Seek every near-duplicate, or none. By default, as many as a sample warrants.
+        split_seed: Decides the splits that are set aside. By default 0.
 
     Returns:
         What `netcarve inspect --json` prints. Its "kind" is "data", "run" or "architecture".
     """
+    seed = SEARCH_FLAGS["split_seed"].stored(split_seed) or 0
+    near_duplicates = SEARCH_FLAGS["near_duplicates"].stored(near_duplicates)
     with showing_loading(progress) as on_progress:
-        facts = inspect_target(data_or_run, SEARCH_FLAGS["group"].stored(group), on_progress)
+        options = _read_options(
+            on_progress, pixel_range, group=group, label=label, class_depth=class_depth, keep_masks=keep_masks
+        )
+        facts = inspect_target(data_or_run, options, seed, near_duplicates)
     if model is None and weights is None and image_size is None:
         return facts
     weights_path = SEARCH_FLAGS["weights"].stored(weights)

@@ -81,11 +81,24 @@ def evaluate(
     split: Annotated[
         str | None, Option(metavar="NAME", help="train, validation, test or all. By default test, if any.")
     ] = None,
+    label: o.Label = None,
+    class_depth: o.ClassDepth = None,
+    keep_masks: o.KeepMasks = False,
+    near_duplicates: o.NearDuplicates = None,
     device: o.Device = "auto",
     as_json: o.Json = False,
 ) -> None:
     """Measure a run's model on labelled data."""
-    facts = netcarve.evaluate(run, data, split=split, device=device)
+    facts = netcarve.evaluate(
+        run,
+        data,
+        split=split,
+        device=device,
+        label=label,
+        class_depth=class_depth,
+        keep_masks=keep_masks,
+        near_duplicates=near_duplicates,
+    )
     show(warning_lines(facts["warnings"]), sys.stderr)
     show([json.dumps(facts)] if as_json else answers.evaluation(facts))
 
@@ -115,6 +128,12 @@ def predict(
 def inspect(
     target: Annotated[str, Argument(metavar="DATA|RUN|ARCH", help="Data, a run folder, or what --arch takes.")],
     group: o.Group = None,
+    label: o.Label = None,
+    class_depth: o.ClassDepth = None,
+    keep_masks: o.KeepMasks = False,
+    pixel_range: o.PixelRange = None,
+    near_duplicates: o.NearDuplicates = None,
+    split_seed: o.SplitSeed = None,
     model: Annotated[str | None, Option(metavar="NAME", help="With DATA: show what can be cut from it.")] = None,
     weights: o.Weights = None,
     image_size: o.ImageSize = None,
@@ -123,7 +142,19 @@ def inspect(
     """Show what netcarve sees in data, a trained network, a run or an architecture."""
     from netcarve.display import summaries  # it imports PyTorch
 
-    facts = netcarve.inspect(target, group=group, model=model, weights=weights, image_size=image_size)
+    facts = netcarve.inspect(
+        target,
+        group=group,
+        model=model,
+        weights=weights,
+        image_size=image_size,
+        label=label,
+        class_depth=class_depth,
+        keep_masks=keep_masks,
+        pixel_range=pixel_range,
+        near_duplicates=near_duplicates,
+        split_seed=split_seed,
+    )
     if as_json:
         show_json(facts)
     else:

@@ -79,3 +79,13 @@ MaxMacs = Annotated[str | None, _option(SEARCH_FLAGS["max_macs"])]
 MaxParams = Annotated[str | None, _option(SEARCH_FLAGS["max_params"])]
 Memory = Annotated[str | None, _option(SEARCH_FLAGS["memory"])]
 Weights = Annotated[str | None, _option(SEARCH_FLAGS["weights"])]
+
+# Flags of `search` that say how to read data.
+ClassDepth = Annotated[str | None, _option(SEARCH_FLAGS["class_depth"])]
+KeepMasks = Annotated[bool, _option(SEARCH_FLAGS["keep_masks"])]
+Label = Annotated[str | None, _option(SEARCH_FLAGS["label"])]
+NearDuplicates = Annotated[
+    bool | None, _option(SEARCH_FLAGS["near_duplicates"], "--near-duplicates/--no-near-duplicates")
+]
+PixelRange = Annotated[str | None, _option(SEARCH_FLAGS["pixel_range"])]
+SplitSeed = Annotated[int | None, _option(SEARCH_FLAGS["split_seed"])]

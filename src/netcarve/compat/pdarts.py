@@ -11,6 +11,7 @@ from netcarve.api import Run
 from netcarve.api.jobs import start_job
 from netcarve.errors import InputError
 from netcarve.flags import AnyPath, Flag, takes, with_defaults
+from netcarve.job.folder import SuggestedPath
 from netcarve.job.request import Request, make_request
 from netcarve.methods.darts.pdarts import PDarts
 from netcarve.paper_flags import (
@@ -126,7 +127,7 @@ def _request(args: SimpleNamespace, options: dict[str, Any], **flags: Any) -> Re
 
 
 def _find_data(folder: AnyPath, classes: int) -> AnyPath:
-    root = Path(folder).expanduser()
+    root = Path(os.path.expanduser(folder))
     for name in _FOLDERS[classes]:
         if os.path.isdir(root / name):
             return root / name
@@ -148,4 +149,5 @@ def _run_folder(args: SimpleNamespace, prefix: str) -> AnyPath:
             "--resume auto needs --out, since each run under --save has a new name. Or use `netcarve resume`."
         )
     name = f"{prefix}-{args.note}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return os.path.join(args.save, name) if os.path.isdir(os.path.expanduser(args.save)) else f"{args.save}{name}"
+    is_folder = os.path.isdir(os.path.expanduser(args.save))
+    return SuggestedPath(os.path.join(args.save, name) if is_folder else f"{args.save}{name}")

@@ -2,6 +2,7 @@
 
 import functools
 import lzma
+import os
 import re
 import shutil
 import stat
@@ -13,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from netcarve.data import cache
+from netcarve.data import cache, stores
 from netcarve.data.names import listing
 from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError, NetcarveError, first_line
@@ -95,13 +96,23 @@ def _extract(path: Path, target: Path, options: ReadOptions) -> list[str]:
     return skipped
 
 
+def _stamp(archive: Path, copy: Path) -> str:
+    """Return a text that changes when the archive does, or any file of its unpacked copy."""
+    files = sorted(os.path.join(folder, name) for folder, _, names in os.walk(copy) for name in names)
+    stamps = [(name, cache.stamp(Path(name))) for name in files]
+    return ascii((cache.stamp(archive), stores.digest(ascii(stamps).encode())))
+
+
 def unpack(path: Path, options: ReadOptions) -> tuple[Path, list[str]]:
     """Return the folder of the cache that has the archive's files, and warnings. An archive is unpacked once."""
     with cache.entry("archive", str(path)) as folder:
         target = folder / "files"
-        note = folder / "unpacked"  # the archive's stamp, then any warning
-        stamp = ascii(cache.stamp(path))
-        if not (note.exists() and target.exists() and note.read_text().partition("\n")[0] == stamp):
+        note = folder / "unpacked"  # the stamp, then any warning
+        if not (
+            note.exists()
+            and target.exists()
+            and note.read_text(errors="replace").partition("\n")[0] == _stamp(path, target)
+        ):
             with storing(folder):
                 note.unlink(missing_ok=True)
                 shutil.rmtree(target, ignore_errors=True)
@@ -118,5 +129,5 @@ def unpack(path: Path, options: ReadOptions) -> tuple[Path, list[str]]:
                 f"Links, and paths that lead out of the archive, are not used: {listing(skipped)}." if skipped else ""
             )
             with storing(note):
-                note.write_bytes(f"{stamp}\n{warning}".encode("ascii", "backslashreplace"))
-        return target, note.read_text().splitlines()[1:]
+                note.write_bytes(f"{_stamp(path, target)}\n{warning}".encode("ascii", "backslashreplace"))
+        return target, note.read_text(errors="replace").splitlines()[1:]

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from netcarve.data import pictures, stores
+from netcarve.data import pictures, stores, tones
 from netcarve.data.dataset import Part, Shape, Source
 from netcarve.data.names import as_text, natural_order
 from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Store
+from netcarve.data.tones import Range, Tones
 from netcarve.errors import InputError
 
 
@@ -46,14 +46,15 @@ def to_source(
         raise InputError(f"{origin} holds no pictures.")
     encoded = {split: encode_labels(pairs[split][1][:], names, origin) for split in stored}
     first = "train" if "train" in stored else next(iter(stored))
-    scales, warnings = find_scales(stored, first, origin, any_range)
+    rule = options.tones or Tones(own_range(stored[first]), converts_profiles=True)
+    ranges, warnings = find_ranges(stored, first, origin, rule, any_range)
 
     def convert(split: str, images: np.ndarray, shape: Shape) -> np.ndarray:
-        return pictures.conform(scales[split].to_bytes(channels_last(images)), shape, options.resize)
+        return pictures.conform(as_bytes(channels_last(images, options.channels), ranges[split]), shape, options.resize)
 
     classes = len(np.unique(encoded[first][0]))
     options.require_few_classes(classes)
-    _, height, width, channels = channels_last(stored[first][:1]).shape
+    _, height, width, channels = channels_last(stored[first][:1], options.channels).shape
     count = len(stored[first])
     shapes = np.array([[channels, height, width]])
     preview = DataPreview.of(shapes, classes, count)
@@ -62,58 +63,82 @@ def to_source(
     parts = {}
     for split, images in stored.items():
         store_shape = (len(images), *shape[1:], shape[0])
-        if isinstance(images, np.ndarray) and _needs_no_copy(channels_last(images), store_shape):
-            store: Store = channels_last(images)
+        if isinstance(images, np.ndarray) and _needs_no_copy(channels_last(images, options.channels), store_shape):
+            store: Store = channels_last(images, options.channels)
         else:
             chunks = (convert(split, chunk, shape) for chunk in stores.chunks(images))
             store = stores.collect(chunks, store_shape, in_memory)
         parts[split] = Part(store, *encoded[split])
-    return Source(layout, parts, warnings, preview.sizes)
+    return Source(layout, parts, warnings, preview.sizes, tones=rule)
 
 
 def _needs_no_copy(images: np.ndarray, shape: tuple[int, ...]) -> bool:
     return images.dtype == np.uint8 and images.shape == shape and images.flags.c_contiguous and images.flags.writeable
 
 
-def channels_last(images: np.ndarray) -> np.ndarray:
+def channels_last(images: np.ndarray, channels: int | None = None) -> np.ndarray:
+    """Return the pictures as N x H x W x C. `channels` is their number, if a model has settled that."""
     if images.ndim == 3:
         return images[..., None]
-    first, last = images.shape[1], images.shape[3]
-    # The channels are the one axis of length 1 or 3, or else the shorter axis.
-    is_last = last in (1, 3) if (first in (1, 3)) != (last in (1, 3)) else last <= first
+    _, first, middle, last = images.shape
+    if first in (1, 3) and last in (1, 3) and (first, last) != (1, 1):
+        if first == last or channels not in (first, last):
+            raise InputError(
+                f"Pictures of {first} x {middle} x {last} may have their channels first or last. Give gray ones as "
+                "N x H x W, and others as picture files or Pillow images."
+            )
+        is_last = last == channels
+    elif first in (1, 3) or last in (1, 3):
+        is_last = last in (1, 3)
+    else:
+        is_last = last <= first
     return images if is_last else images.transpose(0, 2, 3, 1)
 
 
-class Scale(NamedTuple):
-    """The values that stand for black and for white."""
-
-    low: float
-    high: float
-
-    def to_bytes(self, images: np.ndarray) -> np.ndarray:
-        if images.dtype == np.uint8:
-            return images
-        scaled = (images.astype(np.float32) - self.low) * (255 / (self.high - self.low))
-        return scaled.round().clip(0, 255).astype(np.uint8)
+def as_bytes(images: np.ndarray, black_and_white: Range) -> np.ndarray:
+    return images if images.dtype == np.uint8 else tones.to_bytes(images, black_and_white)
 
 
-def find_scales(
-    splits: Mapping[str, Store], first: str, origin: object, any_range: bool
-) -> tuple[dict[str, Scale], list[str]]:
-    """Return each split's scale, and warnings. If the first split is normalised, all must be, and share its scale."""
-    scale, warnings = _find_scale(splits[first], origin, any_range)
-    scales = dict.fromkeys(splits, scale)
+def own_range(images: Store) -> Range | None:
+    """Return the range that a model should keep for such arrays, or None if they are ordinary bytes or floats."""
+    if images.dtype.itemsize == 1 and images.dtype.kind != "i":
+        return None
+    low, high = _extremes(images)
+    is_deep = 1.01 * 255 < high < math.inf or (low < 0 and images.dtype.kind == "i")
+    return tones.find_range(np.array(list(map(tones.extremes, stores.chunks(images))))) if is_deep else None
+
+
+def find_ranges(
+    splits: Mapping[str, Store], first: str, origin: object, rule: Tones, any_range: bool = False
+) -> tuple[dict[str, Range], list[str]]:
+    """Return each split's range, and warnings. If the first split is normalised, all must be, and share its range."""
+    if rule.range:
+        return {split: _range_by_rule(images, rule.range) for split, images in splits.items()}, []
+    first_range, warnings = _usual_range(splits[first], origin, any_range)
+    ranges = dict.fromkeys(splits, first_range)
     if not warnings:
-        scales |= {split: _find_scale(images, origin)[0] for split, images in splits.items() if split != first}
-    return scales, warnings
+        ranges |= {split: _usual_range(images, origin)[0] for split, images in splits.items() if split != first}
+    return ranges, warnings
 
 
-def _find_scale(images: Store, origin: object, any_range: bool = False) -> tuple[Scale, list[str]]:
-    if images.dtype == np.uint8:
-        return Scale(0, 255), []
+def _range_by_rule(images: Store, model_range: Range) -> Range:
+    """Return the model's range, unless that is wide and these are floats that have been scaled to 0..1 already."""
+    if images.dtype.kind == "f" and model_range[1] > 255:
+        low, high = _extremes(images)
+        if 0 <= low <= high <= 1:
+            return 0, 1
+    return model_range
+
+
+def _extremes(images: Store) -> Range:
     extremes = np.array([(chunk.min(), chunk.max()) for chunk in stores.chunks(images)], float)
-    low = float(extremes.min())
-    high = float(extremes.max())
+    return float(extremes.min()), float(extremes.max())
+
+
+def _usual_range(images: Store, origin: object, any_range: bool = False) -> tuple[Range, list[str]]:
+    if images.dtype == np.uint8:
+        return (0, 255), []
+    low, high = _extremes(images)
     # Resampling overshoots a little. Small values around zero are normalised ones, and not dark bytes.
     if images.dtype.kind == "u" and images.dtype.itemsize == 2 and high > 255:
         white, lowest = 65535, 0.0
@@ -123,13 +148,13 @@ def _find_scale(images: Store, origin: object, any_range: bool = False) -> tuple
         white = 255
         lowest = 0 if high < 8 else -0.5
     if lowest <= low <= high <= 1.01 * white:
-        return Scale(0, white), []
+        return (0, white), []
     if not any_range or not 0 < high - low < math.inf:
         raise InputError(
-            f"The pixels of {origin} run from {low:g} to {high:g}. Scale them to 0..1 or 0..255; "
-            "netcarve normalises them itself."
+            f"The pixels of {origin} run from {low:g} to {high:g}. Scale them to 0..1 or 0..255, since netcarve "
+            "normalises them itself, or give the values of black and white with --pixel-range."
         )
-    return Scale(low, high), [
+    return (low, high), [
         f"The pixels run from {low:g} to {high:g}, so the model takes (x - {low:g}) / {high - low:g}. For a model "
         "that takes ordinary pictures, leave the normalisation out: netcarve does its own."
     ]

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ class Feed:
         self._store = torch.from_numpy(split.store) if isinstance(split.store, np.ndarray) else None
         if resident and device.type != "cpu" and not isinstance(split.store, Mapped):
             self._store = torch.from_numpy(split.pixels()).to(device)
-            self.split = Split(split.store, np.arange(len(split)), split.labels)
+            self.split = replace(split, rows=np.arange(len(split)))
         self._set_normalisation(mean, std)
 
     def _set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
@@ -59,7 +60,7 @@ class Feed:
 
     def with_labels(self, labels: np.ndarray) -> "Feed":
         """Return a feed of the same pictures with other labels."""
-        return self._with_split(Split(self.split.store, self.split.rows, labels))
+        return self._with_split(replace(self.split, labels=labels))
 
     def with_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> "Feed":
         """Return a feed of the same pictures for a network that wants them scaled in another way."""

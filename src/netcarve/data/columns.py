@@ -1,94 +1,143 @@
-"""Works out which columns of a table hold the labels, the splits and the groups."""
+"""Works out which columns of a table hold the labels and the splits."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection
+from typing import NamedTuple
 
-from netcarve.data.file_index import FileIndex
+from netcarve.data.cells import Labels, label_of, labels_in
 from netcarve.data.names import SPLIT_NAMES, listing, natural_order, plain_name, split_in
-from netcarve.data.pictures import Item
 from netcarve.data.tables import LABEL_COLUMNS, Table
 from netcarve.errors import InputError
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage", "dataset")
-_NO_LABEL = ("", "nan", "n/a", "#n/a", "na", "null")
+_MARKS = {"1": True, "true": True, "x": True, "0": False, "false": False, "": False}
+_LEAST_WITH_ONE_MARK = 0.8  # of the rows of one-hot columns
+_MOST_OFFERED = 6
 
 
-def label_of(cell: object) -> str | None:
-    """Return the label in a cell, if any. A spreadsheet writes 3 as 3.0, and has many ways to write nothing."""
-    text = re.sub(r"^(-?\d+)[.,]0+$", r"\1", str(cell).strip())
-    return None if cell is None or text.casefold() in _NO_LABEL else text
+class LabelColumn(NamedTuple):
+    """The labels of a table's rows. `column` is None if they come from one-hot columns, or if there are none."""
+
+    labels: list[Labels]
+    column: int | None
+    name: str  # as a message gives it
 
 
-def _labels(table: Table, taken: Sequence[int | None]) -> list[str | None]:
-    """Return each row's label: from a column with a usual name, the only free column, or one-hot columns."""
-    columns = [list(map(label_of, cells)) for cells in zip(*(row for _, row in table.rows))]
-    named = table.column(LABEL_COLUMNS)
-    if named is not None and named not in taken:
-        return columns[named]
-    others = [index for index, cells in enumerate(columns) if index not in (table.file_column, *taken) and any(cells)]
-    if len(others) > 1:  # a column whose cells all differ numbers the rows
-        others = [index for index in others if len(set(columns[index])) < len(table.rows)] or others
-    if len(others) < 2:
-        return columns[others[0]] if others else [None] * len(table.rows)
-    marks = [[table.header[i] for i in others if columns[i][row] != "0"] for row in range(len(table.rows))]
-    if all(len(names) == 1 and names[0] for names in marks) and all(set(columns[i]) <= {"0", "1"} for i in others):
-        return [names[0] for names in marks]
-    names = [table.header[index] or f"column {index + 1}" for index in others]
-    raise InputError(f"{table.path} has several columns that may be the class: {listing(names)}. Name one 'label'.")
+def column_called(table: Table, name: str) -> int | None:
+    """Return the column that --label means, by its name or by its number from 1."""
+    named = table.column([plain_name(name)]) if plain_name(name) else None
+    number = re.fullmatch(r"(?:column *)?([0-9]{1,4})", name.strip().lower())
+    if named is not None or not number:
+        return named
+    column = int(number[1]) - 1
+    return column if 0 <= column < len(table.header) and column != table.file_column else None
 
 
-def items_of(
-    table: Table, split: str | None, files: FileIndex, group: str | None, warnings: list[str]
-) -> dict[str, list[Item]]:
-    """Return a table's labelled pictures by split. `split` is that of the whole table, if it has one."""
-    group_column = table.column([plain_name(group)]) if group else None
-    split_column = table.column(SPLIT_COLUMNS)
-    if split_column is not None and not any(split_in(row[split_column]) for _, row in table.rows):
-        split_column = None
-    if table.is_encoding_guessed and any(not cell.isascii() for _, row in table.rows for cell in row):
-        warnings.append(
-            f"{table.path} is not Unicode, and is read as Windows-1252. If the classes look wrong, save it as UTF-8."
-        )
-    items: dict[str, dict[str, Item]] = {}
-    missing, unlabelled = [], []
-    width = max((index + 1 for index, name in enumerate(table.header) if name), default=len(table.header))
-    for (line, row), label in zip(table.rows, _labels(table, (group_column, split_column))):
-        place = f"{table.path}, line {line}"
-        cell = row[table.file_column]
-        if any(row[width:]):
-            raise InputError(
-                f"{place}, has more cells than the header. Put quotation marks around a label with a separator in it."
+def column_of_classes(table: Table, classes: Collection[str]) -> int | None:
+    """Return the column whose cells are mostly among these classes. One with a usual name comes first."""
+    for column in [table.column(LABEL_COLUMNS), *range(len(table.header))]:
+        if column is not None and column != table.file_column:
+            known = [labels for labels in labels_in(table.cells(column)) if labels and labels[0] in classes]
+            if len(known) > len(table.rows) / 2:
+                return column
+    return None
+
+
+def split_column(table: Table, warnings: list[str]) -> int | None:
+    """Return the column of the splits, known by its name or by its words. Warn of one that cannot be obeyed."""
+    named = table.column(SPLIT_COLUMNS)
+    if named is not None and any(map(split_in, set(table.cells(named)))):
+        return named
+    columns = [column for column in range(len(table.header)) if column != table.file_column]
+    for column in columns:
+        if {cell.lower() for cell in table.cells(column)} <= SPLIT_NAMES.keys():
+            return column
+    for column in columns:
+        words = sorted(set(table.cells(column)))
+        if _is_about_splits(table, column) and len(words) > 1:
+            warnings.append(unknown_splits_warning(f"{table.title(column)} of {table.path}", words))
+    return None
+
+
+def _is_about_splits(table: Table, column: int) -> bool:
+    """Return whether a column has a name such as split, fold or is_valid. Among one-hot columns, train is a class."""
+    name = plain_name(table.header[column])
+    if name in SPLIT_NAMES:
+        return table.column(LABEL_COLUMNS) is not None
+    is_flag = name.startswith("is") and split_in(table.header[column]) is not None
+    return name in (*SPLIT_COLUMNS, "fold", "kfold") or "split" in name or is_flag
+
+
+def unknown_splits_warning(column: str, words: list[str]) -> str:
+    return (
+        f"The splits in {column} are not obeyed, since they are {listing(words, 4)}. To keep them, write train, "
+        "validation and test in a column 'split'."
+    )
+
+
+def label_column(table: Table, taken: Collection[int | None], warnings: list[str]) -> LabelColumn:
+    """Find the labels: in a column with a usual name, in one-hot columns, or in the only column that is left."""
+    free = [column for column in range(len(table.header)) if column not in (table.file_column, *taken)]
+    usual = [column for name in LABEL_COLUMNS for column in free if plain_name(table.header[column]) == name]
+    if usual:
+        chosen = in_column(table, usual[0])
+        if rivals := [table.header[column] for column in usual[1:] if not _says_the_same(table, usual[0], column)]:
+            warnings.append(
+                f"The labels are {chosen.name} of {table.path}, and not {listing(rivals)}. --label chooses another."
             )
-        if label is None:
-            unlabelled.append(cell)
-            continue
-        if split_column is not None:
-            split = split_in(row[split_column])
-            if split is None:
-                choices = listing(list(SPLIT_NAMES))
-                raise InputError(f"{place}, has the split {row[split_column]!r}. Write one of {choices}.")
-        if "\n" in label + cell:
-            raise InputError(f"{place}, ends a cell of several lines. Look for a quotation mark that is not closed.")
-        paths = files.find(cell, split, table.path)
-        if len(paths) > 1:
-            paths = [path for path in paths if Path(path).parent.name == label] or paths
-        if len(paths) > 1:
-            raise InputError(f"{place}: {cell!r} may be {listing(paths, 3)}. Write its folder and its extension too.")
-        if not paths:
-            missing.append(cell)
-            continue
-        item = Item(paths[0], label, None if group_column is None else row[group_column] or None)
-        earlier = items.setdefault(split or "train", {}).setdefault(item.name, item)
-        if earlier.label != label:
-            raise InputError(f"{place}, gives {cell!r} the label {label!r}, but it has {earlier.label!r}. Keep one.")
-    for names, reason in ((missing, "whose picture is missing"), (unlabelled, "without a label")):
-        if names:
-            warnings.append(f"Rows of {table.path} {reason} are skipped: {len(names)}. {listing(names, 5)}.")
-    return {name: _in_order(list(by_path.values())) for name, by_path in items.items()}
+        return chosen
+    values = {column: set(map(label_of, set(table.cells(column)))) for column in free}
+    filled = [column for column in free if values[column] != {None}]
+    if one_hot := _one_hot(table, filled):
+        return one_hot
+    # A column of classes has more than one value, and fewer than there are rows. Others number or date the rows.
+    likely = [column for column in filled if 1 < len(values[column]) < len(table.rows)]
+    likely = [column for column in likely if not _is_about_splits(table, column)] or filled
+    if len(likely) > 1:
+        likely = [column for column in likely if _is_about_whole_pictures(table, column)]
+        if not likely:
+            raise InputError(
+                f"{table.path} has several rows for most of its pictures, as a list of boxes does. netcarve gives a "
+                "whole picture one class. Cut the objects out, or write a table with one row for each picture."
+            )
+    if len(likely) > 1:
+        offers = " ".join(_offer(table, column, values[column]) for column in likely[:_MOST_OFFERED])
+        raise InputError(f"{table.path} has several columns that may be the class. {offers} Add one of these.")
+    return in_column(table, likely[0]) if likely else LabelColumn([()] * len(table.rows), None, "no column")
 
 
-def _in_order(items: list[Item]) -> list[Item]:
-    """Sort items as class folders would list them, whatever the order of the rows."""
-    rank = {label: index for index, label in enumerate(natural_order({item.label for item in items}))}
-    return sorted(items, key=lambda item: (rank[item.label], item.name))
+def in_column(table: Table, column: int) -> LabelColumn:
+    return LabelColumn(labels_in(table.cells(column)), column, table.title(column))
+
+
+def _is_about_whole_pictures(table: Table, column: int) -> bool:
+    """Return whether a column has one value for most pictures. Pictures of the same bare name are one here."""
+    files = table.cells(table.file_column)
+    return len(set(zip(files, table.cells(column)))) < 1.5 * len(set(files))
+
+
+def _says_the_same(table: Table, first: int, second: int) -> bool:
+    """Return whether two columns divide the rows alike, as a class's name and its number do."""
+    one, other = table.cells(first), table.cells(second)
+    return len(set(one)) == len(set(other)) == len(set(zip(one, other)))
+
+
+def _offer(table: Table, column: int, values: set[str | None]) -> str:
+    header = table.header[column]
+    is_typable = re.fullmatch(r"[^\W\d]\w*", header) and column_called(table, header) == column
+    named = f" ({header!r})" if header and not is_typable else ""
+    classes = listing(natural_order(filter(None, values)), 3)
+    return f"--label {header if is_typable else column + 1}{named} gives the classes {classes}."
+
+
+def _one_hot(table: Table, columns: list[int]) -> LabelColumn | None:
+    """Read the columns of ones and zeros as one class each, if nearly every row has just one mark among them."""
+    marks = {}
+    for column in columns:
+        cells = [(label_of(cell) or "").lower() for cell in table.cells(column)]
+        if table.header[column] and not _is_about_splits(table, column) and set(cells) <= _MARKS.keys():
+            marks[table.header[column]] = [_MARKS[cell] for cell in cells]
+    labels = [tuple(name for name, is_marked in zip(marks, row) if is_marked) for row in zip(*marks.values())]
+    if len(marks) < 2 or sum(1 for some in labels if len(some) == 1) < _LEAST_WITH_ONE_MARK * len(labels):
+        return None
+    return LabelColumn(labels, None, f"the one-hot columns {listing(list(marks), 3)}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netcarve.data.stores import Chained, Store, digests
+from netcarve.data.tones import Tones
 
 SPLITS = ("train", "validation", "test")
 MAX_CLASSES = 10_000
@@ -50,21 +51,56 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     sizes: dict[str, list[int]] = field(default_factory=dict)  # as in `DataPreview`
     skipped: list[str] = field(default_factory=list)  # each unreadable picture, with the cause
+    labels_from: str = ""  # where exactly the labels are, if the layout does not say it all
+    colour_modes: dict[str, int] = field(default_factory=dict)  # how many training files are gray, RGB and so on
+    tones: Tones = field(default_factory=Tones)
+
+    @property
+    def ordered_parts(self) -> dict[str, Part]:
+        """The parts with the training split first, then the validation split, and then the test split."""
+        return {name: self.parts[name] for name in SPLITS if name in self.parts}
+
+
+@dataclass(frozen=True)
+class Copies:
+    """A source's near-duplicates, as groups in the form of `linking`.
+
+    Attributes:
+        in_training: Of the training part alone. The splits are made from these.
+        overall: Of all the `ordered_parts`, one after another.
+        missed: About how many more pictures a thorough search would have linked.
+    """
+
+    in_training: np.ndarray
+    overall: np.ndarray
+    missed: int
 
 
 @dataclass(frozen=True)
 class Split:
-    """Some rows of a store of pictures, which splits share so that none is copied."""
+    """Some rows of a store of pictures, which splits share so that none is copied.
+
+    Attributes:
+        groups: A number for each picture, which it shares with the others of its object, in any split of the data.
+        store_digests: The hash of each picture in the store, if those are known.
+    """
 
     store: Store
     rows: np.ndarray
     labels: np.ndarray
+    groups: np.ndarray | None = None
+    store_digests: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, positions: np.ndarray | slice) -> "Split":
-        return Split(self.store, self.rows[positions], self.labels[positions])
+        groups = None if self.groups is None else self.groups[positions]
+        return Split(self.store, self.rows[positions], self.labels[positions], groups, self.store_digests)
+
+    def groups_or_singles(self) -> np.ndarray:
+        """Return the groups. If none are known, each picture has its own, with a negative number."""
+        return -1 - self.rows if self.groups is None else self.groups
 
     def some(self, count: int) -> "Split":
         """Return at most `count` pictures, drawn the same way every time."""
@@ -77,6 +113,10 @@ class Split:
         per_class = min(max(map(len, classes)), _MAX_GROWTH * len(self) // len(classes))
         return self.take(np.concatenate([np.resize(rows, max(per_class, len(rows))) for rows in classes]))
 
+    def digests(self) -> np.ndarray:
+        """Return a hash of each picture."""
+        return (digests(self.store) if self.store_digests is None else self.store_digests)[self.rows]
+
     def pixels(self) -> np.ndarray:
         return self.store[self.rows]
 
@@ -88,7 +128,9 @@ def joined(*splits: Split) -> Split:
     starts = {id(store): start for store, start in zip(stores, chain.starts)}
     rows = np.concatenate([split.rows + starts[id(split.store)] for split in splits])
     labels = np.concatenate([split.labels for split in splits])
-    return Split(stores[0] if len(stores) == 1 else chain, rows, labels)
+    groups = np.concatenate([split.groups_or_singles() for split in splits])
+    groups = np.where(groups < 0, -1 - rows, groups)  # rows of different stores are different pictures
+    return Split(stores[0] if len(stores) == 1 else chain, rows, labels, groups)
 
 
 @dataclass(frozen=True)
@@ -100,6 +142,10 @@ class Dataset:
     warnings: tuple[str, ...]
     unlabelled: Split | None = None  # its labels mean nothing
     unlabelled_fingerprint: str | None = None
+    set_aside: tuple[str, ...] = ()  # the splits that were held out from the training pictures
+    copies: Copies | None = None
+    tones: Tones = field(default_factory=Tones)
+    description: Sequence[tuple[str, str]] = ()  # as `describe` gives it
 
     @property
     def validation_or_train(self) -> Split:

@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,16 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netcarve.data import cache, pictures, stores
-from netcarve.data.dataset import Part, Shape, Source
+from netcarve.data import cache, pictures, stores, tones
+from netcarve.data.dataset import Part, Shape, Source, sample_positions
 from netcarve.data.names import natural_order
 from netcarve.data.pictures import Item
 from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Mapped
+from netcarve.data.tones import Tones
 from netcarve.errors import InputError
 from netcarve.files import atomic
 
 _TASK_BYTES, _TASK_ITEMS = 1_000_000, 32
+_TIMED_PICTURES, _TIMED_SECONDS = 32, 0.5  # at most, to foresee how long decoding takes
+_TIMED_SHAPE = (3, 64, 64)
 
 
 class _Rows(NamedTuple):
@@ -57,7 +61,7 @@ def in_parallel(work: Callable[[int], Any], count: int, result_bytes: int, threa
 
 def _load_entry(folder: Path, like: np.ndarray) -> tuple[np.ndarray, _Rows]:
     """Return the keys and the rows of a cache entry. One that is missing or torn has none."""
-    damage = (OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile)
+    damage = (OSError, ValueError, LookupError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile)
     with suppress(*damage), np.load(folder / "index.npz") as index:
         failed = dict(json.loads(index["failed"].tobytes()))
         with (folder / f"{stores.digest(index['keys'])}.rows").open("rb") as file:
@@ -74,24 +78,39 @@ class _CachedSplit:
         self.items, self.options = items, options
         self.keys = np.fromiter((stores.digest(ascii((item.name, item.stamp())).encode()) for item in items), np.int64)
 
-    def measure(self) -> _Rows:
-        return self._map("measuring", pictures.peek, np.zeros(3, np.int32))
+    def survey(self, expect: Callable[[float], None]) -> _Rows:
+        """Return `pictures.survey` of each file. If some are new, `expect` is told their share first."""
 
-    def decode(self, shape: Shape) -> _Rows:
+        def report(done: int) -> None:
+            self.options.progress(f"measuring {len(self.items):,} {self.name} pictures", done / len(self.items))
+
+        return self._map(pictures.survey, np.zeros(8), ("survey",), report, expect)
+
+    def decode(self, shape: Shape, rule: Tones, report: Callable[[int], None]) -> _Rows:
         resize = self.options.resize
         like = np.zeros((*shape[1:], shape[0]), np.uint8)
-        settings = (shape, resize, pictures.DECODER)
-        return self._map("decoding", lambda item: pictures.read(item, shape, resize), like, settings)
+        settings = (shape, resize, rule, pictures.DECODER)
+        return self._map(lambda item: pictures.read(item, shape, resize, rule), like, settings, report)
 
-    def _map(self, activity: str, compute: Callable[[Item], Any], like: np.ndarray, settings: tuple = ()) -> _Rows:
+    def _map(
+        self,
+        compute: Callable[[Item], Any],
+        like: np.ndarray,
+        settings: tuple,
+        report: Callable[[int], None],
+        expect: Callable[[float], None] = lambda share: None,
+    ) -> _Rows:
         """Return `compute` of each item, with the shape and type of `like`. `settings` name the cache entry."""
         count = len(self.items)
         with cache.entry(str(self.origin), self.name, *settings) as folder:
             old_keys, old = _load_entry(folder, like)
-            if np.array_equal(old_keys, self.keys):
+            is_intact = stores.digests(old.store) == old.digests
+            if np.array_equal(old_keys, self.keys) and is_intact.all():
                 return old
             cache.require_space(folder, count * like.nbytes)
-            old_rows = {key: row for row, key in enumerate(np.delete(old_keys, list(old.failed)).tolist())}
+            stored_keys = np.delete(old_keys, list(old.failed)).tolist()
+            old_rows = {key: row for row, key in enumerate(stored_keys) if is_intact[row]}
+            expect(float(np.mean(~np.isin(self.keys, old_keys))))
 
             def reuse_or_compute(index: int) -> np.ndarray:
                 row = old_rows.get(int(self.keys[index]))
@@ -107,7 +126,7 @@ class _CachedSplit:
                     else:
                         file.write(result.data)
                         digests.append(stores.digest(result))
-                    self.options.progress(f"{activity} {count:,} {self.name} pictures", (index + 1) / count)
+                    report(index + 1)
             with atomic(folder / "index.npz") as file:
                 reasons = np.frombuffer(json.dumps(list(failed.items())).encode(), np.uint8)
                 np.savez(file, keys=self.keys, digests=np.array(digests, np.int64), failed=reasons)
@@ -131,17 +150,30 @@ def decode(
     first = splits.get("train") or max(splits.values(), key=lambda split: len(split.items))
     class_count = len({item.label for item in first.items})
     options.require_few_classes(class_count)
+    total = sum(len(split.items) for split in splits.values())
+    done = 0
+
+    def expect(new_share: float) -> None:
+        if options.expect and new_share * total > 4 * _TIMED_PICTURES:
+            options.expect(new_share * total * _seconds_per_picture(first.items, options.threads))
+
+    def report(done_in_split: int) -> None:
+        options.progress(f"decoding {total:,} pictures", (done + done_in_split) / total)
+
     parts = {}
     problems: list[str] = []
     with pictures.decoding():
-        shapes = first.measure()
-        if not len(shapes.store):
-            raise InputError(f"No picture can be read: {shapes.failed[0]}. Convert them to JPEG or PNG.")
-        preview = DataPreview.of(shapes.store[:], class_count)
+        surveyed = first.survey(expect)
+        if not len(surveyed.store):
+            raise InputError(f"No picture can be read: {surveyed.failed[0]}. Convert them to JPEG or PNG.")
+        shapes, modes, extremes = np.split(surveyed.store[:], [3, 4], axis=1)
+        rule = options.tones or Tones(tones.find_range(extremes), converts_profiles=True)
+        preview = DataPreview.of(shapes.astype(int), class_count)
         shape = options.shape_for(preview)
-        in_memory = options.has_room(sum(map(len, items_by_split.values())) * math.prod(shape))
+        in_memory = options.has_room(total * math.prod(shape))
         for name, split in splits.items():
-            rows = split.decode(shape)
+            rows = split.decode(shape, rule, report)
+            done += len(split.items)
             problems += rows.failed.values()
             if kept := [item for index, item in enumerate(split.items) if index not in rows.failed]:
                 parts[name] = _part(kept, rows.store[:] if in_memory else rows.store, rows.digests, classes)
@@ -149,7 +181,23 @@ def decode(
         warnings.append(skipped_warning(problems))
     if not parts:
         raise InputError(f"{warnings[-1]} None is left: convert them to JPEG or PNG.")
-    return Source(layout, parts, warnings, preview.sizes, problems)
+    mode_counts = collections.Counter(pictures.COLOUR_MODES[int(mode)] for mode in modes[:, 0])
+    return Source(layout, parts, warnings, preview.sizes, problems, "", dict(mode_counts.most_common()), rule)
+
+
+def _seconds_per_picture(items: Sequence[Item], threads: int) -> float:
+    """Time the work of loading on a few pictures, at a size that is seldom undercut."""
+    times = []
+    start = int(sample_positions(len(items), 1)[0])  # neighbours, since a Parquet file is read in blocks
+    for item in [*items[start : start + _TIMED_PICTURES], *items[:2]]:
+        began = time.perf_counter()
+        with suppress(InputError):
+            pictures.survey(item)
+            pictures.read(item, _TIMED_SHAPE)
+        times.append(time.perf_counter() - began)
+        if len(times) > 2 and sum(times) > _TIMED_SECONDS:
+            break
+    return float(np.median(times)) / threads
 
 
 def skipped_warning(problems: Sequence[str]) -> str:

@@ -1,16 +1,27 @@
-"""Finds the picture that a cell of a table means."""
+"""Finds the picture that a cell of a table means, in a time that does not grow with the number of pictures."""
 
 import functools
-import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from netcarve.data import pictures
 from netcarve.data.names import split_in
+
+_LEVELS_ABOVE_TABLE = 4  # from which its relative paths may start
+Key = tuple[str, ...]  # a file's stem, and then the names of some of its folders, the innermost first
+
+
+class Found(NamedTuple):
+    """The pictures that match a cell best: several if the cell is ambiguous."""
+
+    paths: Sequence[str]
+    written_folders: int = 0
+    shared_folders: int = 0  # how many of those, from the innermost on, are the pictures' own
 
 
 def _parts(name: str) -> list[str]:
@@ -23,33 +34,104 @@ def _stem(name: str) -> str:
     return re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", stem if suffix in pictures.SUFFIXES else stem + suffix)
 
 
-class FileIndex:
-    """Looks up picture files by whatever a table may call them."""
+def _as_uploaded(stem: str) -> str:
+    """Return a stem as a web server stores it, with underscores for spaces and without brackets and the like."""
+    return re.sub(r"[^-\w.]", "", stem.replace(" ", "_"))
 
-    def __init__(self, root: Path, paths: Sequence[str]) -> None:
+
+def _without_web_address(cell: str) -> str:
+    """Return the path in an address such as /data/local-files/?d=my%20cats/1.jpg or https://host/1.jpg?token=2."""
+    address, _, query = cell.partition("?")
+    return unquote(query[2:] if query.startswith("d=") else address)
+
+
+class FileIndex:
+    """Looks up picture files by whatever a table may call them.
+
+    Args:
+        root: The folder that was searched.
+        paths: The pictures in it.
+        may_leave: Whether a cell may lead to a picture outside it.
+    """
+
+    def __init__(self, root: Path, paths: Sequence[str], may_leave: bool = True) -> None:
         self.root = root
         self.paths = paths
-        self._by_stem: dict[str, list[str]] = {}
+        self._may_leave = may_leave
+        self._known = set(paths)
+        self._by_key: dict[Key, list[str]] = {}
         for path in paths:
-            self._by_stem.setdefault(_stem(_parts(path)[-1]), []).append(path)
+            self._by_key.setdefault((_stem(_parts(os.path.basename(path))[-1]),), []).append(path)
+        self._divided: set[Key] = set()
+        self._best = functools.cache(self._best_among)
 
-    def find(self, cell: str, split: str | None = None, table: Path | None = None) -> list[str]:
-        """Return the paths that match a cell best: several if the cell is ambiguous."""
-        written = _parts(cell)
-        paths = self._by_stem.get(_stem(written[-1]), []) if written else []
-        is_bare = len(written) == 1
-        if split and is_bare:
+    def find(self, cell: str, table: Path, split: str | None = None) -> Found:
+        """Return the pictures that a cell of `table` means, in a row of `split`."""
+        for spelling in self._spellings(cell):
+            written = _parts(spelling)
+            if not written or "\0" in spelling:
+                continue
+            folders = len(written) - 1
+            exact = self._at(table.parent, spelling) if folders or ".." in spelling else None
+            found = Found([exact], folders, folders) if exact else self._by_name(written, table, split)
+            if found.paths:
+                return found
+            if exact := next(filter(None, (self._at(top, spelling) for top in _folders_above(table))), None):
+                return Found([exact], folders, folders)
+        return Found([])
+
+    def _spellings(self, cell: str) -> Iterator[str]:
+        yield cell
+        path = _without_web_address(cell)
+        if path != cell:
+            yield path
+        if upload := re.search(r"upload/(?:\d+/)?(?:[0-9a-f]{8}-)?([^/]+)$", path):  # as Label Studio names a file
+            yield upload[1]
+            yield self._stems_before_upload.get(_stem(upload[1]), "")
+
+    def _at(self, folder: Path, cell: str) -> str | None:
+        """Return the picture that a path leads to from a folder, if there is one."""
+        if not pictures.has_suffix(cell):
+            return None
+        path = os.path.normpath(os.path.join(folder, cell.replace("\\", "/")))
+        if path in self._known:
+            return path
+        is_outside = not path.startswith(os.path.join(self.root, ""))
+        return path if self._may_leave and is_outside and os.path.isfile(path) else None
+
+    def _by_name(self, written: list[str], table: Path, split: str | None) -> Found:
+        *folders, name = written
+        key: Key = (_stem(name),)
+        if key not in self._by_key:
+            return Found([])
+        for folder in reversed(folders):
+            self._divide(key)
+            if (*key, folder.casefold()) not in self._by_key:
+                break
+            key = (*key, folder.casefold())
+        # A folder that is not here may be from another machine. One that is here must be the file's.
+        if folders and len(key) == 1 and folders[-1].casefold() in self._folder_names:
+            return Found([])
+        return Found(self._best(key, name, len(folders), table, split), len(folders), len(key) - 1)
+
+    def _divide(self, key: Key) -> None:
+        """Index the pictures of a key by one more of their folders."""
+        if key not in self._divided:
+            self._divided.add(key)
+            for path in self._by_key[key]:
+                for folder in _parts(path)[-len(key) - 1 : -len(key)]:
+                    self._by_key.setdefault((*key, folder.casefold()), []).append(path)
+
+    def _best_among(self, key: Key, name: str, written_folders: int, table: Path, split: str | None) -> list[str]:
+        paths = self._by_key[key]
+        if split and not written_folders:
             # A bare name is not that of another split's picture, though validation may pick from the training folder.
             allowed = (None, split, "train") if split == "validation" else (None, split)
             paths = [path for path in paths if self._folder_splits.get(self._top_folder(path)) in allowed]
-        if not paths or (is_bare and len(paths) == 1):
+        if len(paths) < 2:
             return paths
-        from_table = _parts(os.path.normpath(table.parent.joinpath(*re.split(r"[/\\]", cell)))) if table else []
-        matches = [_match(path, written, split, from_table) for path in paths]
+        matches = [_match(path, name, written_folders, table, split) for path in paths]
         best = max(matches)
-        # A folder that is not here may be from another machine. One that is here must be the file's.
-        if not is_bare and not best.shared_folders and written[-2].casefold() in self._folder_names:
-            return []
         return [path for path, match in zip(paths, matches) if match == best]
 
     def _top_folder(self, path: str) -> str:
@@ -65,24 +147,31 @@ class FileIndex:
     def _folder_names(self) -> set[str]:
         return {_parts(folder)[-1].casefold() for folder in set(map(os.path.dirname, self.paths)) if _parts(folder)}
 
+    @functools.cached_property
+    def _stems_before_upload(self) -> dict[str, str]:
+        return {_as_uploaded(key[0]): key[0] for key in self._by_key}
+
+
+def _folders_above(table: Path) -> list[Path]:
+    return list(table.parents)[1 : 1 + _LEVELS_ABOVE_TABLE]
+
 
 class _Match(NamedTuple):
-    """How well a path matches a cell. Earlier fields count for more."""
+    """How well one of several pictures of the same name matches a cell. Earlier fields count for more."""
 
-    shared_folders: int
     is_in_split: bool
     is_relative_to_table: bool
+    is_in_folder_that_table_names: bool
     has_same_suffix: bool
     has_same_spelling: bool
 
 
-def _match(path: str, written: list[str], split: str | None, from_table: list[str]) -> _Match:
+def _match(path: str, written_name: str, written_folders: int, table: Path, split: str | None) -> _Match:
     *folders, name = _parts(path)
-    upwards = zip(reversed(folders), reversed(written[:-1]))
     return _Match(
-        len(list(itertools.takewhile(lambda pair: pair[0].casefold() == pair[1].casefold(), upwards))),
         split is not None and split in map(split_in, folders[-2:]),
-        bool(from_table) and folders == from_table[:-1],
-        name.casefold() == written[-1].casefold(),
-        written[-1] in (name, os.path.splitext(name)[0]),
+        folders[: len(folders) - written_folders] == _parts(str(table.parent)),
+        bool(folders) and bool(re.search(rf"(?<![^\W_]){re.escape(folders[-1])}(?![^\W_])", table.stem, re.IGNORECASE)),
+        name.casefold() == written_name.casefold(),
+        written_name in (name, os.path.splitext(name)[0]),
     )

@@ -1,4 +1,4 @@
-"""Finds the pictures that belong together: copies of one picture, and shots of one object."""
+"""Finds the pictures that belong together: exact copies, near-duplicates, and the groups that a user names."""
 
 import os
 import re
@@ -7,11 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from netcarve.data import linking
 from netcarve.data.dataset import Part, Source
 from netcarve.data.names import listing
 from netcarve.errors import InputError
 
 _HELP = r"Name a column of the labels, or give a regular expression for the object in a file's name, as '^(.+)_\d+'."
+
+_SCENE_SHARE = 2 / 3  # of a class. With more in one group, what is left is too little to train on or to test on.
+_FEWEST_IN_SCENE = 20
+_STRETCHES = 20  # into which such a group is cut
 
 
 class Copy(NamedTuple):
@@ -22,13 +27,20 @@ class Copy(NamedTuple):
 
 def duplicates(source: Source) -> list[list[Copy]]:
     """Return the sets of pictures whose pixels are equal at the input size."""
-    values, counts = np.unique(np.concatenate([part.digests for part in source.parts.values()]), return_counts=True)
-    copies: dict[int, list[Copy]] = {}
-    for split, part in source.parts.items():
-        for row in np.flatnonzero(np.isin(part.digests, values[counts > 1])).tolist():
+    return members(source, linking.by_value(np.concatenate([part.digests for part in source.ordered_parts.values()])))
+
+
+def members(source: Source, groups: np.ndarray) -> list[list[Copy]]:
+    """Name the pictures of each group that has several. `groups` covers all the source's ordered parts."""
+    sets: dict[int, list[Copy]] = {}
+    has_copies = linking.sizes(groups) > 1
+    start = 0
+    for split, part in source.ordered_parts.items():
+        for row in np.flatnonzero(has_copies[start : start + len(part.labels)]).tolist():
             name = part.files[row] if part.files else f"{split} picture {row}"
-            copies.setdefault(int(part.digests[row]), []).append(Copy(split, part.names[part.labels[row]], name))
-    return list(copies.values())
+            sets.setdefault(int(groups[start + row]), []).append(Copy(split, part.names[part.labels[row]], name))
+        start += len(part.labels)
+    return list(sets.values())
 
 
 def across(sets: list[list[Copy]], field: str) -> list[list[Copy]]:
@@ -66,29 +78,55 @@ def _keys(part: Part, group: str) -> list[Hashable]:
     return [match and "/".join(filter(None, match.groups() or [match[0]])) for match in matches]
 
 
-def group_ids(part: Part, group: str | None, warnings: list[str]) -> np.ndarray:
-    """Return, for each picture, the row of the first picture that it must share a split with."""
-    _, first, inverse = np.unique(part.digests, return_index=True, return_inverse=True)
+def near_duplicate_warnings(source: Source, near: np.ndarray) -> list[str]:
+    """Warn of near-duplicates that straddle the data's own splits. `near` covers all the source's ordered parts."""
+    warnings = []
+    straddling = across(members(source, near), "split")
+    exact = {copy for copies in across(duplicates(source), "split") for copy in copies}
+    for split, part in list(source.ordered_parts.items())[1:]:
+        pairs = [(copy, copies[0]) for copies in straddling for copy in copies if copy.split == split]
+        pairs = [(copy, first) for copy, first in pairs if first.split == "train"]
+        if examples := [(copy.name, first.name) for copy, first in pairs if copy not in exact]:
+            warnings.append(
+                f"Pictures of the data's own {split} split with near-duplicates in training, which flatters the "
+                f"accuracy: {len(pairs):,} of {len(part.labels):,}. One pair is {listing(examples[0])}."
+            )
+    return warnings
+
+
+def cut_scenes(near: np.ndarray, parts: list[Part]) -> tuple[np.ndarray, list[str]]:
+    """Cut up each group that is most of its class, into stretches of consecutive pictures. Also return those classes.
+
+    Such a group is one video, or the view of a fixed camera. Kept whole, it could not be both trained and tested on.
+    """
+    names = np.concatenate([np.array(part.names, object)[part.labels] for part in parts])
+    classes = linking.by_key((name,) for name in names)
+    sizes = linking.sizes(linking.by_value(near * len(near) + classes))
+    is_most = (sizes > _SCENE_SHARE * linking.sizes(classes)) & (sizes > 1)
+    is_every_class = np.array_equal(np.unique(classes[is_most]), np.unique(classes))
+    scenes = np.unique(near[is_most & (is_every_class | (sizes >= _FEWEST_IN_SCENE))])
+    near = near.copy()
+    for scene in scenes:
+        rows = np.flatnonzero(near == scene)
+        for stretch in np.array_split(rows, min(_STRETCHES, len(rows))):
+            near[stretch] = stretch[0]
+    return near, list(dict.fromkeys(names[scenes]))
+
+
+def stated_groups(parts: list[Part], group: str | None) -> np.ndarray:
+    """Return the groups of exact copies, joined with those of --group, over the parts one after another."""
+    copies = linking.by_value(np.concatenate([part.digests for part in parts]))
     if not group:
-        return first[inverse]
+        return copies
+    keys = [key for part in parts for key in _keys(part, group) or [None] * len(part.labels)]
+    return linking.combined(copies, linking.by_key(keys))
+
+
+def check_group(part: Part, group: str, warnings: list[str]) -> None:
+    """Refuse a --group that finds no groups in the training part, and warn of the pictures that it does not cover."""
     keys = _keys(part, group)
     if len(set(keys) - {None, ""}) < 2:
         example = f" such as {os.path.basename(part.files[0])!r}" if part.files else ""
         raise InputError(f"--group {group!r} is no column, and finds no two groups in file names{example}. {_HELP}")
     if ungrouped := [key for key in keys if not key]:
         warnings.append(f"Pictures in no group, each of which stands alone: {len(ungrouped)}.")
-    # A union-find that starts with the copies joined, and then joins each picture to the first of its group.
-    parent = first[inverse].tolist()
-    first_of_group: dict[Hashable, int] = {}
-
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = parent[row]
-        return row
-
-    for row, key in enumerate(keys):
-        if key:
-            low, high = sorted((root(first_of_group.setdefault(key, row)), root(row)))
-            parent[high] = low
-    return np.array([root(row) for row in range(len(parent))])

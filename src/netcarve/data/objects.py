@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from netcarve.data import arrays, pictures, stores
+from netcarve.data import arrays, pictures, stores, tones
 from netcarve.data.dataset import Part, Shape, Source
 from netcarve.data.decoding import skipped_warning
 from netcarve.data.names import SPLIT_NAMES, listing, plain_name
 from netcarve.data.pictures import Item
 from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS
+from netcarve.data.tones import Range, Tones
 from netcarve.errors import InputError
 from netcarve.own_code import blamed
 
@@ -129,6 +130,7 @@ class _Survey:
         self.shapes: list[Shape] = []
         self.labels: list[np.ndarray] = []
         self.unreadable: dict[str, str] = {}  # the cause, by the file's name
+        deep_extremes = []  # of files and Pillow images
         extremes = None
         for picture, label in _samples(dataset):
             if isinstance(picture, np.ndarray):
@@ -137,23 +139,26 @@ class _Survey:
                 shape = (picture.shape[2], picture.shape[0], picture.shape[1])
             else:
                 try:
-                    shape = pictures.peek(picture)
+                    facts = pictures.survey(picture)
                     if isinstance(picture, Item):  # a whole header may come before damaged pixels
                         pictures.read(picture, (1, 1, 1))
                 except InputError as error:
                     self.unreadable[getattr(picture, "name", "")] = str(error)
                     continue
+                shape = (int(facts[0]), int(facts[1]), int(facts[2]))
+                deep_extremes.append(facts[4:])
             self.shapes.append(shape)
             self.labels.append(_array(label))
         self.extremes = np.zeros(1, np.uint8) if extremes is None else extremes
+        self.own_range = tones.find_range(np.reshape(deep_extremes, (-1, 4))) or arrays.own_range(self.extremes)
 
-    def pixels(self, scale: arrays.Scale, shape: Shape, resize: str) -> Iterator[np.ndarray]:
+    def pixels(self, array_range: Range, rule: Tones, shape: Shape, resize: str) -> Iterator[np.ndarray]:
         """Go through the Dataset again, and yield each readable picture as 1 x H x W x C bytes."""
         for picture, _ in _samples(self.dataset):
             if isinstance(picture, np.ndarray):
-                yield pictures.conform(scale.to_bytes(picture[None]), shape, resize)
+                yield pictures.conform(arrays.as_bytes(picture[None], array_range), shape, resize)
             elif not (isinstance(picture, Item) and picture.name in self.unreadable):
-                yield pictures.read(picture, shape, resize)[None]
+                yield pictures.read(picture, shape, resize, rule)[None]
 
 
 def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
@@ -165,7 +170,8 @@ def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
     if first not in surveys:
         raise InputError(" ".join(["The data holds no pictures.", *warnings, _HELP]))
     extremes = {split: survey.extremes for split, survey in surveys.items()}
-    scales, range_warnings = arrays.find_scales(extremes, first, _ORIGIN, any_range=True)
+    rule = options.tones or Tones(surveys[first].own_range, converts_profiles=True)
+    ranges, range_warnings = arrays.find_ranges(extremes, first, _ORIGIN, rule, any_range=True)
     encoded = {}
     for split, survey in surveys.items():
         names = _class_names(datasets[split]) or _class_names(datasets[first])
@@ -177,7 +183,7 @@ def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
     in_memory = options.has_room(sum(len(survey.shapes) for survey in surveys.values()) * math.prod(shape))
     parts = {}
     for split, survey in surveys.items():
-        chunks = survey.pixels(scales[split], shape, options.resize)
+        chunks = survey.pixels(ranges[split], rule, shape, options.resize)
         store = stores.collect(chunks, (len(survey.shapes), *shape[1:], shape[0]), in_memory)
         parts[split] = Part(store, *encoded[split])
-    return Source("a Dataset", parts, warnings + range_warnings, preview.sizes)
+    return Source("a Dataset", parts, warnings + range_warnings, preview.sizes, tones=rule)

@@ -7,10 +7,11 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from netcarve.data import cache
-from netcarve.data.columns import SPLIT_COLUMNS, label_of
+from netcarve.data.cells import label_of, labels_in
+from netcarve.data.columns import SPLIT_COLUMNS, unknown_splits_warning
 from netcarve.data.dataset import Source
 from netcarve.data.decoding import decode
 from netcarve.data.names import listing, plain_name, split_in, split_of_file
@@ -62,7 +63,7 @@ class _ParquetItem(Item):
         return self.version
 
 
-def _columns(path: Path, schema: Any) -> tuple[str, str, list[str]]:
+def _columns(path: Path, schema: Any, wanted: str | None) -> tuple[str, str, list[str]]:
     """Return the column of the pictures, that of the labels, and the names of the classes if the file has them."""
     features: dict[str, Any] = {}
     with suppress(ValueError, LookupError, TypeError, AttributeError):
@@ -71,44 +72,52 @@ def _columns(path: Path, schema: Any) -> tuple[str, str, list[str]]:
     images = [field.name for field in schema if "binary" in str(field.type) and "list" not in str(field.type)]
     images = [name for name in images if plain_name(name) in ("image", "img")] or images
     labels = [name for usual in LABEL_COLUMNS for name in schema.names if plain_name(name) == usual][:1] or list(named)
+    if wanted is not None:
+        labels = [name for name in schema.names if plain_name(name) == plain_name(wanted)]
+        labels = labels or [name for number, name in enumerate(schema.names, 1) if str(number) == wanted]
     has_single_labels = len(labels) == 1 and labels[0] in schema.names and not schema.field(labels[0]).type.num_fields
     if len(images) != 1 or not has_single_labels:
         raise InputError(
             f"{path} needs one column of pictures, 'image', and one of single classes, 'label', but has "
-            f"{listing(schema.names)}. Rename or drop columns."
+            f"{listing(schema.names)}. Choose the classes with --label, or rename columns."
         )
     return images[0], labels[0], named.get(labels[0], [])
 
 
-def _items(
-    path: Path, reader: _PictureReader, group: str | None
-) -> tuple[list[tuple[str | None, Item | None]], list[str]]:
-    """Return each row's split and item, and the names of the classes. A row without a label has no item."""
+class _Contents(NamedTuple):
+    rows: list[tuple[str | None, Item | None]]  # each row's word for its split, and its item if it has a label
+    classes: list[str]
+    label_column: str
+
+
+def _contents(path: Path, reader: _PictureReader, options: ReadOptions) -> _Contents:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(path)
     version = cache.stamp(path)
-    image_column, label_column, names = _columns(path, file.schema_arrow)
+    image_column, label_column, names = _columns(path, file.schema_arrow, options.label)
     by_number = dict(enumerate(names))
     plain = {plain_name(name): name for name in file.schema_arrow.names}
-    group_column = plain.get(plain_name(group or ""))
+    group_column = plain.get(plain_name(options.group or ""))
     split_column = next((plain[name] for name in SPLIT_COLUMNS if name in plain), None)
     columns = list(dict.fromkeys(filter(None, [label_column, group_column, split_column])))
     if any(file.schema.column(index).path == f"{image_column}.path" for index in range(len(file.schema))):
         columns.append(f"{image_column}.path")
+    cells = file.read([label_column]).column(0).to_pylist()
+    labels = labels_in(["" if cell is None else str(cell) for cell in cells])
     rows: list[tuple[str | None, Item | None]] = []
     for row_group in range(file.num_row_groups):
         for row, values in enumerate(file.read_row_group(row_group, columns).to_pylist()):
             code = values[label_column]
-            label = by_number.get(code) if names and type(code) is int else label_of(code)
+            label = by_number.get(code) if names and type(code) is int else ", ".join(labels[len(rows)]) or None
             name = f"{path}, row {len(rows)}"
             if file_name := (values.get(image_column) or {}).get("path"):
                 name += f"/{file_name}"
             place = (path, image_column, row_group, row)
             group_key = label_of(values.get(group_column))
             item = None if label is None else _ParquetItem(name, label, group_key, reader, place, version)
-            rows.append((split_in(str(values.get(split_column))), item))
-    return rows, names
+            rows.append((label_of(values.get(split_column)), item))
+    return _Contents(rows, names, label_column)
 
 
 def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
@@ -129,11 +138,14 @@ def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
         files = [path for path in files if splits[path]]
     for path in files:
         try:
-            rows, names = _items(path, reader, options.group)
+            rows, names, label_column = _contents(path, reader, options)
         except (ArrowException, OSError) as error:
             raise InputError(f"{path} is not a readable Parquet file ({first_line(error)}). Fetch it again.") from error
-        for split, item in rows:
-            split_items = items.setdefault(split or splits[path] or "train", [])
+        words = {word: split_in(word) for word in {word for word, _ in rows if word}}
+        if unknown := sorted(word for word, split in words.items() if not split and len(words) > 1):
+            warnings.append(unknown_splits_warning(str(path), unknown))
+        for word, item in rows:
+            split_items = items.setdefault(words.get(word or "") or splits[path] or "train", [])
             if item:
                 split_items.append(item)
         classes += names
@@ -141,4 +153,6 @@ def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
             warnings.append(f"Rows of {path} without a label are skipped: {unlabelled}.")
     if not any(items.values()):
         raise InputError(f"{files[0]} has no labelled picture. Give the files of the training split too.")
-    return decode("Parquet files", files[0], items, options, warnings, classes)
+    source = decode("Parquet files", files[0], items, options, warnings, classes)
+    source.labels_from = f"the column {label_column!r} of the Parquet files"
+    return source

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +14,21 @@ import numpy as np
 import PIL
 from PIL import Image, ImageOps
 
-from netcarve.data import cache
+from netcarve.data import cache, tones
 from netcarve.data.dataset import Shape
+from netcarve.data.tones import Tones
 from netcarve.errors import InputError
 
 # Named, so that a file is never handed to a decoder that runs it, as the one for PostScript would.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
-SUFFIXES |= {".heic", ".heif", ".avif"}  # not read, but pictures to their owner, so they are reported
+SUFFIXES |= {".avif", ".heic", ".heif"}  # the last two are not read, but pictures to their owner, so they are reported
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 MAX_PIXELS = 250_000_000
+COLOUR_MODES = ("gray", "RGB", "with alpha", "palette", "CMYK", "16-bit", "32-bit", "float")
 DECODER = PIL.__version__
 _ORIENTATION = 0x0112
+_MODE_NAMES = {"1": "gray", "L": "gray", "P": "palette", "CMYK": "CMYK", "I": "32-bit", "F": "float"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +50,10 @@ def has_suffix(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in SUFFIXES
 
 
-def resize_rule(mode: str) -> dict[str, Any]:
+def resize_rule(mode: str, rule: Tones) -> dict[str, Any]:
     """Describe how pictures are prepared, for an exported model's metadata."""
-    return {"mode": mode, "filter": "bilinear", "exif_rotation": True, "background": "white", "padding": "black"}
+    how = {"mode": mode, "filter": "bilinear", "exif_rotation": True, "background": "white", "padding": "black"}
+    return how | {"pixel_range": rule.range, "colour_profiles": rule.converts_profiles}
 
 
 @contextmanager
@@ -86,13 +91,31 @@ def decoding() -> Iterator[None]:
 def peek(picture: Item | Image.Image) -> Shape:
     """Return a picture's upright shape, with one channel if it is gray and three if not."""
     with _open(picture) as image:
-        width, height = image.size[::-1] if _is_turned(image) else image.size
-        if image.mode == "P":
-            colours = np.array(image.getpalette() or [0, 0, 0]).reshape(-1, 3)
-            is_gray = (colours == colours[:, :1]).all()
-        else:
-            is_gray = Image.getmodebase(image.mode) == "L"
-        return 1 if is_gray else 3, height, width
+        return _shape(image)
+
+
+def survey(picture: Item | Image.Image) -> np.ndarray:
+    """Return a picture's shape, its place in `COLOUR_MODES`, and the `extremes` of its values unless they are bytes."""
+    with _open(picture) as image:
+        shape, mode = _shape(image), _colour_mode(image)
+        values = _deep_values(picture, image)
+        return np.array([*shape, COLOUR_MODES.index(mode), *tones.extremes(np.zeros(0) if values is None else values)])
+
+
+def _shape(image: Image.Image) -> Shape:
+    width, height = image.size[::-1] if _is_turned(image) else image.size
+    if image.mode == "P":
+        colours = np.array(image.getpalette() or [0, 0, 0]).reshape(-1, 3)
+        is_gray = (colours == colours[:, :1]).all()
+    else:
+        is_gray = Image.getmodebase(image.mode) == "L"
+    return 1 if is_gray else 3, height, width
+
+
+def _colour_mode(image: Image.Image) -> str:
+    if image.mode.startswith("I;16") or _has_deep_colour(image):
+        return "16-bit"
+    return "with alpha" if image.mode.endswith("A") else _MODE_NAMES.get(image.mode, "RGB")
 
 
 def _is_turned(image: Image.Image) -> bool:
@@ -100,24 +123,60 @@ def _is_turned(image: Image.Image) -> bool:
     return "exif" in image.info and image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
 
 
-def read(picture: Item | Image.Image, shape: Shape, resize: str = "stretch") -> np.ndarray:
+def read(picture: Item | Image.Image, shape: Shape, resize: str = "stretch", rule: Tones | None = None) -> np.ndarray:
     """Decode a picture, turn it upright, and resize it to H x W x C bytes."""
     if shape[0] not in MODES:
         raise InputError(f"A picture file cannot give {shape[0]} channels; put such data in an .npz file")
+    rule = rule or Tones()
     with _open(picture) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # a large JPEG decodes at a fraction of its size
-        ImageOps.exif_transpose(image, in_place=True)
-        return _fit(_to_eight_bits(image), shape, resize)
+        # Without a range, 16-bit colour keeps the upper bytes that Pillow gives.
+        values = _deep_values(picture, image) if rule.range or image.mode[0] in "IF" else None
+        if values is None:
+            ImageOps.exif_transpose(image, in_place=True)
+            return _fit(tones.in_srgb(image) if rule.converts_profiles else image, shape, resize)
+        float_white = 1 if np.nan_to_num(values).max() <= 1 else 255
+        pixels = tones.to_bytes(values, rule.range or (0, float_white if image.mode == "F" else 65535))
+        scaled = Image.fromarray(pixels)
+        if image.mode == "RGBA":
+            scaled.putalpha(image.getchannel("A"))
+        if image.mode.startswith("RGB") and rule.converts_profiles:
+            scaled.info["icc_profile"] = image.info.get("icc_profile")
+        return _fit(tones.in_srgb(scaled), shape, resize)
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    if image.mode[0] not in "IF":
-        return image
-    values = np.nan_to_num(np.asarray(image, np.float32))  # Pillow's own conversion would clip at 255
-    white = 65535
-    if image.mode == "F":
-        white = 1 if values.max() <= 1 else 255
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+def _deep_values(picture: Item | Image.Image, image: Image.Image) -> np.ndarray | None:
+    """Return the upright values of a picture with more than 8 bits, without its alpha, or None for any other."""
+    is_colour = _has_deep_colour(image)
+    if not is_colour and image.mode[0] not in "IF":
+        return None
+    ImageOps.exif_transpose(image, in_place=True)
+    if not is_colour:
+        return np.asarray(image)
+    # Pillow keeps only the upper byte of 16-bit colour. Told that the bytes have the other order, it gives the lower.
+    with _open(picture) as again:
+        tiles = getattr(again, "tile", [])
+        tiles[:] = [tile._replace(args=_with_swapped_bytes(tile.args)) for tile in tiles]
+        lower = np.asarray(ImageOps.exif_transpose(again))
+    return (np.asarray(image).astype(np.uint16) << 8 | lower)[..., :3]
+
+
+def _has_deep_colour(image: Image.Image) -> bool:
+    """Return whether a file that is not yet decoded has 16 bits for each of its colours."""
+    tiles = getattr(image, "tile", []) if image.format in ("PNG", "TIFF") else []
+    return bool(tiles) and _raw_mode(tiles[0].args)[:-1] in ("RGB;16", "RGBA;16")
+
+
+def _raw_mode(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else arguments[0]
+
+
+def _with_swapped_bytes(arguments: Any) -> Any:
+    """Return a decoder's arguments, with the opposite order of bytes in its raw mode: B(ig), L(ittle) or N(ative)."""
+    mode = _raw_mode(arguments)
+    is_big = mode.endswith("B") or (mode.endswith("N") and sys.byteorder == "big")
+    swapped = mode[:-1] + ("L" if is_big else "B")
+    return swapped if isinstance(arguments, str) else (swapped, *arguments[1:])
 
 
 def _fit(image: Image.Image, shape: Shape, resize: str) -> np.ndarray:

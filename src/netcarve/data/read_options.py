@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from netcarve.data.dataset import MAX_CLASSES, Shape
+from netcarve.data.tones import Tones
 from netcarve.errors import InputError
 from netcarve.units import format_bytes
 
@@ -60,16 +61,21 @@ class DataPreview:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a reader should deliver. The training pictures decide a size or a channel count that is None."""
+    """What a reader should deliver. The training pictures decide a size, channels or tones that are None."""
 
     size: tuple[int, int] | None = None
     channels: int | None = None
     resize: str = RESIZES[0]
     group: str | None = None  # a column to read, if there is one of this name
+    label: str | None = None
+    class_depth: str | None = None
+    keep_masks: bool = False
+    tones: Tones | None = None
     max_bytes: int | None = None
     threads: int = 1
     choose: Callable[[DataPreview], Shape] | None = None  # in place of size and channels. It may refuse the data.
     progress: Progress = lambda activity, fraction: None
+    expect: Callable[[float], None] | None = None  # is told the seconds that decoding will take. It may refuse.
 
     def shape_for(self, preview: DataPreview) -> Shape:
         if self.choose:

@@ -24,7 +24,7 @@ def locate(data: Any) -> str:
     """Return an absolute path, a known name, or a mark for an object. A path comes before any name but demo."""
     if not isinstance(data, str | os.PathLike):
         return IN_PYTHON + "data"
-    path = Path(data).expanduser()
+    path = Path(os.path.expanduser(data))
     if data != "demo" and os.fspath(data) and os.path.exists(path):
         return os.path.abspath(path)
     name = known.name_of(data) if isinstance(data, str) else None
@@ -37,9 +37,17 @@ def locate(data: Any) -> str:
 
 def read_source(data: Any, options: ReadOptions) -> Source:
     """Read a path, the name of a known data set, or a Python object."""
-    if not isinstance(data, str | os.PathLike):
-        return read_object(data, options)
-    location = locate(data)
+    source = (
+        _read_location(locate(data), options) if isinstance(data, str | os.PathLike) else read_object(data, options)
+    )
+    if options.label is not None and not source.layout.startswith(("labels in", "Parquet", "file names")):
+        raise InputError(f"--label is for a table of labels, and this data is {source.layout}. Leave it out.")
+    if options.class_depth is not None and source.layout != "class folders":
+        raise InputError(f"--class-depth is for class folders, and this data is {source.layout}. Leave it out.")
+    return source
+
+
+def _read_location(location: str, options: ReadOptions) -> Source:
     if location not in known.KNOWN:
         return _read(known.DEMO if location == "demo" else Path(location), options)
     source = _read(known.fetch(location, options), options)
@@ -65,9 +73,8 @@ def _read(path: Path, options: ReadOptions) -> Source:
         return numpy_files.read_npz(path, options)
     if suffix == ".npy":
         return numpy_files.read_npy(folders.non_pictures(path.parent), options, path)
-    if suffix in (*tables.SUFFIXES, ".txt"):
-        lies_apart = not folders.picture_files(path.parent) and path.parent.name.lower() in folders.LABEL_FOLDERS
-        return read_pictures(path.parent.parent if lies_apart else path.parent, options, path)
+    if suffix in tables.SUFFIXES:
+        return read_pictures(path, options)
     advice = "Save it as CSV" if suffix in (".xlsx", ".xls", ".ods", ".numbers") else _HELP
     raise InputError(f"{path} is not a kind of data that netcarve reads. {advice}.")
 
@@ -80,19 +87,20 @@ def _read_archive(path: Path, options: ReadOptions) -> Source:
         return text.replace(str(folder), str(path))
 
     try:
-        source = _read_folder(folder, options, may_unpack=False)
+        source = _read_folder(folder, options, is_in_archive=True)
     except InputError as error:
         raise InputError(" ".join([rename(str(error)), *warnings])) from error
     source.warnings = [*warnings, *map(rename, source.warnings)]
+    source.labels_from = rename(source.labels_from)
     source.skipped = list(map(rename, source.skipped))
     for part in source.parts.values():
         part.files = part.files and list(map(rename, part.files))
     return source
 
 
-def _read_folder(root: Path, options: ReadOptions, may_unpack: bool = True) -> Source:
+def _read_folder(root: Path, options: ReadOptions, is_in_archive: bool = False) -> Source:
     """Find the data in a folder, or a few levels down, where archives often put it."""
-    folder = top = root
+    folder = root
     for _ in range(_MAX_DEPTH + 1):
         entries = folders.non_pictures(folder)
         subfolders = folders.subfolders(folder)
@@ -106,14 +114,12 @@ def _read_folder(root: Path, options: ReadOptions, may_unpack: bool = True) -> S
         if not subfolders and numpy_files.npy_files(entries):
             return numpy_files.read_npy(entries, options)
         packed = [path for path in entries if path.suffix.lower() == ".npz"]
-        if may_unpack:
+        if not is_in_archive:
             packed += filter(archives.is_archive, entries)
-        has_table = any(path.suffix.lower() in tables.SUFFIXES for path in entries)
+        has_table = any(path.suffix.lower() in (".csv", ".tsv", ".tab", ".jsonl") for path in entries)
         if len(packed) == 1 and not (subfolders or has_table):
             return _read(packed[0], options)
-        if has_table or len(subfolders) > 1:
-            top = folder
         if len(subfolders) != 1 or has_table or split_in(subfolders[0].name):
             break
         folder = subfolders[0]
-    return read_pictures(top, options)
+    return read_pictures(root, options, may_leave=not is_in_archive)

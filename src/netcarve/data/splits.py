@@ -1,13 +1,13 @@
-"""Seeded, stratified splits under one label map. Duplicates, and pictures of one group, stay on one side."""
+"""Seeded, stratified splits under one label map. Near-duplicates, and pictures of one group, stay on one side."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.random import Generator
 
-from netcarve.data import groups
-from netcarve.data.dataset import MAX_CLASSES, Dataset, Part, Source, Split
+from netcarve.data import groups, linking
+from netcarve.data.dataset import MAX_CLASSES, SPLITS, Copies, Dataset, Part, Source, Split
 from netcarve.data.names import listing
 from netcarve.errors import InputError
 
@@ -16,7 +16,9 @@ HELD_OUT = {"test": (0.15, 10_000), "validation": (0.12, 2_000)}
 _BLANK_RANGE = 20  # pictures whose bytes span less than this are almost blank
 
 
-def make_splits(source: Source, seed: int, group: str | None = None, no_test: bool = False) -> Dataset:
+def make_splits(
+    source: Source, seed: int, group: str | None = None, no_test: bool = False, copies: Copies | None = None
+) -> Dataset:
     """Hold out the splits that the source lacks. Only training names the classes, so a test split changes no run.
 
     With `no_test`, a source that has no test split gets an empty one.
@@ -28,37 +30,81 @@ def make_splits(source: Source, seed: int, group: str | None = None, no_test: bo
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the training data has {len(classes):,}: "
-            f"{listing(classes)}. Give each class a folder, or a label, of its own."
+            f"{listing(classes)}. Give each class a folder, or a label, of its own. {' '.join(source.warnings)}".strip()
         )
     warnings = [*source.warnings, *groups.leak_warnings(source, group)]
-    splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
-    splits = {name: split for name, split in splits.items() if len(split)}  # it may have had only unknown classes
+    if np.median(np.unique(train_part.labels, return_counts=True)[1]) < 2:
+        warnings.append("Most labels occur only once, as names do and classes do not. Check them, and --label.")
+    splits = {name: relabel(part, classes, name, warnings) for name, part in source.ordered_parts.items()}
     if train_part.images.shape[1] > 1 and np.ptp(splits["train"].some(64).pixels()) < _BLANK_RANGE:
         warnings.append(
-            "The pictures are almost blank as netcarve reads them. Let 16-bit values fill their range, and give "
-            "light shapes on a transparent ground a dark one."
+            "The pictures are almost blank as netcarve reads them. If they have more than 8 bits, give the values of "
+            "black and white with --pixel-range. Give light shapes on a transparent ground a dark one."
         )
-    group_ids = groups.group_ids(train_part, group, warnings)
+    if group:
+        groups.check_group(train_part, group, warnings)
+    stated = groups.stated_groups([train_part], group)
+    splits = _with_groups(splits, source, group, copies, warnings)
+    splits = {name: split for name, split in splits.items() if len(split)}  # it may have had only unknown classes
+    set_aside = tuple(name for name in SPLITS if name not in splits)
     if no_test and "test" in splits:
         warnings.append("The data has a test split of its own, which is never trained on. --no-test changes nothing.")
     elif no_test:
         splits["test"] = splits["train"].take(slice(0))
-    for stream, name in enumerate(HELD_OUT):  # the test split first
+    for name in HELD_OUT:  # the test split first
         if name not in splits:
             train = splits["train"]
-            rng = np.random.default_rng([seed, stream])
-            held = _hold_out(train.labels, group_ids[train.rows], *HELD_OUT[name], rng)
+            held = _held_out(train, stated[train.rows], name, seed, warnings)
             splits["train"] = train.take(~held)
             splits[name] = train.take(held)
             if small := sorted(set(range(len(classes))) - set(splits[name].labels.tolist())):
                 names = listing([classes[label] for label in small], 20)
                 warnings.append(f"Classes too small to give the {name} split a picture: {names}.")
-        if not len(splits[name]) and name == "validation":
-            raise InputError(
-                f"No picture is left for the validation split. {warnings[-1]} Each class needs at least three "
-                f"{'groups' if group else 'different pictures'}."
+    if not len(splits["validation"]):
+        raise InputError(
+            f"No picture is left for the validation split. {warnings[-1]} Each class needs at least three "
+            f"{'groups' if group else 'different pictures'}."
+        )
+    train, validation, test = (splits[name] for name in SPLITS)
+    return Dataset(train, validation, test, classes, tuple(warnings), set_aside=set_aside, copies=copies)
+
+
+def _with_groups(
+    splits: dict[str, Split], source: Source, group: str | None, copies: Copies | None, warnings: list[str]
+) -> dict[str, Split]:
+    """Give the source's own splits their groups. Those of the training split owe nothing to the others."""
+    parts = list(source.ordered_parts.values())
+    in_training = groups.stated_groups(parts[:1], group)
+    overall = groups.stated_groups(parts, group)
+    if copies:
+        near, scenes = groups.cut_scenes(copies.in_training, parts[:1])
+        if scenes:
+            warnings.append(
+                f"Most pictures of {listing(scenes)} look like one object or scene, so they are split in stretches of "
+                "consecutive files. If they are of one object, the accuracy says little about others: add some."
             )
-    return Dataset(splits["train"], splits["validation"], splits["test"], classes, tuple(warnings))
+        in_training = linking.combined(in_training, near)
+        near, _ = groups.cut_scenes(copies.overall, parts)
+        warnings += groups.near_duplicate_warnings(source, near)
+        overall = linking.combined(overall, near)
+    by_part = [in_training, *np.split(overall, np.cumsum([len(part.labels) for part in parts]))[1:]]
+    return {name: replace(split, groups=ids[split.rows]) for (name, split), ids in zip(splits.items(), by_part)}
+
+
+def _held_out(train: Split, stated: np.ndarray, name: str, seed: int, warnings: list[str]) -> np.ndarray:
+    """Return a mask of the pictures for a split. `stated` are the groups without the near-duplicates."""
+    rng = np.random.default_rng([seed, list(HELD_OUT).index(name)])
+    # Near-duplicates take the turn of their first picture, so one link more or less changes few other pictures.
+    turns = rng.permutation(np.unique(stated))
+    held = _hold_out(train.labels, train.groups_or_singles(), turns, *HELD_OUT[name])
+    if name == "validation" and not held.any():
+        held = _hold_out(train.labels, stated, turns, *HELD_OUT[name])
+        if held.any():
+            warnings.append(
+                "The data has too few distinct objects for three splits, so the validation pictures have "
+                "near-duplicates in training. Trust only the test accuracy."
+            )
+    return held
 
 
 def relabel(part: Part, classes: Sequence[str], name: str, warnings: list[str]) -> Split:
@@ -70,11 +116,11 @@ def relabel(part: Part, classes: Sequence[str], name: str, warnings: list[str]) 
         names = listing([part.names[label] for label in np.unique(part.labels[unknown])])
         warnings.append(f"Left out {unknown.sum()} {name} pictures of classes that training lacks: {names}.")
     rows = np.flatnonzero(~unknown)
-    return Split(part.images, rows, labels[rows])
+    return Split(part.images, rows, labels[rows], store_digests=part.digests)
 
 
-def _hold_out(labels: np.ndarray, group_ids: np.ndarray, share: float, most: int, rng: Generator) -> np.ndarray:
-    """Return a mask of the pictures to hold out. Groups are taken whole, and never a class's last pictures."""
+def _hold_out(labels: np.ndarray, group_ids: np.ndarray, turns: np.ndarray, share: float, most: int) -> np.ndarray:
+    """Return a mask of the pictures to hold out. Groups are taken whole, in turn, and never a class's last pictures."""
     remaining = np.bincount(labels).tolist()
     quota = [max(1, round(min(share, most / len(labels)) * count)) for count in remaining]
     taken = [0] * len(remaining)
@@ -82,7 +128,8 @@ def _hold_out(labels: np.ndarray, group_ids: np.ndarray, share: float, most: int
     order = np.argsort(group_ids, kind="stable")
     ordered_labels = labels[order].tolist()
     bounds = [0, *(np.flatnonzero(np.diff(group_ids[order])) + 1).tolist(), len(order)]
-    shuffled = [slice(bounds[index], bounds[index + 1]) for index in rng.permutation(len(bounds) - 1).tolist()]
+    places = np.searchsorted(np.unique(group_ids), turns[np.isin(turns, group_ids)])
+    shuffled = [slice(bounds[place], bounds[place + 1]) for place in places.tolist()]
     smallest_first = sorted(shuffled, key=lambda members: members.stop - members.start)
     for is_useful, candidates in ((_nears_quota, shuffled), (_adds_a_class, smallest_first)):
         for members in candidates:

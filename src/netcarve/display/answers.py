@@ -3,18 +3,14 @@
 import csv
 import sys
 
+from netcarve.display.accuracy import caution_rows, lowest_recalls
 from netcarve.display.text import Facts, csv_cell, labelled, show
 from netcarve.units import format_bytes
 
-_RECALLS_SHOWN = 12
-
-
-def lowest_recalls(classes: list[str], recall: list[float | None]) -> str:
-    recalls = sorted((share, name) for name, share in zip(classes, recall) if share is not None)
-    parts = [f"{name} {share:.0%}" for share, name in recalls[:_RECALLS_SHOWN]]
-    if len(recalls) > _RECALLS_SHOWN:
-        parts.append("the rest higher")
-    return ", ".join(parts)
+_UNCHECKED = {
+    "exact copies": "only exact copies of training pictures were looked for",
+    "nothing": "not looked for: the run's data is not where it was",
+}
 
 
 def _with_interval(facts: Facts, key: str) -> str:
@@ -26,7 +22,10 @@ def evaluation(facts: Facts) -> list[str]:
     rows = [
         ("balanced", _with_interval(facts, "balanced_accuracy")),
         ("recall", lowest_recalls(facts["classes"], facts["recall"])),
+        *caution_rows(facts, "accuracy", "balanced"),
     ]
+    if facts["checked_for"] in _UNCHECKED:
+        rows.append(("copies", _UNCHECKED[facts["checked_for"]]))
     accuracy = _with_interval(facts, "accuracy")
     return [f"Accuracy {accuracy} on {facts['samples']:,} pictures (split: {facts['split']}).", *labelled(rows)]
 

@@ -9,6 +9,7 @@ from netcarve.display import summaries
 from netcarve.display.screens import Lines, Terminal, current_screen, in_terminal
 from netcarve.display.text import Facts, warning_lines
 from netcarve.job.journal import Listener
+from netcarve.report import cautions
 from netcarve.units import format_count, format_seconds
 
 _PHASES = {
@@ -41,7 +42,7 @@ def showing_loading(enabled: bool) -> Iterator[read_options.Progress]:
         yield read_options.paced(screen.status)
 
 
-def _lines(event: Facts) -> list[str]:
+def _lines(event: Facts, metric_name: str) -> list[str]:
     """Return the lines that an event leaves on the screen."""
     match event["event"]:
         case "settings":
@@ -53,7 +54,7 @@ def _lines(event: Facts) -> list[str]:
         case "winner":
             return [f"Picked one of {event['candidates']} scored candidates: {format_count(event['macs'])} MACs."]
         case "tried":
-            return summaries.tried(event)
+            return summaries.tried(event, metric_name)
         case "chosen":
             return summaries.chosen(event)
         case "joined":
@@ -84,6 +85,7 @@ class Progress:
         self.phase = "load"
         self.fraction = 0.0
         self.accuracy: float | None = None
+        self.metric_name = "accuracy"
         self.seconds_left: float | None = None
         self._shown_at = -math.inf
         self._loading_shown_at = 0.0
@@ -91,7 +93,7 @@ class Progress:
 
     def __call__(self, event: Facts) -> None:
         self._update(event)
-        for line in _lines(event):
+        for line in _lines(event, self.metric_name):
             self.screen.write(line)
         name, now = event["event"], event["seconds"]
         if name == "loading" and now - self._loading_shown_at >= self.screen.refresh_seconds:
@@ -107,6 +109,7 @@ class Progress:
         match event["event"]:
             case "settings":
                 self.seconds_left = event["time"] - event["seconds"] if event["time"] else None
+                self.metric_name = cautions.METRIC_NAMES[event["data"]["metric"]]
             case "resumed":
                 self._shown_at = -math.inf
             case "stage" | "picked" | "joined":
@@ -128,7 +131,7 @@ class Progress:
     def _status(self) -> str:
         parts = [_PHASES.get(self.phase, self.phase)]  # a user's method may have phases of its own
         if self.accuracy is not None:
-            parts.append(f"validation accuracy {self.accuracy:.1%}")
+            parts.append(f"validation {self.metric_name} {self.accuracy:.1%}")
         if self.seconds_left is not None:
             parts.append(f"{format_seconds(max(0, self.seconds_left))} left")
         return ", ".join(parts)

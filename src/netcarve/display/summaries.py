@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from netcarve.display.answers import lowest_recalls
+from netcarve.display.accuracy import caution_rows, lowest_recalls, weakest_rows
 from netcarve.display.text import Facts, Row, labelled, table, warning_lines
 from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
 from netcarve.models.cuts.labels import some_of
+from netcarve.report import cautions
 from netcarve.report.original import comparison, whole_parts
 from netcarve.report.selection import candidate_name, reasons, tried_table
 from netcarve.units import counted, format_count, format_seconds
@@ -55,7 +56,7 @@ def _recipe_rows(facts: Facts) -> list[Row]:
 
 
 def settings(facts: Facts) -> list[str]:
-    rows = [("data", _pictures(facts["data"], facts["data"]["classes"]))]
+    rows = [("data", _pictures(facts["data"], facts["data"]["classes"])), *facts["data"]["description"]]
     if facts["method"] not in ("auto", "carve", "train", "fine_tune"):
         rows.append(("method", f"{facts['method']} in the {facts['space']} space"))
     rows += [
@@ -69,9 +70,9 @@ def settings(facts: Facts) -> list[str]:
     return [*facts["notes"], f"Run folder: {facts['folder']}", *labelled(rows)]
 
 
-def tried(facts: Facts) -> list[str]:
-    how = {"probe": "by its frozen features", "trial": "after a short training"}[facts["by"]]
-    return [f"Tried {candidate_name(facts)}: {facts['accuracy']:.1%} {how}."]
+def tried(facts: Facts, metric_name: str) -> list[str]:
+    how = {"probe": "accuracy of a probe on its frozen features", "trial": f"{metric_name} after a short training"}
+    return [f"Tried {candidate_name(facts)}: {facts['accuracy']:.1%} {how[facts['by']]}."]
 
 
 def chosen(facts: Facts) -> list[str]:
@@ -84,7 +85,7 @@ def _selection(facts: Facts) -> list[str]:
     selection = facts.get("selection")
     if not selection:
         return []
-    lines = [line.rstrip() for line in table(tried_table(selection))] if selection["tried"] else []
+    lines = [line.rstrip() for line in table(tried_table(selection, facts["metric"]))] if selection["tried"] else []
     return ["How it was chosen:", *lines, *(f"  {reason}" for reason in reasons(selection))]
 
 
@@ -114,6 +115,11 @@ def _accuracy_rows(facts: Facts) -> Iterator[Row]:
         for split in splits:
             yield "balanced" if split == splits[0] else "", _figure(facts, "balanced_accuracy", split)
         yield "recall", f"{lowest_recalls(facts['classes'], facts['recall'][splits[-1]])} ({splits[-1]})"
+    if splits:
+        figures = cautions.of_split(facts, splits[-1])
+        if facts["metric"] != "balanced":
+            yield from weakest_rows(figures, facts["classes"], splits[-1])
+        yield from caution_rows(figures, f"{splits[-1]} accuracy", facts["metric"])
 
 
 def _latency_rows(facts: Facts) -> list[Row]:
@@ -155,7 +161,7 @@ def _point_row(point: Facts) -> Row:
     if "latency_ms" in point:
         text += f", about {point['latency_ms']:.2g} ms"
     if point["estimated_accuracy"]:
-        text += f", an estimated {point['estimated_accuracy']:.0%} validation"
+        text += f", an estimated {point['estimated_accuracy']:.0%} validation accuracy"
     return f"ID {point['id']}", text
 
 
@@ -221,7 +227,7 @@ def _quality_rows(facts: Facts) -> Iterator[Row]:
     ratio = facts["imbalance"]
     yield "imbalance", "none" if ratio == 1 else f"the largest class is {ratio:.3g} times the smallest"
     copies = facts["duplicates"]
-    names = {"all": "pictures with copies", "across_splits": "across splits", "across_classes": "across classes"}
+    names = {"all": "pictures with exact copies", "across_splits": "across splits", "across_classes": "across classes"}
     counts = ", ".join(f"{name}: {len(copies[key]):,}" for key, name in names.items())
     yield "duplicates", counts if copies["all"] else "none"
     if facts["mirror"] is not None:
@@ -258,8 +264,7 @@ def inspection(facts: Facts, target: str) -> list[str]:
         return labelled(rows) + [facts[key] for key in ("genotype", "blocks", "cell", "code") if key in facts]
     lines = [f"{facts['layout']}: {_pictures(facts, len(facts['classes']))}"]
     lines += table([[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])])
-    lines += labelled(list(_quality_rows(facts)))
-    if facts["set_aside"]:
-        lines.append(f"A run sets the {' and '.join(facts['set_aside'])} pictures aside by its seed.")
+    described = [row for row in facts["description"].items() if row[0] != "classes"]  # the table has those
+    lines += labelled([*described, *_quality_rows(facts)])
     lines += warning_lines(facts["warnings"])
     return lines + _what_can_be_cut(facts["model"]) if "model" in facts else lines

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from netcarve import storage
-from netcarve.data.dataset import Dataset
+from netcarve.data.dataset import Dataset, Split
 from netcarve.data.pictures import resize_rule
 from netcarve.engine import host
 from netcarve.errors import InputError, NetcarveError, StorageError
@@ -16,7 +16,8 @@ from netcarve.export.targets.base import Calibration, ModelFunction
 from netcarve.export.targets.int8 import Int8Model
 from netcarve.files import write_bytes
 from netcarve.job import latency_checks, shipping
-from netcarve.job.diagnosis import write_diagnosis
+from netcarve.job.diagnosis import some_groups, write_diagnosis
+from netcarve.job.figures import Answers, figures, seen_in
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
 from netcarve.job.settings import Settings
@@ -30,7 +31,7 @@ from netcarve.models import CapsNet
 from netcarve.space import cost
 from netcarve.storage.schemas import RESULT
 from netcarve.tasks import Task
-from netcarve.training.prediction import as_input, input_batches, predict
+from netcarve.training.prediction import as_input, input_batches, outputs_by_batch, predict
 
 _EXAMPLES = 2  # pictures on which an export is checked
 _CALIBRATION_PICTURES = 64
@@ -120,7 +121,8 @@ def _ship(
     """
     facts = settings.data
     examples = as_input(data.train.some(_EXAMPLES).pixels())
-    about = {"resize": resize_rule(settings.request.resize), "scores": task.scores, "pretrained": settings.pretrained}
+    resize = resize_rule(settings.request.resize, facts.tones)
+    about = {"resize": resize, "scores": task.scores, "pretrained": settings.pretrained}
     export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about)
     if isinstance(network, CapsNet):
         draw_reconstructions(folder.reconstructions, network, data.validation)
@@ -143,18 +145,24 @@ def _ship(
     for name, split in (("validation", data.validation), ("test", data.test)):
         if len(split):
             if name == "validation" and held_out is not None:
-                outputs = held_out
+                answers = Answers(task, [held_out])
             else:
-                outputs = predict(shipped, input_batches(split, settings.memory.micro_batch), settings.runtime.device)
+                answers = _answers(shipped, split, task, settings)
             if not metrics["validation"]:  # mistakes invite changes, which the test split must not choose
-                write_diagnosis(folder.diagnosis, task.decode(outputs), split, name)
-            metrics[name] = task.metrics(outputs, split.labels)
+                write_diagnosis(folder.diagnosis, answers.predictions, split, name, some_groups(data))
+            trained = [data.train, data.validation] if name == "test" and held_out is not None else [data.train]
+            metrics[name] = figures(answers, split, seen_in(split, trained))
     if metrics["validation"]:
         _warn_if_near_chance(metrics["validation"], facts.metric, task, data.validation.labels, journal)
     keys = dict.fromkeys([*_METRICS, *metrics["validation"], *metrics["test"]])
-    by_key = {key: {name: figures.get(key) for name, figures in metrics.items()} for key in keys}
+    by_key = {key: {name: values.get(key) for name, values in metrics.items()} for key in keys}
     how = {"precision": "int8" if is_int8 else "fp32", "trained_on_validation": held_out is not None}
     return {**counted._asdict(), **latency, **how, **by_key}
+
+
+def _answers(model: ModelFunction, split: Split, task: Task, settings: Settings) -> Answers:
+    batches = input_batches(split, settings.memory.micro_batch)
+    return Answers(task, outputs_by_batch(model, batches, settings.runtime.device))
 
 
 def _int8_calibration(settings: Settings, data: Dataset, task: Task, model: nn.Module) -> Calibration | None:
@@ -191,8 +199,7 @@ def _measure_original(settings: Settings, data: Dataset, task: Task, network: nn
     measured |= {key: {"validation": None, "test": None} for key in keys}
     for name, split in (("validation", data.validation), ("test", data.test)):
         if len(split):
-            outputs = predict(model, input_batches(split, settings.memory.micro_batch), settings.runtime.device)
-            metrics = task.metrics(outputs, split.labels)
+            metrics = _answers(model, split, task, settings).metrics(split)
             for key in keys:
                 measured[key][name] = metrics.get(key)
     return measured

@@ -157,6 +157,8 @@ def _summary(settings: Settings) -> dict[str, Any]:
             "input_shape": data.input_shape,
             "classes": len(data.classes),
             "samples": data.samples,
+            "metric": data.metric,
+            "description": data.description,
         },
         "runtime": vars(settings.runtime),
         "limits": str(settings.limits),

@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre and NFS may be mounted
 
 
+class SuggestedPath(str):
+    """The path of a run folder that the user did not choose, and to which a number may be added if it is taken."""
+
+
 class RunFolder:
     """The paths of a run's files, and the checks that keep one run from overwriting another."""
 
@@ -38,6 +42,7 @@ class RunFolder:
         self.architecture = self.path / "architecture.json"
         self.genotype = self.path / "genotype.txt"
         self.inputs = self.path / "inputs.png"
+        self.groups = self.path / "groups.npz"
         self.reconstructions = self.path / "reconstructions.png"
         self.report = self.path / "report.html"
         self.diagnosis = self.path / "diagnosis.json"
@@ -77,7 +82,7 @@ class RunFolder:
     def _contents(self) -> list[Path]:
         """Return what a run writes. The result comes first, so that a half-cleared folder never looks finished."""
         paths = [self.result, self.checkpoints, self.model, self.architecture, self.genotype]
-        paths += [self.inputs, self.reconstructions]
+        paths += [self.inputs, self.groups, self.reconstructions]
         if self.will_log or self._setting("request", "paper"):
             paths.append(self.log)
         paths += [self.events, self.report, self.diagnosis, self.verification, self.picks]

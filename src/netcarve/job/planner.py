@@ -111,6 +111,10 @@ class Planner:
             std=std,
             metric=self._metric(data),
             unlabelled=data.unlabelled_fingerprint,
+            rules=2 if data.tones.converts_profiles else 1,  # a pick reads the data by its parent's rules
+            pixel_range=data.tones.range,
+            has_copies=data.copies is not None,
+            description=list(data.description),
         )
 
     def _normalisation(self, data: Dataset) -> tuple[list[float], list[float]]:

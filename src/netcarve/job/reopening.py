@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from netcarve.data.dataset import Dataset, fingerprint
-from netcarve.data.read_options import ReadOptions
+from netcarve.data.read_options import Progress
 from netcarve.data.sources import locate
 from netcarve.engine import host, single_process
 from netcarve.engine.runtime import Runtime, seed_torch
@@ -58,15 +58,19 @@ def place_of(folder: RunFolder, request: Request, data: Any) -> Any:
     raise InputError(f"The data of {folder} is not at {request.data}. Give it again, with --data or data=.")
 
 
-def own_data(folder: RunFolder, settings: Settings, data: Any, runtime: Runtime) -> Dataset:
+def own_data(
+    folder: RunFolder, settings: Settings, data: Any, runtime: Runtime, progress: Progress = lambda *_: None
+) -> Dataset:
     """Read a run's data again, and split it as the run did."""
     request = settings.request
-    channels, height, width = settings.data.input_shape
-    options = ReadOptions((height, width), channels, request.resize, request.group)
+    options = replace(splitting.read_options(request, settings.data), progress=progress)
     source = resources.load(place_of(folder, request, data), options, runtime, None)
     if fingerprint(source) != settings.data.fingerprint:
-        raise InputError(f"That is not the data that {folder} was made from. Give it as it was then, with --data.")
-    return splitting.split(source, request)
+        raise InputError(
+            f"That is not the data that {folder} was made from. Give it as it was then, with --data."
+            + splitting.changed_data_advice(settings.data)
+        )
+    return splitting.split(source, request, splitting.stored_copies(source, folder, settings.data))
 
 
 @contextmanager

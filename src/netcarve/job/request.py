@@ -61,6 +61,12 @@ class Request:
     devices: int | None = None  # processes to start on this machine
     resize: str = RESIZES[0]
     group: str | None = None
+    label: str | None = None
+    class_depth: str | None = None
+    keep_masks: bool = False
+    pixel_range: list[float] | None = None
+    near_duplicates: bool | None = None
+    split_seed: int | None = None
     metric: str | None = None
     pretrained: str | None = None  # where the weights are, "auto" if the data is to decide, or `ANY_BACKBONE`
     model: str | None = None  # a trained network to cut, in place of `pretrained`

@@ -8,7 +8,7 @@ from typing import Any
 
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset, Shape, fingerprint
-from netcarve.data.read_options import DataPreview, Progress, ReadOptions, paced
+from netcarve.data.read_options import DataPreview, Progress, paced
 from netcarve.data.sources import locate
 from netcarve.data.unlabelled import read_unlabelled, with_unlabelled
 from netcarve.engine import host, processes
@@ -20,8 +20,9 @@ from netcarve.job import latency_checks, resources, resuming, splitting
 from netcarve.job.commands.report import write_report
 from netcarve.job.components import Components
 from netcarve.job.execution import Execution
-from netcarve.job.folder import RunFolder
+from netcarve.job.folder import RunFolder, SuggestedPath
 from netcarve.job.journal import Journal, Listener
+from netcarve.job.loading_time import LoadingWatch
 from netcarve.job.planner import Planner, plan_memory
 from netcarve.job.reopening import place_of
 from netcarve.job.request import Request, live_objects
@@ -57,7 +58,7 @@ class Job:
                 data = request.objects.get("data", request.data)
                 return self._resume(folder, request.device, request.memory, data, request.objects)
             with self.journal.catching_warnings(), ExitStack() as stack:
-                is_numbered = out is None and not (resume or overwrite)
+                is_numbered = isinstance(out, SuggestedPath | None) and not (resume or overwrite)
                 return self._begin(request, _Claim(folder, overwrite, is_numbered, stack), stack)
 
     def _begin(self, request: Request, claim: "_Claim", stack: ExitStack) -> Run:
@@ -74,7 +75,9 @@ class Job:
         limits = team.first(lambda: latency_checks.requested_limits(request, self._progress()))
 
         planner = (AutoPlanner if request.method == AUTO else Planner)(components, limits, runtime, self.stopwatch)
-        data, layout, digest = team.own(lambda: self._load(request, runtime, planner.input_shape))
+        parent = RunFolder(request.parent) if request.parent else None
+        earlier = (parent, team.first(lambda: Settings.load(parent.settings).data)) if parent else None
+        data, layout, digest = self._load(request, runtime, planner.input_shape, earlier, request.time)
         facts = team.own(lambda: planner.data_facts(data, layout, digest))
         _require_agreement(digest, request.seed, _weights_digest(planner.components, facts))
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
@@ -113,15 +116,9 @@ class Job:
             runtime = team.own(lambda: resuming.nearest_runtime(stored, device, team.size, self.journal))
             stack.enter_context(runtime.applied())
 
-            data, _, digest = team.own(lambda: self._load(request, runtime, lambda _: stored.data.shapes.input_shape))
+            shape = stored.data.shapes.input_shape
+            data, _, digest = self._load(request, runtime, lambda _: shape, (folder, stored.data), None)
             _require_agreement(digest, request.seed, team.own(lambda: _weights_digest(components, stored.data)))
-            if digest != stored.data.fingerprint:
-                team.raise_together(
-                    InputError(
-                        f"The data in {request.data} has changed since the run in {folder} began. Put it back "
-                        "as it was, give its new place with --data, or start a new run."
-                    )
-                )
             if data.unlabelled_fingerprint != stored.data.unlabelled:
                 team.raise_together(
                     InputError(
@@ -150,26 +147,53 @@ class Job:
         settings.save(folder.settings)
         return settings.without_objects()
 
-    def _progress(self) -> Progress:
-        return paced(lambda doing, fraction: self.journal.show("loading", doing=doing, fraction=fraction))
+    def _progress(self, watch: LoadingWatch | None = None) -> Progress:
+        def show(doing: str, fraction: float) -> None:
+            self.journal.show("loading", doing=doing, fraction=fraction)
+            if watch:
+                watch.follow(doing, fraction)
+
+        return paced(show)
 
     def _load(
-        self, request: Request, runtime: Runtime, choose: Callable[[DataPreview], Shape]
+        self,
+        request: Request,
+        runtime: Runtime,
+        choose: Callable[[DataPreview], Shape],
+        earlier: tuple[RunFolder, DataFacts] | None,
+        seconds: float | None,
     ) -> tuple[Dataset, str, str]:
-        """Return the split data, its layout and its fingerprint. `choose` sees a preview, and gives the input shape."""
+        """Return the split data, its layout and its fingerprint.
+
+        Args:
+            choose: Sees a preview, and gives the input shape.
+            earlier: The folder and the facts of a run that has read this data before, and whose splits must hold.
+            seconds: The budget, if loading that overruns it is to be refused.
+        """
+        team = processes.team()
         self.journal.emit("phase", phase="load")
-        options = ReadOptions(resize=request.resize, group=request.group, choose=choose, progress=self._progress())
+        watch = LoadingWatch(seconds, self.stopwatch)
+        progress = self._progress(watch)
+        options = splitting.read_options(request, earlier[1] if earlier else None)
+        options = replace(options, choose=choose, progress=progress, expect=watch.expect if seconds else None)
         data = request.objects.get("data", request.data)
         with host.keeping_memory(False):
-            source = resources.load(data, options, runtime, request.memory)
-            dataset = splitting.split(source, request)
-            if request.unlabelled:
+            source = team.own(lambda: resources.load(data, options, runtime, request.memory))
+            digest = fingerprint(source)
+            _require_agreement(digest)
+            if earlier:
+                team.own(lambda: _require_same_data(digest, request, *earlier))
+                copies = team.first(lambda: splitting.stored_copies(source, *earlier))
+            else:
+                copies = team.first(lambda: splitting.find_copies(source, request, progress))
+            dataset = team.own(lambda: splitting.split(source, request, copies))
+            if folder := request.unlabelled:
                 channels, height, width = dataset.shape
-                room = resources.room_for_data(runtime, request.memory)
-                options = replace(options, size=(height, width), channels=channels, choose=None, max_bytes=room)
-                unlabelled = read_unlabelled(request.unlabelled, replace(options, threads=runtime.threads))
-                dataset = with_unlabelled(dataset, source, unlabelled)
-            return dataset, source.layout, fingerprint(source)
+                room = team.own(lambda: resources.room_for_data(runtime, request.memory))
+                options = replace(options, size=(height, width), channels=channels, choose=None, tones=source.tones)
+                options = replace(options, max_bytes=room, threads=runtime.threads)
+                dataset = with_unlabelled(dataset, source, team.own(lambda: read_unlabelled(folder, options)))
+            return dataset, source.layout, digest
 
     def _carry_out(
         self, folder: RunFolder, settings: Settings, components: Components, data: Dataset, feeds: list[Feed]
@@ -232,16 +256,23 @@ def _choose_folder(request: Request, out: Any, resume: str | None) -> tuple[RunF
 
 def _plan_and_save(planner: Planner, data: Dataset, facts: DataFacts, train: Feed, claim: _Claim) -> Settings:
     parent = planner.request.parent
-    if parent and facts.fingerprint != Settings.load(RunFolder(parent).settings).data.fingerprint:
-        raise InputError(f"That is not the data that {parent} was made from. Give it as it was then, with --data.")
     settings = planner.settings(data, facts, train)
     if parent:
         _require_on_front(planner.request, Run(parent))
     claim.take()  # only now, with nothing left to refuse, is anything written or removed
     claim.folder.clear()
+    splitting.save_groups(claim.folder, data)
     settings.save(claim.folder.settings)
     draw_inputs(claim.folder.inputs, data.train, settings.recipe.augmentation)
     return settings.without_objects()
+
+
+def _require_same_data(digest: str, request: Request, folder: RunFolder, facts: DataFacts) -> None:
+    if digest != facts.fingerprint:
+        raise InputError(
+            f"{request.data} is not the data that the run in {folder} began with, or has changed. Put it back as it "
+            f"was, give its new place with --data, or start a new run.{splitting.changed_data_advice(facts)}"
+        )
 
 
 def _require_on_front(request: Request, parent: Run) -> None:

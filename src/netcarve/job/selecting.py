@@ -33,6 +33,7 @@ from netcarve.training.recipe import Recipe
 
 _STEPS_PER_REPORT = 200  # a report of the validation accuracy takes as long as several steps
 _MOST_REPORTS = 10
+_MOST_KEPT_OUTPUTS = 10_000_000
 _LEAST_TRAINING_SHARE = 0.15  # of the budget, below which the run warns
 _LEAST_EXPORT_SECONDS = 3
 _LEAST_SELECTING_SECONDS = 5
@@ -170,8 +171,9 @@ class AutoPlanner(Planner):
 
 
 def _is_small(facts: DataFacts) -> bool:
-    """Return whether the validation pictures are worth training on."""
-    return facts.samples["train"] < planning.MANY_PICTURES
+    """Return whether the validation pictures are worth training on, and their outputs few enough to keep."""
+    outputs = facts.samples["validation"] * len(facts.classes)
+    return facts.samples["train"] < planning.MANY_PICTURES and outputs <= _MOST_KEPT_OUTPUTS
 
 
 def _tested_pictures(settings: Settings) -> int:

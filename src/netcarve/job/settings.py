@@ -13,6 +13,7 @@ import torch
 
 from netcarve import storage
 from netcarve.data.batches import Feed
+from netcarve.data.tones import Tones
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
 from netcarve.job.request import Request
@@ -44,6 +45,15 @@ class DataFacts:
     std: list[float]
     metric: str  # "balanced" trains and searches with every class as frequent as any other
     unlabelled: str | None = None  # the fingerprint of the unlabelled pictures, if there are any
+    # The version of the rules of reading. Under 1, masks counted as pictures and colour profiles were ignored.
+    rules: int = 1
+    pixel_range: tuple[float, float] | None = None
+    has_copies: bool = False  # whether the splits respect the near-duplicates in groups.npz
+    description: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def tones(self) -> Tones:
+        return Tones(self.pixel_range, converts_profiles=self.rules > 1)
 
     @property
     def shapes(self) -> Shapes:

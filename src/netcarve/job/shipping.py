@@ -18,12 +18,13 @@ from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.int8 import Int8Model
 from netcarve.export.targets.onnx import Onnx
 from netcarve.files import read_intact
+from netcarve.job.figures import Answers
 from netcarve.job.folder import RunFolder
 from netcarve.latency import measure
 from netcarve.latency.measure import Latency
 from netcarve.storage.schemas import MODEL
 from netcarve.tasks import Task
-from netcarve.training.prediction import as_input, input_batches, predict
+from netcarve.training.prediction import as_input, input_batches, outputs_by_batch
 
 _CALIBRATION_BATCH = 8
 _VALIDATION_PICTURES = 1000
@@ -102,4 +103,4 @@ def calibration(data: Dataset, task: Task, count: int) -> Calibration:
 
 
 def accuracy(task: Task, split: Split, model: ModelFunction) -> float:
-    return task.metrics(predict(model, input_batches(split)), split.labels)["accuracy"]
+    return Answers(task, outputs_by_batch(model, input_batches(split))).metrics(split)["accuracy"]

@@ -1,12 +1,69 @@
-"""Splits a run's data, the same way whenever the run comes back to it."""
+"""Reads and splits a run's data, the same way whenever the run comes back to it."""
 
-from netcarve.data.dataset import Dataset, Source
+from dataclasses import replace
+
+import numpy as np
+
+from netcarve.data import copies
+from netcarve.data.dataset import Copies, Dataset, Source
+from netcarve.data.description import describe
+from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import make_splits
+from netcarve.data.tones import Tones
 from netcarve.job import paper_protocol
+from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
+from netcarve.job.settings import DataFacts
 
 
-def split(source: Source, request: Request) -> Dataset:
+def read_options(request: Request, facts: DataFacts | None = None) -> ReadOptions:
+    """Return how a run reads its data. With the `facts` of an earlier reading, it is read just as it was then."""
+    tones = request.pixel_range and Tones((request.pixel_range[0], request.pixel_range[1]), converts_profiles=True)
+    options = ReadOptions(
+        resize=request.resize,
+        group=request.group,
+        label=request.label,
+        class_depth=request.class_depth,
+        keep_masks=request.keep_masks,
+        tones=tones or None,
+    )
+    if facts is None:
+        return options
+    channels, height, width = facts.input_shape
+    keep_masks = request.keep_masks or facts.rules == 1
+    return replace(options, size=(height, width), channels=channels, keep_masks=keep_masks, tones=facts.tones)
+
+
+def find_copies(source: Source, request: Request, progress: Progress) -> Copies | None:
+    """Return the near-duplicates of a new run's data, or None if it is not to look for any."""
+    if request.paper or request.near_duplicates is False or "train" not in source.parts:
+        return None
+    return copies.find_copies(source, bool(request.near_duplicates), progress)
+
+
+def stored_copies(source: Source, folder: RunFolder, facts: DataFacts) -> Copies | None:
+    """Return the near-duplicates that a run found. Another machine's search could differ, and with it the splits."""
+    pictures = sum(len(part.labels) for part in source.parts.values())
+    return copies.read_copies(folder.groups, pictures) if facts.has_copies else None
+
+
+def split(source: Source, request: Request, found: Copies | None) -> Dataset:
+    seed = request.seed if request.split_seed is None else request.split_seed
     if request.paper:
-        return paper_protocol.split(source, request)
-    return make_splits(source, request.seed, request.group, request.no_test)
+        return replace(paper_protocol.split(source, request), tones=source.tones)
+    data = make_splits(source, seed, request.group, request.no_test, found)
+    return replace(data, tones=source.tones, description=describe(source, data, seed))
+
+
+def save_groups(folder: RunFolder, data: Dataset) -> None:
+    """Store the near-duplicates, and a hash of each picture that the run may train on."""
+    nothing = np.zeros(0, np.int64)
+    digests = {"train": data.train.digests(), "validation": data.validation.digests()}
+    copies.write_copies(folder.groups, data.copies or Copies(nothing, nothing, 0), digests)
+
+
+def changed_data_advice(facts: DataFacts) -> str:
+    """Return what to add to a refusal of changed data, if the change may be in how netcarve reads it."""
+    if facts.rules > 1:
+        return ""
+    return " If it is unchanged, the earlier netcarve that made the run misread it: start a new run."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from netcarve.models.catalogue import space_called
+from netcarve.report.cautions import METRIC_NAMES
 from netcarve.report.charts import COLOURS, Plot, Point, escaped
 from netcarve.report.formatting import milliseconds, percent
 from netcarve.report.record import Json, Record, score_of
@@ -15,7 +16,7 @@ _AXIS_LABELS = {
     "params": "Parameters",
     "macs": "MACs",
     "accuracy": "Validation accuracy, %",
-    "supernet_accuracy": "Accuracy in the search, %",
+    "supernet_accuracy": "{} in the search, %",
     "score": "Score",
 }
 _CAPTIONS = {  # the chart shows the first of these metrics that the whole front has
@@ -70,7 +71,7 @@ def _chart(record: Record, members: list[Json], cost: str, metric: str) -> str:
     stride = math.ceil(len(others) / _MAX_OTHERS) or 1
     line = _points(record, members, cost, metric)
     cloud = [] if has_estimates else _points(record, others[::stride], cost, metric)
-    plot = Plot(line + cloud, _AXIS_LABELS[cost], _AXIS_LABELS[metric])
+    plot = Plot(line + cloud, _AXIS_LABELS[cost], _AXIS_LABELS[metric].format(_name_in_search(record)))
     marks = [plot.dot(point, _OTHERS_COLOUR, 2.5, ' opacity=".45"') for point in cloud]
     rising = [point for index, point in enumerate(line) if all(point[1] >= y for _, y in line[:index])]
     dashes = ' stroke-dasharray="5 4"' if has_estimates else ""
@@ -119,6 +120,11 @@ def _result_of(record: Record, member: Json) -> Json:
     return record.result if member.get("picked") else record.picks.get(str(member["id"]), {})
 
 
+def _name_in_search(record: Record) -> str:
+    """Return what a candidate's score measures. The probes of the method auto take every class alike."""
+    return "Probe accuracy" if record.settings["method"] == "fine_tune" else METRIC_NAMES[record.metric].capitalize()
+
+
 def _measured_accuracy(record: Record, member: Json) -> float | None:
     return _result_of(record, member).get("accuracy", {}).get("validation")
 
@@ -141,10 +147,13 @@ def _facts(record: Record, member: Json) -> Iterator[tuple[str, str]]:
     accuracy = _accuracy(record, member)
     if accuracy is not None:
         is_estimate = _measured_accuracy(record, member) is None
-        yield "Validation", f"≈{percent(accuracy)}, an estimate" if is_estimate else f"{percent(accuracy)}, measured"
+        yield (
+            "Validation accuracy",
+            f"≈{percent(accuracy)}, an estimate" if is_estimate else f"{percent(accuracy)}, measured",
+        )
     supernet_accuracy = member.get("supernet_accuracy")
     if supernet_accuracy is not None:
-        yield "In the search", percent(supernet_accuracy)
+        yield f"{_name_in_search(record)} in the search", percent(supernet_accuracy)
     if member.get("score") not in (None, supernet_accuracy):
         yield "Score", f"{member['score']:.4g}"
     latencies = {"predicted": member.get("latency_ms"), "measured here": _result_of(record, member).get("latency_ms")}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from netcarve.report.cautions import METRIC_NAMES
 from netcarve.report.charts import COLOURS, Point, line_chart
 from netcarve.report.formatting import duration, size
 from netcarve.report.record import Json, Record
@@ -62,10 +63,11 @@ class History:
             for key, name in keys.items():
                 if event.get(key) is not None:
                     loss[name].append((clock, event[key]))
-        final = self.record.result.get("accuracy", {}).get(split)
+        name = METRIC_NAMES[self.record.metric]
+        final = self.record.result.get(name.replace(" ", "_"), {}).get(split)
         if self.moments and final is not None and not self.record.result.get("trained_on_validation"):
             accuracy["exported model"].append((self.seconds, 100 * final))
-        charts = ((accuracy, f"{split.capitalize()} accuracy, %"), (loss, "Loss"))
+        charts = ((accuracy, f"{split.capitalize()} {name}, %"), (loss, "Loss"))
         return [self._chart(series, name) for series, name in charts if series]
 
     def memory(self) -> str:

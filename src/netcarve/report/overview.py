@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from netcarve.own_code import IN_PYTHON
+from netcarve.report import cautions
 from netcarve.report.formatting import duration, milliseconds, percent, percent_range, plural, size
 from netcarve.report.record import Record
 from netcarve.units import format_count
@@ -42,6 +43,7 @@ def shape(record: Record) -> str:
 def figures(record: Record) -> Iterator[Figure]:
     result, limits = record.result, record.settings["limits"]
     yield from _accuracies(record)
+    yield from _cautions(record)
     yield from _latencies(record)
     network = result or record.last("winner", "picked")
     for key, name in (("macs", "MACs"), ("params", "Parameters")):
@@ -58,7 +60,11 @@ def _accuracies(record: Record) -> Iterator[Figure]:
     if not result:
         latest = record.last("accuracy")
         if latest.get("accuracy") is not None:
-            yield Figure("Latest accuracy", percent(latest["accuracy"]), f"at step {latest['step']:,}")
+            yield Figure(
+                f"Latest {cautions.METRIC_NAMES[record.metric]}",
+                percent(latest["accuracy"]),
+                f"at step {latest['step']:,}",
+            )
         return
     key = "balanced_accuracy" if result.get("metric") == "balanced" else "accuracy"
     for split in ("test", "validation"):
@@ -71,6 +77,24 @@ def _accuracies(record: Record) -> Iterator[Figure]:
             if key != "accuracy":
                 remarks.append(f"unbalanced {percent(result['accuracy'][split])}")
             yield Figure(f"{split.capitalize()} {key.replace('_', ' ')}", percent(value), "; ".join(remarks))
+
+
+def _cautions(record: Record) -> Iterator[Figure]:
+    """Yield the figures that put the accuracy in proportion, where it needs them."""
+    splits = [split for split in ("test", "validation") if record.result.get("accuracy", {}).get(split) is not None]
+    if not splits:
+        return
+    split = splits[0]
+    figures = cautions.of_split(record.result, split)
+    others = figures["without_copies"]
+    if others and others["samples"]:
+        remark = f"on the {plural(others['samples'], 'picture')} without a near-duplicate in training"
+        yield Figure(f"{split.capitalize()} accuracy, no copies", percent(others["accuracy"]), remark)
+    for name, recall in cautions.weak_classes(figures, record.classes)[:1]:
+        yield Figure(f"Weakest {split} recall", percent(recall), f"of the class {name[:120]}")
+    if cautions.is_near_guessing(figures):
+        remark = f"{split} accuracy of always naming the largest class"
+        yield Figure("Guessing", percent(figures["largest_class_accuracy"]), remark)
 
 
 def _latencies(record: Record) -> Iterator[Figure]:
@@ -119,6 +143,7 @@ def setup(record: Record) -> Iterator[tuple[str, str]]:
     event = record.last("settings", "chosen") if settings["method"] != "auto" else {}
     runtime, samples = settings["runtime"], settings["data"]["samples"]
     yield "Pictures", ", ".join(f"{count:,} {split}" for split, count in samples.items() if count)
+    yield from ((name.capitalize(), text) for name, text in settings["data"].get("description", ()))
     processes = plural(runtime.get("processes", 1), "process", "processes")
     threads = plural(runtime["threads"], "thread")
     yield "Device", f"{runtime['device']}, {runtime['precision']}, {processes} of {threads}"

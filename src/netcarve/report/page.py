@@ -13,6 +13,7 @@ from netcarve.report.charts import printable
 from netcarve.report.choices import choices
 from netcarve.report.command import repeat
 from netcarve.report.confusion import confusion
+from netcarve.report.copies import copies
 from netcarve.report.formatting import duration, plural
 from netcarve.report.front import front
 from netcarve.report.history import History
@@ -56,6 +57,7 @@ def render(record: Record) -> str:
         curves=history.curves(),
         verdict=verdict(record),
         confusion=confusion(record),
+        copies=copies(record),
         phases=history.phases(),
         resumed=bool(record.all("resumed")),
         memory=history.memory(),

@@ -36,6 +36,11 @@ class Record:
         return self.settings["data"]["classes"]
 
     @property
+    def metric(self) -> str:
+        """What the run trains and searches for: "accuracy" or "balanced"."""
+        return self.settings["data"]["metric"]
+
+    @property
     def space(self) -> str:
         return self.settings.get("space", "elastic")
 

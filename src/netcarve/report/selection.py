@@ -10,9 +10,9 @@ from netcarve.report.record import Json, Record
 from netcarve.units import format_count
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "probe_accuracy": ("frozen", percent),
+    "probe_accuracy": ("probe acc.", percent),
     "probe_error": ("sq. error", "{:.3f}".format),
-    "trial_accuracy": ("trial", percent),
+    "trial_accuracy": ("trial acc.", percent),
     "trial_loss": ("loss", "{:.3f}".format),
     "epochs": ("epochs", "{:.3g}".format),
     "macs": ("MACs", format_count),
@@ -41,10 +41,12 @@ def candidate_name(candidate: Json) -> str:
     return ", ".join(parts)
 
 
-def tried_table(selection: Json) -> list[list[str]]:
+def tried_table(selection: Json, metric: str) -> list[list[str]]:
     """Return a heading, and a row for each candidate. The last column has their names."""
     tried = selection["tried"]
     columns = {key: column for key, column in _COLUMNS.items() if any(row.get(key) is not None for row in tried)}
+    if metric == "balanced" and "trial_accuracy" in columns:
+        columns["trial_accuracy"] = ("trial balanced acc.", percent)
     table = [[*(name for name, _ in columns.values()), "candidate"]]
     for row in tried:
         cells = ["" if row.get(key) is None else spell(row[key]) for key, (_, spell) in columns.items()]
@@ -65,5 +67,5 @@ def section(record: Record) -> Section | None:
     selection = record.result.get("selection") or record.settings.get("selection")
     if not selection:
         return None
-    heading, *rows = tried_table(selection)
+    heading, *rows = tried_table(selection, record.metric)
     return Section(heading, rows, reasons(selection))

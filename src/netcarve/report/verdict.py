@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from netcarve.report.cautions import METRIC_NAMES
 from netcarve.report.charts import COLOURS, Plot
 from netcarve.report.formatting import plural
 from netcarve.report.overview import Figure
@@ -22,7 +23,7 @@ def verdict(record: Record) -> Verdict | None:
         unchecked = "That has not been checked. This trains the pick and random networks of like cost, and compares:"
         return Verdict(unchecked, [], "", command) if record.result and record.searches else None
     trials = [trial for trial in results.get("trials", ()) if trial.get("accuracy") is not None]
-    chart = _chart(trials, results.get("split", "validation"))
+    chart = _chart(trials, f"{results.get('split', 'validation')} {METRIC_NAMES[record.metric]}")
     if "verdict" not in results:
         return Verdict(f"The check is unfinished, with {plural(len(trials), 'network')} trained.", [], chart, command)
     figures = []
@@ -33,7 +34,7 @@ def verdict(record: Record) -> Verdict | None:
     return Verdict(results["verdict"], figures, chart, "")
 
 
-def _chart(trials: list[Json], split: str) -> str:
+def _chart(trials: list[Json], measure: str) -> str:
     """Draw each training of the pick as a level line, since it has no score that compares with the others'."""
     scored = [trial for trial in trials if not trial["picked"] and trial.get("score") is not None]
     points = [(trial["score"], 100 * trial["accuracy"]) for trial in scored]
@@ -41,7 +42,7 @@ def _chart(trials: list[Json], split: str) -> str:
         return ""
     levels = [100 * trial["accuracy"] for trial in trials if trial["picked"]]
     extent = points + [(points[0][0], level) for level in levels]
-    plot = Plot(extent, "Score in the search", f"{split.capitalize()} accuracy from scratch, %")
+    plot = Plot(extent, "Score in the search", f"{measure.capitalize()} from scratch, %")
     marks = [plot.line([(plot.x.low, level), (plot.x.high, level)], COLOURS[1], ' opacity=".7"') for level in levels]
     marks += [plot.dot(point, COLOURS[0], 5) for point in points]
     return plot.render(marks, [("the pick, each time", COLOURS[1]), ("random networks", COLOURS[0])])

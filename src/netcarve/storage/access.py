@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 from netcarve.errors import InputError, NetcarveError
 from netcarve.files import read_json, write_bytes
 from netcarve.storage.migrations import migrate
-from netcarve.storage.schemas import FileKind
+from netcarve.storage.schemas import ARCHITECTURE, FileKind
 
 _LARGEST = 1e100  # of any number, so that sums and products of a few stay finite
 _CHECKSUM = "sha256"
@@ -26,7 +27,8 @@ def checked(content: Any, kind: FileKind, source: object) -> dict[str, Any]:
     """Migrate and validate JSON that is parsed already. An error names `source` and the field that is wrong."""
     if not isinstance(content, dict):
         raise InputError(f"{source} is damaged (it holds no JSON object). Restore it from a copy.")
-    if place := unusable_number(content):
+    largest = sys.float_info.max if kind is ARCHITECTURE else _LARGEST  # a user's choices may be any numbers
+    if place := unusable_number(content, largest):
         raise InputError(f"{source} is damaged (the number at `{place}` is out of range). Restore it from a copy.")
     is_changed = kind.has_checksum and _CHECKSUM in content and content[_CHECKSUM] != _checksum(content)
     content = migrate(kind, content, source)
@@ -39,7 +41,7 @@ def checked(content: Any, kind: FileKind, source: object) -> dict[str, Any]:
     return content
 
 
-def unusable_number(content: Any) -> str | None:
+def unusable_number(content: Any, largest: float = _LARGEST) -> str | None:
     """Return the place in parsed JSON of a number that is NaN, infinite or nearly so, or None if there is none."""
     pending = [("$", content)]
     while pending:
@@ -48,7 +50,7 @@ def unusable_number(content: Any) -> str | None:
             pending += [(f"{place}.{key}", item) for key, item in value.items()]
         elif isinstance(value, list):
             pending += [(f"{place}[{index}]", item) for index, item in enumerate(value)]
-        elif isinstance(value, int | float) and not abs(value) <= _LARGEST:
+        elif isinstance(value, int | float) and not abs(value) <= largest:
             return place
     return None
 

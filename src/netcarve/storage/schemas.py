@@ -73,6 +73,16 @@ class Original(Struct):
     balanced_accuracy: Accuracy
 
 
+class WithoutCopies(Struct):
+    """The figures for the pictures of a split that have no near-duplicate in training. None if there are none."""
+
+    samples: Count
+    accuracy: float | None
+    accuracy_interval: Interval | None
+    balanced_accuracy: float | None
+    balanced_accuracy_interval: Interval | None
+
+
 class Result(Struct):
     method: str
     space: str
@@ -93,10 +103,12 @@ class Result(Struct):
     latency_runtime: str | None = None
     latency_threads: Threads | None = None
     predicted_latency_ms: Amount | None = None
-    accuracy_interval: dict[str, Interval | None] | None = None  # by split, as are the next three
+    accuracy_interval: dict[str, Interval | None] | None = None  # by split, as are the next five
     balanced_accuracy: dict[str, float | None] | None = None
     balanced_accuracy_interval: dict[str, Interval | None] | None = None
     recall: dict[str, list[float | None] | None] | None = None
+    largest_class_accuracy: dict[str, float | None] | None = None
+    without_copies: dict[str, WithoutCopies | None] | None = None
     original: Original | None = None
     precision: Precision = "fp32"  # of model.onnx
     typical_latency_ms: Amount | None = None
@@ -106,6 +118,12 @@ class Result(Struct):
 
 class Resize(Struct):
     mode: str
+    pixel_range: tuple[float, float] | None = None
+    colour_profiles: bool = False
+
+    def __post_init__(self) -> None:
+        if self.pixel_range and not self.pixel_range[0] < self.pixel_range[1]:
+            raise ValueError("white is not above black")
 
 
 class ExportedFile(Struct):
@@ -196,11 +214,25 @@ class Mistake(Struct):
     picture: str  # a data URI
 
 
+class Member(Struct):
+    split: str
+    picture: str  # a data URI
+
+
+class Group(Struct):
+    """A group of near-duplicates, with some of its pictures."""
+
+    label: Count
+    size: PositiveCount
+    members: list[Member]
+
+
 class Diagnosis(Struct):
     split: str
     samples: Count
     confusion: list[tuple[Count, Count, Count]]  # a label, an answer, and how often they met
     mistakes: list[Mistake]
+    groups: list[Group] = []
 
 
 class Event(Struct):

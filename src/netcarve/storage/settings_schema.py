@@ -51,6 +51,12 @@ class Request(_Closed):
     no_test: bool = False
     teacher: str | None = None
     unlabelled: str | None = None
+    label: str | None = None
+    class_depth: str | None = None
+    keep_masks: bool = False
+    pixel_range: tuple[float, float] | None = None
+    near_duplicates: bool | None = None
+    split_seed: Count | None = None
 
 
 class Data(_Closed):
@@ -63,6 +69,10 @@ class Data(_Closed):
     std: list[PositiveAmount]
     metric: str
     unlabelled: str | None = None
+    rules: PositiveCount = 1
+    pixel_range: tuple[float, float] | None = None
+    has_copies: bool = False
+    description: list[tuple[str, str]] = []
 
 
 class Predictor(_Closed):

@@ -49,24 +49,39 @@ class Classification(Task):
 
         Balanced accuracy is the mean recall of the classes that have pictures. The others have a recall of None.
         """
-        is_right = outputs.argmax(1).numpy() == labels
-        right = np.bincount(labels[is_right], minlength=len(self.classes))
-        pictures = np.bincount(labels, minlength=len(self.classes))
-        present = pictures > 0
-        accuracy = float(right.sum() / pictures.sum())
-        balanced = float((right[present] / pictures[present]).mean())
-        # Kish's effective sample size: a mean over classes is only as sure as its small classes allow.
-        effective_size = float(present.sum() ** 2 / (1 / pictures[present]).sum())
-        return {
-            "accuracy": accuracy,
-            "accuracy_interval": _wilson_interval(accuracy, len(labels)),
-            "balanced_accuracy": balanced,
-            "balanced_accuracy_interval": _wilson_interval(balanced, effective_size),
-            "recall": [float(hits / count) if count else None for hits, count in zip(right, pictures)],
-        }
+        return metrics_of_answers(outputs.argmax(1).numpy(), labels, len(self.classes))
 
     def chance(self, labels: np.ndarray) -> float:
         return float(np.bincount(labels).max() / len(labels))
+
+
+def metrics_of_answers(answers: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, Any]:
+    """Return what `Classification.metrics` does, given the class that the model names for each picture."""
+    right = np.bincount(labels[answers == labels], minlength=classes)
+    pictures = np.bincount(labels, minlength=classes)
+    present = pictures > 0
+    shares = {
+        "accuracy": float(right.sum() / pictures.sum()),
+        "balanced_accuracy": float((right[present] / pictures[present]).mean()),
+    }
+    recall = [float(hits / count) if count else None for hits, count in zip(right, pictures)]
+    return shares | intervals(shares, labels, np.arange(len(labels))) | {"recall": recall}
+
+
+def intervals(metrics: dict[str, Any], labels: np.ndarray, groups: np.ndarray) -> dict[str, list[float]]:
+    """Return the 95% intervals of the accuracy and the balanced accuracy, as far as `metrics` has those.
+
+    They use Kish's effective sample size. The pictures of one group are taken to be right or wrong together, and a
+    mean over classes is only as sure as its small classes allow.
+    """
+    _, members = np.unique(groups, return_inverse=True)
+    weights = {"accuracy": np.ones(len(labels)), "balanced_accuracy": 1 / np.bincount(labels)[labels]}
+    found = {}
+    for name, weight in weights.items():
+        if name in metrics:
+            of_groups = np.bincount(members, weight)
+            found[f"{name}_interval"] = _wilson_interval(metrics[name], of_groups.sum() ** 2 / (of_groups**2).sum())
+    return found
 
 
 def _wilson_interval(share: float, size: float) -> list[float]:

@@ -38,7 +38,16 @@ def predict(model: Callable[[Tensor], Tensor], batches: Iterable[Tensor], device
         batches: The inputs.
         device: Where a module runs.
     """
+    return torch.cat(list(outputs_by_batch(model, batches, device)))
+
+
+def outputs_by_batch(
+    model: Callable[[Tensor], Tensor], batches: Iterable[Tensor], device: torch.device | str = "cpu"
+) -> Iterator[Tensor]:
+    """Yield each batch's outputs, on the CPU. The arguments are those of `predict`."""
     if not isinstance(model, nn.Module):
-        return torch.cat([model(batch) for batch in batches])
+        yield from map(model, batches)
+        return
     with single_process(), create_supervised_evaluator(model, device=device).stepping() as step:
-        return torch.cat([step((batch, None))[0] for batch in batches]).cpu()
+        for batch in batches:
+            yield step((batch, None))[0].cpu()

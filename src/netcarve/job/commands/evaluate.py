@@ -1,44 +1,96 @@
 """netcarve evaluate: measures a finished run's model on labelled data."""
 
-import itertools
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from netcarve.data.dataset import SPLITS, Part, Source, Split, fingerprint
+from netcarve.data import copies, linking
+from netcarve.data.dataset import SPLITS, Dataset, Part, Source, Split, fingerprint, joined
 from netcarve.data.names import listing
-from netcarve.data.read_options import Progress, ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.splits import relabel
+from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.job import resources, splitting
-from netcarve.job.commands.predict import open_model
+from netcarve.job.commands.predict import StoredModel, open_model
+from netcarve.job.figures import Answers, figures, seen_in
+from netcarve.job.folder import RunFolder
+from netcarve.job.reopening import own_data
 from netcarve.job.request import live_objects
 from netcarve.job.run import Run
-from netcarve.job.settings import Settings
 from netcarve.tasks import Classification, Task
 from netcarve.tasks.catalogue import TASKS
 from netcarve.training import prediction
 
+_MOST_SEARCHED_THOROUGHLY = 3000  # pictures to evaluate on
 
-def evaluate(run: Run, data: Any, split: str | None, device: str, task: Any, progress: Progress) -> dict[str, Any]:
+
+def evaluate(
+    run: Run, data: Any, split: str | None, device: str, task: Any, asked: ReadOptions, near_duplicates: bool | None
+) -> dict[str, Any]:
     """Return the task's metrics on one split: by default the test split if there is one, and else all pictures."""
     if split not in (None, "all", *SPLITS):
         raise InputError(f"--split is {split!r}, but must be all, {', '.join(SPLITS)}.")
     runtime = resources.choose_runtime(device, False)
     model = open_model(run)
     settings = model.settings
-    task_class, group = Classification, None
+    task_class = Classification
     if settings:
         task_class = replace(settings.request, objects=live_objects(task=task)).part("task", TASKS, Task)
-        group = settings.request.group
-    options = ReadOptions(model.input_shape[1:], model.input_shape[0], model.resize, group, progress=progress)
-    source = resources.load(data, options, runtime, None)
-    is_own_data = settings is not None and settings.data.fingerprint == fingerprint(source)
-    splits, warnings = _own_splits(source, settings) if settings and is_own_data else _other_splits(source, run.classes)
+    source = _read(data, model, asked, runtime)
+    own = None
+    if settings and settings.data.fingerprint == fingerprint(source):
+        # Split as it was then, so that pictures that the run trained on do not pass for new ones.
+        found = splitting.stored_copies(source, RunFolder(run.absolute_path), settings.data)
+        own = splitting.split(source, settings.request, found)
+        splits, warnings = {name: getattr(own, name) for name in SPLITS if len(getattr(own, name))}, list(own.warnings)
+    else:
+        splits, warnings = _other_splits(source, run.classes)
     split = split or ("test" if "test" in splits else "all")
+    pictures = _chosen(splits, split, data, source, run)
+
+    with runtime.applied():
+        if own:
+            is_seen = seen_in(pictures, _trained(own, run))
+            compared = "near-duplicates" if own.copies else "exact copies"
+        else:
+            search = _CopySearch(run, model, runtime, asked, near_duplicates)
+            pictures, is_seen, compared = search.of(pictures, copies.detail_side(source))
+        outputs = model.outputs(model.load(), prediction.input_batches(pictures), runtime.device)
+        metrics = figures(Answers(task_class(run.classes, model.scores), outputs), pictures, is_seen)
+    if own and split == "validation" and run.result.get("trained_on_validation"):
+        warnings.append("The model has trained on these pictures. The run's validation accuracy is from before that.")
+    elif own and split == "all" and "test" not in splits:
+        warnings.append("The model has trained on these pictures, and the run has no test split. Give it other ones.")
+    elif is_seen.any():
+        warnings.append(
+            f"The model has trained on {is_seen.sum():,} of these {len(pictures):,} pictures or on near-duplicates of "
+            "them, which flatters the accuracy."
+        )
+    about = {"classes": run.classes, "samples": len(pictures), "split": split, "checked_for": compared}
+    return metrics | about | {"warnings": warnings}
+
+
+def _read(data: Any, model: StoredModel, asked: ReadOptions, runtime: Runtime) -> Source:
+    """Read the data as the run read its own. The run's --label and --class-depth count only if they fit it."""
+    channels, height, width = model.input_shape
+    as_run = splitting.read_options(model.settings.request, model.settings.data) if model.settings else asked
+    options = replace(
+        asked, size=(height, width), channels=channels, resize=model.resize, tones=model.tones, group=as_run.group
+    )
+    options = replace(options, keep_masks=asked.keep_masks or as_run.keep_masks)
+    if not (asked.label or asked.class_depth) and (as_run.label or as_run.class_depth):
+        with suppress(InputError):
+            inherited = replace(options, label=as_run.label, class_depth=as_run.class_depth)
+            return resources.load(data, inherited, runtime, None)
+    return resources.load(data, options, runtime, None)
+
+
+def _chosen(splits: dict[str, Split], split: str, data: Any, source: Source, run: Run) -> Split:
     if split != "all" and split not in splits:
         origin = data if isinstance(data, str | os.PathLike) else "The data"
         raise InputError(f"{origin} has no {split} split. Use --split all.")
@@ -47,24 +99,59 @@ def evaluate(run: Run, data: Any, split: str | None, device: str, task: Any, pro
         data_classes = [name for part in source.parts.values() for name in part.names]
         raise InputError(
             f"The data's classes ({listing(data_classes)}) are not the model's ({listing(run.classes)}). "
-            "Rename them to match."
+            "Rename them to match, or choose others with --label or --class-depth."
         )
-    if is_own_data and split == "validation" and run.result.get("trained_on_validation"):
-        warnings.append("The model has trained on these pictures. The run's validation accuracy is from before that.")
-    if is_own_data and split == "all" and "test" not in splits:
-        warnings.append("The model has trained on these pictures, and the run has no test split. Give it other ones.")
-    with runtime.applied():
-        batches = itertools.chain.from_iterable(map(prediction.input_batches, chosen))
-        outputs = model.outputs(model.load(), batches, runtime.device)
-    labels = np.concatenate([part.labels for part in chosen])
-    metrics = task_class(run.classes, model.scores).metrics(outputs, labels)
-    return {**metrics, "classes": run.classes, "samples": len(labels), "split": split, "warnings": warnings}
+    return joined(*chosen) if len(chosen) > 1 else chosen[0]
 
 
-def _own_splits(source: Source, settings: Settings) -> tuple[dict[str, Split], list[str]]:
-    """Split the run's own data as it was then, so that pictures it trained on do not pass for new ones."""
-    data = splitting.split(source, settings.request)
-    return {name: getattr(data, name) for name in SPLITS if len(getattr(data, name))}, list(data.warnings)
+def _trained(data: Dataset, run: Run) -> list[Split]:
+    return [getattr(data, name) for name in _trained_names(run)]
+
+
+def _trained_names(run: Run) -> list[str]:
+    return ["train", "validation"] if run.result.get("trained_on_validation") else ["train"]
+
+
+class _CopySearch:
+    """Compares new pictures with each other, and with those that a run trained on."""
+
+    def __init__(
+        self, run: Run, model: StoredModel, runtime: Runtime, options: ReadOptions, near_duplicates: bool | None
+    ) -> None:
+        self.run = run
+        self.settings = model.settings
+        self.runtime = runtime
+        self.progress = options.progress
+        if near_duplicates is None and self.settings:
+            near_duplicates = self.settings.request.near_duplicates
+        self.near_duplicates = near_duplicates
+
+    def of(self, pictures: Split, side: float) -> tuple[Split, np.ndarray, str]:
+        """Return the pictures with their groups, which of them training has seen, and what could be looked for."""
+        folder = RunFolder(self.run.absolute_path)
+        digests = pictures.digests()
+        trained = [] if self.near_duplicates is False else self._trained_pictures(folder)
+        count = sum(map(len, trained))
+        groups = linking.by_value(np.concatenate([*map(Split.digests, trained), digests]))
+        if self.near_duplicates is not False:
+            is_thorough = bool(self.near_duplicates) or len(pictures) <= _MOST_SEARCHED_THOROUGHLY
+            everything = joined(*trained, pictures)
+            groups, _ = copies.search_pictures(everything, groups, count, side, is_thorough, self.progress)
+        pictures = replace(pictures, groups=groups[count:])
+        if trained:
+            return pictures, groups[count:] < count, "near-duplicates"
+        if not folder.groups.exists():
+            return pictures, np.zeros(len(pictures), bool), "nothing"
+        stored = copies.read_arrays(folder.groups, *(f"{name}_digests" for name in _trained_names(self.run)))
+        is_copy = np.isin(digests, np.concatenate(stored))
+        return pictures, np.isin(groups[count:], groups[count:][is_copy]), "exact copies"
+
+    def _trained_pictures(self, folder: RunFolder) -> list[Split]:
+        """Read the run's data again. There is none if it has moved or changed, or was given from Python."""
+        with suppress(InputError):
+            if self.settings:
+                return _trained(own_data(folder, self.settings, None, self.runtime, self.progress), self.run)
+        return []
 
 
 def _other_splits(source: Source, classes: Sequence[str]) -> tuple[dict[str, Split], list[str]]:

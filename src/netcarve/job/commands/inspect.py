@@ -11,9 +11,11 @@ import torch
 
 from netcarve.data import groups
 from netcarve.data.augmentation import survives_mirroring
+from netcarve.data.copies import find_copies
 from netcarve.data.dataset import SPLITS, imbalance
+from netcarve.data.description import describe, describe_pixels
 from netcarve.data.pictures import SUFFIXES
-from netcarve.data.read_options import Progress, ReadOptions
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.splits import make_splits, relabel
 from netcarve.files import read_json, reading
 from netcarve.job import resources
@@ -28,7 +30,7 @@ from netcarve.space import Architecture
 from netcarve.storage.schemas import FoundOn
 
 
-def inspect(target: Any, group: str | None, progress: Progress) -> dict[str, Any]:
+def inspect(target: Any, options: ReadOptions, seed: int, near_duplicates: bool | None) -> dict[str, Any]:
     """Return the facts about `target`. Their "kind" says what it is: "data", "run" or "architecture"."""
     if isinstance(target, Run):
         return {"kind": "run", "finished": True, **target.result}
@@ -38,11 +40,11 @@ def inspect(target: Any, group: str | None, progress: Progress) -> dict[str, Any
         folder = RunFolder(target)
         if target != "demo" and folder.started:
             if folder.finished:
-                return inspect(Run(target), group, progress)
+                return inspect(Run(target), options, seed, near_duplicates)
             return {"kind": "run", "finished": False, "request": vars(Settings.load(folder.settings).request)}
         if _names_architecture(os.fspath(target)):
             return _inspect_architecture(os.fspath(target))
-    return _inspect_data(target, ReadOptions(group=group, progress=progress))
+    return _inspect_data(target, options, seed, near_duplicates)
 
 
 def _names_architecture(target: str) -> bool:
@@ -56,7 +58,7 @@ def _names_architecture(target: str) -> bool:
 def _lists_pictures(target: str) -> bool:
     with suppress(OSError), open(target, "rb") as file:
         start = file.read(4096).lower().replace(b"\0", b"")  # UTF-16 has a zero in each letter
-        return target.lower().endswith(".txt") and any(suffix.encode() in start for suffix in SUFFIXES)
+        return target.lower().endswith((".txt", ".json")) and any(suffix.encode() in start for suffix in SUFFIXES)
     return False
 
 
@@ -82,21 +84,27 @@ def _inspect_architecture(source: Any) -> dict[str, Any]:
     return facts | {key: about[key] for key in ("input_shape", "classes")}
 
 
-def _inspect_data(target: Any, options: ReadOptions) -> dict[str, Any]:
-    source = resources.load(target, options, resources.choose_runtime("cpu", False), None)
+def _inspect_data(target: Any, options: ReadOptions, seed: int, near_duplicates: bool | None) -> dict[str, Any]:
+    runtime = resources.choose_runtime("cpu", False)
+    source = resources.load(target, options, runtime, None)
     first = source.parts.get("train") or next(iter(source.parts.values()))
     _, height, width, channels = first.images.shape
-    mirror = None
+    mirror = found = None
     if "train" in source.parts:
-        data = make_splits(source, 0, options.group)
+        if near_duplicates is not False:
+            found = find_copies(source, bool(near_duplicates), options.progress)
+        data = make_splits(source, seed, options.group, copies=found)
         mirror = survives_mirroring(data)
         classes = list(data.classes)
         warnings = list(data.warnings)
         splits = {name: getattr(data, name) for name in SPLITS}
+        description = describe(source, data, seed)
     else:
         classes = list(first.names)
         warnings = list(source.warnings)
         splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
+        description = [("labels", source.labels_from or source.layout), *describe_pixels(source)]
+    near = groups.members(source, found.overall) if found else []
     copies = groups.duplicates(source)
     duplicates = {
         "all": copies,
@@ -114,7 +122,15 @@ def _inspect_data(target: Any, options: ReadOptions) -> dict[str, Any]:
         "sizes": source.sizes,
         "imbalance": round(imbalance(first.labels), 2),
         "mirror": mirror,
-        "duplicates": {key: [[copy.name for copy in alike] for alike in sets] for key, sets in duplicates.items()},
+        "duplicates": _names(duplicates),
+        "near_duplicates": _names({"all": near, "across_splits": groups.across(near, "split")}),
+        "colour_modes": source.colour_modes,
+        "pixel_range": source.tones.range and list(source.tones.range),
+        "description": dict(description),
         "unreadable": source.skipped,
         "warnings": warnings,
     }
+
+
+def _names(kinds: dict[str, list[list[groups.Copy]]]) -> dict[str, list[list[str]]]:
+    return {kind: [[copy.name for copy in alike] for alike in sets] for kind, sets in kinds.items()}

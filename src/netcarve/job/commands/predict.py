@@ -14,6 +14,7 @@ from netcarve.data import arrays, folders, pictures
 from netcarve.data.dataset import Shape
 from netcarve.data.decoding import in_parallel
 from netcarve.data.pictures import Item
+from netcarve.data.tones import Tones
 from netcarve.errors import InputError, UnreadablePictures
 from netcarve.export.targets.base import ModelFunction
 from netcarve.job import resources, shipping
@@ -36,6 +37,7 @@ class StoredModel(NamedTuple):
     folder: Path
     input_shape: Shape
     resize: str
+    tones: Tones
     scores: str
     settings: Settings | None  # None if the run folder was copied without them
 
@@ -43,15 +45,15 @@ class StoredModel(NamedTuple):
         """Return a new copy of the model, so that `Run.model` stays on its device and in its mode."""
         return shipping.load_shipped(self.folder)
 
-    def outputs(self, network: ModelFunction, batches: Iterable[Tensor], device: str) -> Tensor:
-        """Return the loaded model's outputs. They are refused unless all are finite."""
-        outputs = prediction.predict(network, batches, device)
-        if not outputs.isfinite().all():
-            raise InputError(
-                f"The model in {self.folder} gives scores that are not finite, so its weights are damaged. "
-                "Restore that folder from a copy, or train again."
-            )
-        return outputs
+    def outputs(self, network: ModelFunction, batches: Iterable[Tensor], device: str) -> Iterator[Tensor]:
+        """Yield the loaded model's outputs for each batch. They are refused unless all are finite."""
+        for outputs in prediction.outputs_by_batch(network, batches, device):
+            if not outputs.isfinite().all():
+                raise InputError(
+                    f"The model in {self.folder} gives scores that are not finite, so its weights are damaged. "
+                    "Restore that folder from a copy, or train again."
+                )
+            yield outputs
 
 
 def open_model(run: Run) -> StoredModel:
@@ -60,7 +62,10 @@ def open_model(run: Run) -> StoredModel:
     settings = Settings.load(folder.settings) if folder.started else None
     about = storage.read(folder.model / "model.json", MODEL)
     channels, height, width = about["input_shape"]
-    return StoredModel(folder.model, (channels, height, width), about["resize"]["mode"], about["scores"], settings)
+    rule = about["resize"]
+    pixel_range = rule.get("pixel_range")
+    tones = Tones(pixel_range and tuple(pixel_range), rule.get("colour_profiles", False))
+    return StoredModel(folder.model, (channels, height, width), rule["mode"], tones, about["scores"], settings)
 
 
 def predict(run: Run, inputs: Any, device: str) -> list[dict[str, Any]]:
@@ -74,14 +79,14 @@ def predict(run: Run, inputs: Any, device: str) -> list[dict[str, Any]]:
     rows = []
     errors = []
     with runtime.applied(), pictures.decoding():
-        all_pictures = list(_pictures_in(inputs, model.input_shape[0]))
+        all_pictures = list(_pictures_in(inputs, model))
         network = model.load()
         for start in range(0, len(all_pictures), size):
             files, pixels, failures = _read_batch(all_pictures[start : start + size], model, runtime.threads)
             errors += failures
             if not files:
                 continue
-            outputs = model.outputs(network, [prediction.as_input(np.stack(pixels))], runtime.device)
+            (outputs,) = model.outputs(network, [prediction.as_input(np.stack(pixels))], runtime.device)
             for file, answer in zip(files, task.decode(outputs)):
                 probability = round(answer.probability, 4)
                 rows.append({"file": file, "class": run.classes[answer.label], "probability": probability})
@@ -94,7 +99,7 @@ def predict(run: Run, inputs: Any, device: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _pictures_in(value: Any, channels: int) -> Iterator[Picture]:
+def _pictures_in(value: Any, model: StoredModel) -> Iterator[Picture]:
     """Yield the pictures of a path, a Pillow image, an array or a collection of those."""
     if isinstance(value, str | os.PathLike):
         path = Path(os.path.expanduser(value))
@@ -106,18 +111,18 @@ def _pictures_in(value: Any, channels: int) -> Iterator[Picture]:
         yield value
     elif isinstance(value, Tensor) and value.ndim >= 2:
         tensor = value.float() if value.is_floating_point() else value  # NumPy has no bfloat16
-        yield from _as_stack(tensor.numpy(force=True), channels)
+        yield from _as_stack(tensor.numpy(force=True), model.input_shape[0], model.tones)
     elif isinstance(value, np.ndarray) and value.ndim >= 2:
-        yield from _as_stack(value, channels)
+        yield from _as_stack(value, model.input_shape[0], model.tones)
     elif isinstance(value, Iterable) and not isinstance(value, bytes | Mapping | Tensor):
         for item in value:
-            yield from _pictures_in(item, channels)
+            yield from _pictures_in(item, model)
     else:
         raise InputError(f"A picture is a path, a Pillow image, an array or a tensor, not a {type(value).__name__}.")
 
 
-def _as_stack(array: np.ndarray, channels: int) -> np.ndarray:
-    """Return one picture or a stack of them as N x H x W x C bytes. `channels` is the model's."""
+def _as_stack(array: np.ndarray, channels: int, tones: Tones) -> np.ndarray:
+    """Return one picture or a stack of them as N x H x W x C bytes. `channels` and `tones` are the model's."""
     is_one = array.ndim == 2
     if array.ndim == 3:
         ends_with_channels = array.shape[2] in (*pictures.MODES, channels)
@@ -127,8 +132,8 @@ def _as_stack(array: np.ndarray, channels: int) -> np.ndarray:
     arrays.require_pictures(array, "given", _ORIGIN)
     if not len(array):
         return array
-    scales, _ = arrays.find_scales({"all": array}, "all", _ORIGIN, any_range=False)
-    return scales["all"].to_bytes(arrays.channels_last(array))
+    ranges, _ = arrays.find_ranges({"all": array}, "all", _ORIGIN, tones)
+    return arrays.as_bytes(arrays.channels_last(array, channels), ranges["all"])
 
 
 def _read_batch(batch: list[Picture], model: StoredModel, threads: int) -> tuple[list[Any], list[Any], list[str]]:
@@ -138,7 +143,7 @@ def _read_batch(batch: list[Picture], model: StoredModel, threads: int) -> tuple
         picture = batch[index]
         if isinstance(picture, np.ndarray):
             return pictures.conform(picture[None], model.input_shape, model.resize)[0]
-        return pictures.read(picture, model.input_shape, model.resize)
+        return pictures.read(picture, model.input_shape, model.resize, model.tones)
 
     files = []
     pixels = []

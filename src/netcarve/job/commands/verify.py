@@ -17,6 +17,7 @@ from netcarve.job.journal import Listener
 from netcarve.job.reopening import FinishedSearch, reopen_search
 from netcarve.job.request import make_budget
 from netcarve.job.run import Run
+from netcarve.report.cautions import METRIC_NAMES
 from netcarve.space import Architecture
 from netcarve.storage.schemas import VERIFICATION
 from netcarve.training.clock import Stopwatch
@@ -53,7 +54,7 @@ def rivals(search: FinishedSearch, winner: Architecture, count: int, seed: int) 
     return sorted(distances, key=distances.__getitem__)[:count]
 
 
-def conclusions(trials: list[dict[str, Any]], pictures: int) -> dict[str, Any]:
+def conclusions(trials: list[dict[str, Any]], pictures: int, metric_name: str = "accuracy") -> dict[str, Any]:
     """Compare the pick with the random networks, and correlate the search's scores with those networks' accuracies."""
     others = [trial for trial in trials if not trial["picked"]]  # the pick was chosen for its score, and would bias tau
     accuracies = [trial["accuracy"] for trial in others]
@@ -69,11 +70,13 @@ def conclusions(trials: list[dict[str, Any]], pictures: int) -> dict[str, Any]:
         baseline = f"random networks of {min(costs):.2g} to {max(costs):.2g} times its pick's cost"
     span = f"95% interval {100 * low:+.1f} to {100 * high:+.1f}"
     if low > 0:
-        verdict = f"The search beat {baseline} by {100 * gain:.1f} points of accuracy ({span})."
+        verdict = f"The search beat {baseline} by {100 * gain:.1f} points of {metric_name} ({span})."
     elif high < 0:
-        verdict = f"The search did worse than {baseline}, by {-100 * gain:.1f} points of accuracy ({span})."
+        verdict = f"The search did worse than {baseline}, by {-100 * gain:.1f} points of {metric_name} ({span})."
     else:
-        verdict = f"The search's gain over {baseline}, {100 * gain:+.1f} points ({span}), is within noise."
+        verdict = (
+            f"The search's gain over {baseline}, {100 * gain:+.1f} points of {metric_name} ({span}), is within noise."
+        )
     interval = None if tau is None else statistics.kendall_interval(tau, len(others))
     return {"tau": tau, "tau_interval": interval, "gain": gain, "gain_interval": [low, high], "verdict": verdict}
 
@@ -125,7 +128,8 @@ def verify(
             storage.write(unfinished, VERIFICATION, record)
             listener({"event": "trial", "number": number + 1, "count": len(turns), **trial})
 
-        record |= conclusions(done, pictures=len(set(trials.tested.split.rows.tolist())))
+        distinct = len(set(trials.tested.split.groups_or_singles().tolist()))
+        record |= conclusions(done, distinct, METRIC_NAMES[search.settings.data.metric])
         storage.write(folder.verification, VERIFICATION, record)
         unfinished.unlink(missing_ok=True)
         write_report(folder)

@@ -37,8 +37,8 @@ _PRUNING_WORK = 2e11  # of ranking its channels and repairing it
 def fit_probe(features: Tensor, positions: np.ndarray, context: Context) -> Probe:
     """Fit a linear classifier to the features of the pool's pictures at `positions`."""
     assert context.pool
-    labels = torch.from_numpy(context.pool.feed.split.labels[positions])
-    return ridge(features, labels, torch.ones(len(labels)), context.task)
+    pictures = context.pool.feed.split.take(positions)
+    return ridge(features, torch.from_numpy(pictures.labels), torch.ones(len(pictures)), context.task, pictures.groups)
 
 
 class Probes:

@@ -38,6 +38,13 @@ _RATE_MARGIN = 0.1  # how much lower the logarithm of the error must be, for an 
 _SHARPNESSES = (0.5, 0.7, 1, 1.4, 2, 2.8, 4)
 
 
+def _first_groups(groups: np.ndarray, most: int) -> np.ndarray:
+    """Mark the pictures of whole groups, in the order in which those appear, up to `most` pictures."""
+    numbers, first, sizes = np.unique(groups, return_index=True, return_counts=True)
+    order = np.argsort(first)
+    return np.isin(groups, numbers[order][np.cumsum(sizes[order]) <= most])
+
+
 class Trials:
     """Trains candidates for equal times, each in one process.
 
@@ -61,9 +68,10 @@ class Trials:
         wanted = min(round(_HELD_OUT_SHARE * len(pool.labelled)), _MOST_HELD_OUT)
         borrowed = max(0, wanted - len(pool.validation))
         shuffled = np.random.default_rng(self.context.seed).permutation(pool.train)
-        self._train = np.sort(shuffled[borrowed:])
+        is_borrowed = _first_groups(pool.feed.split.groups_or_singles()[shuffled], borrowed)
+        self._train = np.sort(shuffled[~is_borrowed])
         drawn = np.sort(sample_positions(len(pool.validation), _MOST_HELD_OUT))  # they may lie class by class
-        self._held_out = np.concatenate([pool.validation[drawn], shuffled[:borrowed]])
+        self._held_out = np.concatenate([pool.validation[drawn], shuffled[is_borrowed]])
 
     def can_afford(self, candidate: Candidate) -> bool:
         """Return whether a pretrained candidate's trial would be long enough to add to its probe."""

@@ -42,10 +42,12 @@ def probe_pictures(classes: int, pictures: int) -> int:
     return min(pictures, max(600, min(5 * classes, 4000)))
 
 
-def least_squares(features: Tensor, targets: Tensor, counts: Tensor, scale: float = 1) -> Fit:
+def least_squares(
+    features: Tensor, targets: Tensor, counts: Tensor, scale: float = 1, groups: np.ndarray | None = None
+) -> Fit:
     """Fit a linear layer with the penalty that has the least leave-one-out error. A picture weighs as its count.
 
-    The layer gives `scale` times the targets.
+    The layer gives `scale` times the targets. Pictures that share a number in `groups` are left out together.
     """
     x = features.double()
     y = targets.double()
@@ -56,6 +58,7 @@ def least_squares(features: Tensor, targets: Tensor, counts: Tensor, scale: floa
     centred = roots * (x - mean_x)
     u, squares = _left_singular(centred)
     projected = u.T @ (roots * (y - mean_y))
+    blocks = [] if groups is None else _groups_by_size(groups)
 
     def leave_one_out(penalty: float) -> tuple[float, Tensor, Tensor]:
         damping = 1 / (squares + penalty * squares.mean() + 1e-12)
@@ -63,11 +66,25 @@ def least_squares(features: Tensor, targets: Tensor, counts: Tensor, scale: floa
         # Dividing by one minus the leverage gives the residual that a picture would have if it were left out.
         leverage = shares + u.square() @ (damping * squares)
         residuals = (y - mean_y - fitted) / (1 - leverage)[:, None]
+        for rows in blocks:  # for a group, its block of the hat matrix takes the leverage's place
+            hat = roots[rows] @ roots[rows].mT + (u[rows] * (damping * squares)) @ u[rows].mT
+            remainder = (1 + 1e-9) * torch.eye(rows.shape[1], dtype=hat.dtype) - hat
+            residuals[rows] = (
+                torch.linalg.solve(remainder, roots[rows] * (y[rows] - mean_y - fitted[rows])) / roots[rows]
+            )
         return float(shares @ residuals.square().sum(1)), residuals, damping
 
     error, residuals, damping = min(map(leave_one_out, _PENALTIES), key=lambda fit: fit[0])
     weight = scale * centred.T @ (u @ (damping[:, None] * projected))
     return Fit(residuals, error, weight.T, scale * mean_y - mean_x @ weight)
+
+
+def _groups_by_size(groups: np.ndarray) -> list[Tensor]:
+    """Return, for each size from two up, the rows of the groups of that size as a matrix. One group of all is none."""
+    order = np.argsort(groups, kind="stable")
+    _, members, counts = np.unique(groups[order], return_inverse=True, return_counts=True)
+    sizes = [size for size in np.unique(counts).tolist() if 1 < size < len(groups)]
+    return [torch.from_numpy(order[counts[members] == size].reshape(-1, size)) for size in sizes]
 
 
 def _left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,10 +96,10 @@ def _left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return u, singular.square()
 
 
-def ridge(features: Tensor, labels: Tensor, counts: Tensor, task: Task) -> Probe:
-    """Fit a probe to the labels."""
+def ridge(features: Tensor, labels: Tensor, counts: Tensor, task: Task, groups: np.ndarray | None = None) -> Probe:
+    """Fit a probe to the labels. It is never scored on a picture whose group it was fitted to."""
     targets = task.encode(labels).double()
-    fit = least_squares(features, targets, counts, LOGIT_SCALE)
+    fit = least_squares(features, targets, counts, LOGIT_SCALE, groups)
     accuracy = (counts / counts.sum()).double() @ task.correct(targets - fit.residuals, labels).double()
     return Probe(float(accuracy), fit.error, fit.weight.float(), fit.bias.float())
 
