@@ -1,7 +1,7 @@
 """Reads pictures and labels that are held in arrays, whatever their axes, type and range."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -49,8 +49,13 @@ def to_source(
     rule = options.tones or Tones(own_range(stored[first]), converts_profiles=True)
     ranges, warnings = find_ranges(stored, first, origin, rule, any_range)
 
-    def convert(split: str, images: np.ndarray, shape: Shape) -> np.ndarray:
-        return pictures.conform(as_bytes(channels_last(images, options.channels), ranges[split]), shape, options.resize)
+    def converted(split: str, shape: Shape) -> Iterator[np.ndarray]:
+        done = 0
+        for chunk in stores.chunks(stored[split]):
+            as_pictures = as_bytes(channels_last(chunk, options.channels), ranges[split])
+            yield pictures.conform(as_pictures, shape, options.resize)
+            done += len(chunk)
+            options.progress(f"converting the {split} pictures", done / len(stored[split]))
 
     classes = len(np.unique(encoded[first][0]))
     options.require_few_classes(classes)
@@ -66,8 +71,7 @@ def to_source(
         if isinstance(images, np.ndarray) and _needs_no_copy(channels_last(images, options.channels), store_shape):
             store: Store = channels_last(images, options.channels)
         else:
-            chunks = (convert(split, chunk, shape) for chunk in stores.chunks(images))
-            store = stores.collect(chunks, store_shape, in_memory)
+            store = stores.collect(converted(split, shape), store_shape, in_memory)
         parts[split] = Part(store, *encoded[split])
     return Source(layout, parts, warnings, preview.sizes, tones=rule)
 

@@ -1,6 +1,7 @@
 """Decodes lists of labelled picture files. Each file is decoded once, and again only if it changes."""
 
 import collections
+import functools
 import json
 import math
 import time
@@ -79,18 +80,18 @@ class _CachedSplit:
         self.keys = np.fromiter((stores.digest(ascii((item.name, item.stamp())).encode()) for item in items), np.int64)
 
     def survey(self, expect: Callable[[float], None]) -> _Rows:
-        """Return `pictures.survey` of each file. If some are new, `expect` is told their share first."""
-
         def report(done: int) -> None:
             self.options.progress(f"measuring {len(self.items):,} {self.name} pictures", done / len(self.items))
 
         return self._map(pictures.survey, np.zeros(8), ("survey",), report, expect)
 
-    def decode(self, shape: Shape, rule: Tones, report: Callable[[int], None]) -> _Rows:
+    def decode(
+        self, shape: Shape, rule: Tones, report: Callable[[int], None], expect: Callable[[float], None]
+    ) -> _Rows:
         resize = self.options.resize
         like = np.zeros((*shape[1:], shape[0]), np.uint8)
         settings = (shape, resize, rule, pictures.DECODER)
-        return self._map(lambda item: pictures.read(item, shape, resize, rule), like, settings, report)
+        return self._map(lambda item: pictures.read(item, shape, resize, rule), like, settings, report, expect)
 
     def _map(
         self,
@@ -98,9 +99,12 @@ class _CachedSplit:
         like: np.ndarray,
         settings: tuple,
         report: Callable[[int], None],
-        expect: Callable[[float], None] = lambda share: None,
+        expect: Callable[[float], None],
     ) -> _Rows:
-        """Return `compute` of each item, with the shape and type of `like`. `settings` name the cache entry."""
+        """Return `compute` of each item, with the shape and type of `like`. `settings` name the cache entry.
+
+        `expect` is first told the share of the items that are new, and `report` then how many are done.
+        """
         count = len(self.items)
         with cache.entry(str(self.origin), self.name, *settings) as folder:
             old_keys, old = _load_entry(folder, like)
@@ -152,10 +156,11 @@ def decode(
     options.require_few_classes(class_count)
     total = sum(len(split.items) for split in splits.values())
     done = 0
+    seconds_per_picture = functools.cache(lambda: _seconds_per_picture(first.items, options.threads))
 
     def expect(new_share: float) -> None:
-        if options.expect and new_share * total > 4 * _TIMED_PICTURES:
-            options.expect(new_share * total * _seconds_per_picture(first.items, options.threads))
+        if options.expect and new_share and not done:
+            options.expect(new_share * total * seconds_per_picture())
 
     def report(done_in_split: int) -> None:
         options.progress(f"decoding {total:,} pictures", (done + done_in_split) / total)
@@ -172,7 +177,7 @@ def decode(
         shape = options.shape_for(preview)
         in_memory = options.has_room(total * math.prod(shape))
         for name, split in splits.items():
-            rows = split.decode(shape, rule, report)
+            rows = split.decode(shape, rule, report, expect)
             done += len(split.items)
             problems += rows.failed.values()
             if kept := [item for index, item in enumerate(split.items) if index not in rows.failed]:

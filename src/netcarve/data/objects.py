@@ -16,7 +16,7 @@ from netcarve.data.dataset import Part, Shape, Source
 from netcarve.data.decoding import skipped_warning
 from netcarve.data.names import SPLIT_NAMES, listing, plain_name
 from netcarve.data.pictures import Item
-from netcarve.data.read_options import DataPreview, ReadOptions
+from netcarve.data.read_options import DataPreview, Progress, ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS
 from netcarve.data.tones import Range, Tones
 from netcarve.errors import InputError
@@ -82,7 +82,7 @@ def _repeatable() -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def _samples(dataset: Any) -> Iterator[tuple[Any, Any]]:
+def _samples(dataset: Any, progress: Progress, activity: str) -> Iterator[tuple[Any, Any]]:
     """Yield each picture as an `Item`, a Pillow image or an H x W x C array, with its label."""
     if isinstance(dataset, torch.utils.data.DataLoader):
         raise InputError("The data is a DataLoader. Give its dataset instead: netcarve makes the batches.")
@@ -93,7 +93,9 @@ def _samples(dataset: Any) -> Iterator[tuple[Any, Any]]:
     elif not isinstance(dataset, Iterable):
         raise InputError(f"The data is a {type(dataset).__name__}. {_HELP}")
     with _repeatable():
-        for sample in samples:
+        for count, sample in enumerate(samples):
+            if hasattr(dataset, "__len__"):
+                progress(activity, min(1, count / max(1, len(dataset))))
             if isinstance(sample, Mapping):
                 fields = {plain_name(str(key)): value for key, value in sample.items()}
                 picture_keys = [key for key in _PICTURE_KEYS if key in fields]
@@ -125,14 +127,15 @@ def _class_names(dataset: Any) -> list[str] | None:
 class _Survey:
     """A first pass over a Dataset, which finds the sizes, the labels and the range of the values."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, progress: Progress) -> None:
         self.dataset = dataset
+        self.progress = progress
         self.shapes: list[Shape] = []
         self.labels: list[np.ndarray] = []
         self.unreadable: dict[str, str] = {}  # the cause, by the file's name
         deep_extremes = []  # of files and Pillow images
         extremes = None
-        for picture, label in _samples(dataset):
+        for picture, label in _samples(dataset, progress, "the first of two passes over the data"):
             if isinstance(picture, np.ndarray):
                 earlier = picture if extremes is None else extremes
                 extremes = np.array([min(picture.min(), earlier.min()), max(picture.max(), earlier.max())])
@@ -154,7 +157,7 @@ class _Survey:
 
     def pixels(self, array_range: Range, rule: Tones, shape: Shape, resize: str) -> Iterator[np.ndarray]:
         """Go through the Dataset again, and yield each readable picture as 1 x H x W x C bytes."""
-        for picture, _ in _samples(self.dataset):
+        for picture, _ in _samples(self.dataset, self.progress, "the second pass over the data"):
             if isinstance(picture, np.ndarray):
                 yield pictures.conform(arrays.as_bytes(picture[None], array_range), shape, resize)
             elif not (isinstance(picture, Item) and picture.name in self.unreadable):
@@ -163,7 +166,7 @@ class _Survey:
 
 def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
     first = "train" if "train" in datasets else next(iter(datasets), "")
-    surveys = {split: _Survey(dataset) for split, dataset in datasets.items()}
+    surveys = {split: _Survey(dataset, options.progress) for split, dataset in datasets.items()}
     unreadable = {name: cause for survey in surveys.values() for name, cause in survey.unreadable.items()}
     warnings = [skipped_warning(list(unreadable.values()))] if unreadable else []
     surveys = {split: survey for split, survey in surveys.items() if survey.shapes}

@@ -12,7 +12,7 @@ def lowest_recalls(classes: list[str], recall: list[float | None]) -> str:
     recalls = sorted((share, name) for name, share in zip(classes, recall) if share is not None)
     parts = [f"{name} {share:.0%}" for share, name in recalls[:_RECALLS_SHOWN]]
     if len(recalls) > _RECALLS_SHOWN:
-        parts.append("the rest higher")
+        parts.append("the rest no lower")
     return ", ".join(parts)
 
 

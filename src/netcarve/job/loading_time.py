@@ -2,6 +2,7 @@
 
 import math
 
+from netcarve.data.near_duplicates import search
 from netcarve.errors import InputError
 from netcarve.training.clock import Stopwatch
 
@@ -35,9 +36,10 @@ class LoadingWatch:
     def expect(self, seconds_left: float, activity: str = "decoding the pictures", elapsed: float = 0) -> None:
         """Raise `InputError` if the run cannot wait so much longer."""
         end = self.stopwatch.spent + seconds_left
+        other_way = " or --no-near-duplicates" if activity == search.ACTIVITY else ""
         if self.seconds and end + _LEAST_SECONDS_AFTER > self.seconds:
             raise InputError(
                 f"--time {self.seconds:g}s is too short: {activity} takes about {elapsed + seconds_left:.0f}s here. "
-                f"Give at least {math.ceil(_MARGIN * end + _SECONDS_TO_OFFER_AFTER)}s. Later runs on the same files "
-                "load faster, from the cache."
+                f"Give at least {math.ceil(_MARGIN * end + _SECONDS_TO_OFFER_AFTER)}s{other_way}. Later runs on "
+                "the same files load faster, from the cache."
             )

@@ -179,13 +179,14 @@ class Job:
         data = request.objects.get("data", request.data)
         with host.keeping_memory(False):
             source = team.own(lambda: resources.load(data, options, runtime, request.memory))
-            digest = fingerprint(source)
-            _require_agreement(digest)
-            if earlier:
-                team.own(lambda: _require_same_data(digest, request, *earlier))
-                copies = team.first(lambda: splitting.stored_copies(source, *earlier))
-            else:
-                copies = team.first(lambda: splitting.find_copies(source, request, progress))
+        digest = fingerprint(source)
+        _require_agreement(digest)
+        if earlier:
+            team.own(lambda: _require_same_data(digest, request, *earlier))
+            copies = team.first(lambda: splitting.stored_copies(source, *earlier))
+        else:
+            copies = team.first(lambda: splitting.find_copies(source, request, progress))
+        with host.keeping_memory(False):
             dataset = team.own(lambda: splitting.split(source, request, copies))
             if folder := request.unlabelled:
                 channels, height, width = dataset.shape
@@ -193,7 +194,7 @@ class Job:
                 options = replace(options, size=(height, width), channels=channels, choose=None, tones=source.tones)
                 options = replace(options, max_bytes=room, threads=runtime.threads)
                 dataset = with_unlabelled(dataset, source, team.own(lambda: read_unlabelled(folder, options)))
-            return dataset, source.layout, digest
+        return dataset, source.layout, digest
 
     def _carry_out(
         self, folder: RunFolder, settings: Settings, components: Components, data: Dataset, feeds: list[Feed]

@@ -19,7 +19,7 @@ from netcarve.data.read_options import Progress
 
 VERSION = 1  # part of the name of a result in the cache
 LEAST_SIDE = 16  # smaller pictures have too little detail to tell copies from look-alikes
-_ACTIVITY = "looking for near-duplicates"
+ACTIVITY = "looking for near-duplicates"
 _CELL = 8192  # pictures
 _PARTITIONS = 3  # of a class that is larger than a cell. Each parts other pairs.
 _BLOCK = 128  # pictures that are worked on at once
@@ -77,10 +77,10 @@ def find_groups(
                 missed[positions[queries[aligned:]]] = found / aligned
                 break
             if found >= least_yield * aligned:  # or the time so far would be no guide to the rest
-                progress(_ACTIVITY, (done + len(positions) * aligned / len(queries)) / total)
+                progress(ACTIVITY, (done + len(positions) * aligned / len(queries)) / total)
         groups = linked(groups, positions, positions[cell.groups.numpy()])
         done += len(positions)
-        progress(_ACTIVITY, done / total)
+        progress(ACTIVITY, done / total)
     return Outcome(groups, float(missed.sum()))
 
 

@@ -204,7 +204,7 @@ class Backbone:
         to_channels_last(network, self.feed.device)
         if self.is_uncut(architecture):  # pruning has done this already
             sample = self.context.train.some(_STATISTICS_PICTURES)
-            adapt_batch_norms(network, sample.plain(np.arange(len(sample)))[0])
+            adapt_batch_norms(network, inference_batches(sample, architecture[RESOLUTION]))
         return network, builder
 
     def feature_function(self, architecture: Architecture) -> Callable[[Tensor], Features]:

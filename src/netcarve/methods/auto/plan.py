@@ -10,10 +10,11 @@ from netcarve.errors import InputError
 from netcarve.methods.auto.portfolio import MEMBERS, SIDES
 from netcarve.methods.plan import Problem
 from netcarve.methods.transfer.budget import macs_a_second
+from netcarve.methods.transfer.probe import fitting_bytes
 from netcarve.models.pretrained import hub
 from netcarve.models.pretrained.backbone import weights_file
 from netcarve.models.pretrained.sources import DEFAULT_TEACHER
-from netcarve.units import format_count
+from netcarve.units import format_bytes, format_count
 
 ANY = "auto"  # as the value of --pretrained or --teacher
 MANY_PICTURES = 20_000  # with these, a small network learns more from scratch than it would bring along
@@ -26,7 +27,9 @@ _TWO_CORES = 36e9  # as `macs_a_second` has them
 _TEACHER_SECONDS = 240  # in a shorter run, training gains more from the time
 _TEACHER_PARAMS = 22_000_000
 _BYTES_PER_PARAM = 40  # of a backbone, over the copies that a selection and a training keep
-_TRAINING_BYTES = 250_000_000
+_TRAINING_BYTES = 380_000_000
+_HEAD_INPUTS = 1280
+_SURELY_TOO_MUCH = 1.15  # times the budget, for an estimate of the memory
 _NEARLY_SQUARE = 1.5
 _INT8_HOPE = 3  # times as fast as floats, at best
 
@@ -81,6 +84,7 @@ def make_plan(
         plan.reason = reason
     elif "/" in pretrained or "\\" in pretrained:
         weights_file(pretrained)
+        _require_memory(problem, pretrained)
         plan.backbones = [pretrained]
     else:
         plan.backbones = _members_at_hand(problem, effort, fetcher)
@@ -139,10 +143,30 @@ def _why_no_backbone(problem: Problem, preview: DataPreview) -> str:
     return ""
 
 
-def _has_memory(problem: Problem, params: int) -> bool:
+def _bytes_needed(problem: Problem, params: int) -> int:
+    """Estimate the memory of a run with backbones of so many parameters. It is 0 where no budget bounds it."""
     if problem.memory is None or problem.runtime.device != "cpu":  # on a card, the budget is for its memory alone
-        return True
-    return host.resident_memory() + _TRAINING_BYTES + _BYTES_PER_PARAM * params <= problem.memory
+        return 0
+    used = host.resident_memory()
+    classes = problem.shapes.classes
+    # The pictures stay on disk if they would take more than a quarter of the room.
+    pictures = min(problem.pictures * 3 * SIDES[0] ** 2, (problem.memory - used) // 4)
+    weights = _BYTES_PER_PARAM * (params + _HEAD_INPUTS * classes)
+    return used + pictures + _TRAINING_BYTES + weights + fitting_bytes(classes, problem.pictures)
+
+
+def _has_memory(problem: Problem, params: int) -> bool:
+    return _bytes_needed(problem, params) <= (problem.memory or 0)
+
+
+def _require_memory(problem: Problem, source: str) -> None:
+    """Refuse a backbone that the user has named, if the run would surely outgrow --memory before it could say so."""
+    needed = _bytes_needed(problem, MEMBERS[source].params) if source in MEMBERS else 0
+    if needed > _SURELY_TOO_MUCH * (problem.memory or 0):
+        raise InputError(
+            f"A run with {source} needs about {format_bytes(needed)} of memory. Raise --memory, or leave --pretrained "
+            "out."
+        )
 
 
 def _members_at_hand(problem: Problem, seconds: float, fetcher: "_Fetcher") -> list[str]:
@@ -150,7 +174,8 @@ def _members_at_hand(problem: Problem, seconds: float, fetcher: "_Fetcher") -> l
     wanted = sum(member.least_seconds <= seconds for member in MEMBERS.values())
     found: list[str] = []
     for source, member in MEMBERS.items():
-        if len(found) < wanted and _has_memory(problem, member.params) and fetcher.fetch(source):
+        held = sum(MEMBERS[other].params for other in found) // 4  # a backbone that only waits has few copies
+        if len(found) < wanted and _has_memory(problem, held + member.params) and fetcher.fetch(source):
             found.append(source)
     return found
 

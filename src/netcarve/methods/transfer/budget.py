@@ -3,13 +3,15 @@
 import math
 from typing import Any, cast
 
+from netcarve.engine import host
 from netcarve.engine.runtime import Runtime
+from netcarve.errors import InputError
 from netcarve.limits import Limits
 from netcarve.methods import sizing
 from netcarve.methods.plan import Plan, Problem
-from netcarve.methods.transfer.probe import probe_pictures
+from netcarve.methods.transfer.probe import fitting_bytes, probe_pictures
 from netcarve.training.recipe import Recipe
-from netcarve.units import format_count
+from netcarve.units import format_bytes, format_count
 
 PROBES_PER_TRAINED_PICTURE = 2.5  # pictures that a probe gets through in the time of training on one
 _LEAST_MACS = 50_000_000  # below this, too little of a backbone is left
@@ -61,6 +63,7 @@ def limits_and_time(problem: Problem, slowness: float = 1.0, may_aim_lower: bool
 
 def fine_tuning_plan(problem: Problem, limits: Limits, seconds: float | None) -> Plan:
     """Return a plan for what `limits_and_time` chose. It has no shortlist yet."""
+    _require_memory_for_probes(problem)
     notes = []
     if seconds and not problem.time:
         seconds += problem.seconds_for_loading()
@@ -84,3 +87,13 @@ def fine_tuning_plan(problem: Problem, limits: Limits, seconds: float | None) ->
         min_pictures=probe_pictures(problem.shapes.classes, problem.pictures) / PROBES_PER_TRAINED_PICTURE,
         notes=notes,
     )
+
+
+def _require_memory_for_probes(problem: Problem) -> None:
+    """With thousands of classes, a probe takes more memory than the training that the memory plan is for."""
+    needed = host.resident_memory() + fitting_bytes(problem.shapes.classes, problem.pictures)
+    if problem.memory and problem.runtime.device == "cpu" and needed > problem.memory:
+        raise InputError(
+            f"Probing {problem.shapes.classes:,} classes needs about {format_bytes(needed)} of memory. Raise --memory, "
+            "or train from scratch with --method carve."
+        )

@@ -42,6 +42,11 @@ def probe_pictures(classes: int, pictures: int) -> int:
     return min(pictures, max(600, min(5 * classes, 4000)))
 
 
+def fitting_bytes(classes: int, pictures: int) -> int:
+    """Return about how much memory fitting a probe takes beside the features: eight doubles for each output."""
+    return 64 * classes * probe_pictures(classes, pictures)
+
+
 def least_squares(
     features: Tensor, targets: Tensor, counts: Tensor, scale: float = 1, groups: np.ndarray | None = None
 ) -> Fit:

@@ -6,6 +6,7 @@ and shift. Without this, training mode would throw away the statistics that the 
 costs a backbone's features 10 to 30 points of accuracy.
 """
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -36,18 +37,25 @@ def repair(builder: Builder, importance: Importance) -> None:
 
 
 @torch.no_grad()
-def adapt_batch_norms(network: nn.Module, x: Tensor) -> None:
+def adapt_batch_norms(network: nn.Module, batches: Iterable[Tensor]) -> None:
     """Give the batch norms of an uncut network the statistics of these pictures. It computes what it did before."""
+    seen: dict[nn.Module, list[tuple[int, Tensor, Tensor]]] = {}  # each batch's count, mean and variance
 
-    def adapt(norm: nn.Module, inputs: tuple[Tensor]) -> None:
+    def measure(norm: nn.Module, inputs: tuple[Tensor]) -> None:
         values = inputs[0].movedim(1, -1).flatten(0, -2)
         mean = values.mean(0)
-        _move_statistics(norm, mean, (values - mean).square_().mean(0))
+        seen.setdefault(norm, []).append((len(values), mean, (values - mean).square_().mean(0)))
 
     with ExitStack() as hooks:
         for norm in batch_norms(network):
-            hooks.enter_context(norm.register_forward_pre_hook(adapt))
-        network.eval()(x)
+            hooks.enter_context(norm.register_forward_pre_hook(measure))
+        for x in batches:
+            network.eval()(x)
+    for layer, parts in seen.items():
+        total = sum(count for count, _, _ in parts)
+        mean = torch.stack([count / total * own_mean for count, own_mean, _ in parts]).sum(0)
+        spreads = [count / total * (variance + (own_mean - mean) ** 2) for count, own_mean, variance in parts]
+        _move_statistics(layer, mean, torch.stack(spreads).sum(0))
 
 
 def _move_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:
