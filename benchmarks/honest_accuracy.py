@@ -94,7 +94,7 @@ def steel(clones, rng):
 def fashion(clones, rng):
     """Copies of pictures of 28x28 pixels, which have hardly any detail that look-alikes lack."""
     demo = np.load(Path(netcarve.__file__).parent / "data" / "demo.npz")
-    pictures, labels = (demo[name] if name in demo else demo[f"{name}_train"] for name in "xy")
+    pictures, labels = (demo["x_train"], demo["y_train"])
     return with_copies([(str(label), picture.squeeze()) for label, picture in zip(labels, pictures)], rng)
 
 

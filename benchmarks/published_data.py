@@ -3,7 +3,7 @@
     python benchmarks/published_data.py CLONES
 
 CLONES is a folder with clones of the repositories in `SETS`. A set counts as right if it has the classes and the
-number of labelled pictures that its folders or tables hold. A refusal must offer the very flag or path that is then tried.
+number of labelled pictures that it holds. A refusal must offer the very flag or path that is then tried.
 """
 
 import argparse
