@@ -4,7 +4,7 @@ import html
 from typing import Any
 
 from netcarve.data.read_options import Progress, ReadOptions
-from netcarve.data.tones import Tones
+from netcarve.data.tones import asked_tones
 from netcarve.display import summaries
 from netcarve.display.progress import showing_loading
 from netcarve.display.text import printable
@@ -114,7 +114,7 @@ def _read_options(progress: Progress, pixel_range: Any = None, **flags: Any) -> 
     """Check the flags that say how to read data."""
     ends = SEARCH_FLAGS["pixel_range"].stored(pixel_range)
     checked = {name: SEARCH_FLAGS[name].stored(value) for name, value in flags.items()}
-    return ReadOptions(**checked, tones=ends and Tones(tuple(ends), converts_profiles=True), progress=progress)
+    return ReadOptions(**checked, tones=asked_tones(ends), progress=progress)
 
 
 def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[dict[str, Any]]:

@@ -17,11 +17,8 @@ def label_of(cell: object) -> str | None:
 
 
 def labels_in(cells: Sequence[str]) -> list[Labels]:
-    """Return the labels in each cell of a column. NA is one if the others are such codes too, as EU and SA are."""
+    """Return the labels in each cell of a column."""
     labels = {cell: _labels(cell) for cell in set(cells)}
-    others = [label for some in labels.values() for label in some]
-    if others and all(re.fullmatch("[A-Z]{2,3}", label) for label in others):
-        labels["NA"] = ("NA",)
     return [labels[cell] for cell in cells]
 
 

@@ -1,5 +1,6 @@
 """Labels pictures by their class folders, with or without split folders above them."""
 
+import math
 import os
 import statistics
 import unicodedata
@@ -19,7 +20,7 @@ def label_by_folders(root: Folder, depth: str | None) -> Labelling:
     """Label the pictures below `root`. `depth` is --class-depth: a level of folders, as "2", or a range, as "1-2"."""
     top = find_data_set(root, is_told_depth=depth is not None)
     warnings: list[str] = []
-    folders = _class_folders(top, keeps_all=depth is not None)
+    folders = _class_folders(top, depth is not None, warnings)
     first, _, last = (depth or "1").partition("-")
     levels = slice(int(first) - 1, int(last or first))
     items = {split: _items(classes, levels) for split, classes in folders.items()}
@@ -28,19 +29,24 @@ def label_by_folders(root: Folder, depth: str | None) -> Labelling:
             warnings.append(f"Folders of the {split} split without pictures are not classes: {listing(empty)}.")
 
     training = [(name, folder) for name, folder in folders.get("train", ()) if folder.pictures]
-    if depth is None and (choices := _other_depths(training)):
-        doubt = f"The class folders in {top.path} hold further folders. {choices}"
-        if len(top.pictures) < len(root.pictures):  # where the data lies was a guess already
-            raise InputError(f"{doubt} Add one of these.")
-        warnings.append(f"{doubt} This run takes the first.")
+    choices = _other_depths(training) if depth is None else None
+    doubt = choices and f"The class folders in {top.path} hold further folders. {choices}"
+    if doubt and _was_chosen_by_name(top, root):  # one guess is enough
+        raise InputError(f"{doubt} Add one of these.")
     if depth and not last and len(_labels(training, slice(levels.stop))) > len(_labels(training, levels)):
         warnings.append(f"Folders of the same name are one class. --class-depth 1-{first} would keep them apart.")
     place = f"the folders in {top.path}" if depth is None else f"the folders at depth {depth} in {top.path}"
-    return Labelling(items, "class folders", place, warnings)
+    return Labelling(items, "class folders", place, warnings, doubt)
 
 
-def _class_folders(top: Folder, keeps_all: bool) -> ClassFolders:
-    if splits_lie_in_classes(top):
+def _was_chosen_by_name(top: Folder, root: Folder) -> bool:
+    """Return whether other folders with pictures were passed over for one that shows no splits."""
+    passed_over = len(root.pictures) - root.loose_count - len(top.pictures)
+    return passed_over > 0 and not split_folders(top.filled)
+
+
+def _class_folders(top: Folder, is_told_depth: bool, warnings: list[str]) -> ClassFolders:
+    if splits_lie_in_classes(top, is_told_depth):
         classes: ClassFolders = {}
         for folder in top.filled:
             for split, part in split_folders(folder.children).items():
@@ -53,7 +59,10 @@ def _class_folders(top: Folder, keeps_all: bool) -> ClassFolders:
     if len(top.filled) > 1 and len({split_in(child.name) for child in top.filled} - {None}) == len(top.filled):
         return {}  # split folders without classes
     # "train" may be a class, beside "car" and "ship".
-    return {"train": [(child.name, child) for child in top.children if keeps_all or _may_be_class(child, top)]}
+    others = [] if is_told_depth else _not_classes(top)
+    if others:
+        warnings.append(f"Not taken for classes: {listing(others)}. --class-depth 1 takes every folder.")
+    return {"train": [(child.name, child) for child in top.children if child.name not in others]}
 
 
 def _has_classes(folder: Folder) -> bool:
@@ -68,16 +77,13 @@ def _unwrapped(folder: Folder) -> Folder:
     return folder
 
 
-def _may_be_class(folder: Folder, parent: Folder) -> bool:
-    """Rule out a second copy of the classes, and a project's code and figures."""
-    if len(folder.filled) > 1 and {child.name for child in folder.filled} <= {child.name for child in parent.filled}:
-        return False
-    if folder.pictures and not is_beside_data(folder.name):
-        return True
-    if not is_project(parent):
-        return True
-    usual_size = statistics.median([len(child.pictures) for child in parent.filled] or [0])
-    return len(folder.pictures) > usual_size / 2
+def _not_classes(top: Folder) -> list[str]:
+    """Return the names of the subfolders that are a second copy of the classes, or a project's figures and code."""
+    flat = {child.name for child in top.filled if not _has_classes(child)}
+    copies = [child for child in top.filled if len(child.filled) > 1 and {inner.name for inner in child.filled} <= flat]
+    usual_size = statistics.median([len(c.pictures) for c in top.filled if not is_beside_data(c.name)] or [math.inf])
+    small = [child for child in top.filled if is_beside_data(child.name) and len(child.pictures) < usual_size / 2]
+    return [child.name for child in [*copies, *(small if is_project(top) else ())]]
 
 
 def _items(classes: list[tuple[str, Folder]], levels: slice) -> list[Item]:

@@ -50,8 +50,11 @@ def split_column(table: Table, warnings: list[str]) -> int | None:
         return named
     columns = [column for column in range(len(table.header)) if column != table.file_column]
     for column in columns:
-        if {cell.lower() for cell in table.cells(column)} <= SPLIT_NAMES.keys():
+        splits = {SPLIT_NAMES.get(cell.lower()) for cell in table.cells(column)}
+        if "train" in splits and None not in splits:
             return column
+    if _one_hot(table, columns):  # a class may be called anything
+        return None
     for column in columns:
         words = sorted(set(table.cells(column)))
         if _is_about_splits(table, column) and len(words) > 1:
@@ -60,12 +63,10 @@ def split_column(table: Table, warnings: list[str]) -> int | None:
 
 
 def _is_about_splits(table: Table, column: int) -> bool:
-    """Return whether a column has a name such as split, fold or is_valid. Among one-hot columns, train is a class."""
+    """Return whether a column has a name such as split, fold or is_valid."""
     name = plain_name(table.header[column])
-    if name in SPLIT_NAMES:
-        return table.column(LABEL_COLUMNS) is not None
     is_flag = name.startswith("is") and split_in(table.header[column]) is not None
-    return name in (*SPLIT_COLUMNS, "fold", "kfold") or "split" in name or is_flag
+    return name in (*SPLIT_COLUMNS, *SPLIT_NAMES, "fold", "kfold") or "split" in name or is_flag
 
 
 def unknown_splits_warning(column: str, words: list[str]) -> str:
@@ -81,18 +82,19 @@ def label_column(table: Table, taken: Collection[int | None], warnings: list[str
     usual = [column for name in LABEL_COLUMNS for column in free if plain_name(table.header[column]) == name]
     if usual:
         chosen = in_column(table, usual[0])
-        if rivals := [table.header[column] for column in usual[1:] if not _says_the_same(table, usual[0], column)]:
+        varying = [column for column in usual[1:] if len(set(table.cells(column))) > 1]
+        if rivals := [table.header[column] for column in varying if not _says_the_same(table, usual[0], column)]:
             warnings.append(
                 f"The labels are {chosen.name} of {table.path}, and not {listing(rivals)}. --label chooses another."
             )
         return chosen
     values = {column: set(map(label_of, set(table.cells(column)))) for column in free}
     filled = [column for column in free if values[column] != {None}]
-    if one_hot := _one_hot(table, filled):
+    plain = [column for column in filled if not _is_about_splits(table, column)]
+    if one_hot := _one_hot(table, filled) or _one_hot(table, plain):
         return one_hot
     # A column of classes has more than one value, and fewer than there are rows. Others number or date the rows.
-    likely = [column for column in filled if 1 < len(values[column]) < len(table.rows)]
-    likely = [column for column in likely if not _is_about_splits(table, column)] or filled
+    likely = [column for column in plain if 1 < len(values[column]) < len(table.rows)] or filled
     if len(likely) > 1:
         likely = [column for column in likely if _is_about_whole_pictures(table, column)]
         if not likely:
@@ -135,7 +137,7 @@ def _one_hot(table: Table, columns: list[int]) -> LabelColumn | None:
     marks = {}
     for column in columns:
         cells = [(label_of(cell) or "").lower() for cell in table.cells(column)]
-        if table.header[column] and not _is_about_splits(table, column) and set(cells) <= _MARKS.keys():
+        if table.header[column] and set(cells) <= _MARKS.keys():
             marks[table.header[column]] = [_MARKS[cell] for cell in cells]
     labels = [tuple(name for name, is_marked in zip(marks, row) if is_marked) for row in zip(*marks.values())]
     if len(marks) < 2 or sum(1 for some in labels if len(some) == 1) < _LEAST_WITH_ONE_MARK * len(labels):

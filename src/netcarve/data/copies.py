@@ -68,7 +68,7 @@ def _known_groups(parts: list[Part]) -> np.ndarray:
     for number, part in enumerate(parts):
         for name, label in zip(part.files or [""] * len(part.labels), part.labels.tolist()):
             exported = _EXPORTED_COPY.fullmatch(os.path.basename(name))
-            keys.append(exported and (number, label, exported[1]))
+            keys.append((number, label, exported[1]) if exported else None)
     return linking.combined(equal, linking.by_key(keys))
 
 
@@ -91,12 +91,14 @@ def write_copies(path: Path, copies: Copies, digests: Mapping[str, np.ndarray]) 
 
 def read_copies(path: Path, pictures: int) -> Copies:
     """Return the stored groups of a data set with so many pictures."""
-    arrays = read_arrays(path, "in_training", "overall", "missed")
-    for groups in arrays[:2]:
-        is_valid = groups.ndim == 1 and groups.dtype == np.int64 and len(groups) <= pictures == len(arrays[1])
-        if not (is_valid and np.array_equal(groups, linking.by_value(groups))):
-            raise InputError(f"{path} is damaged, or from other data. Restore it from a copy.")
-    return Copies(arrays[0], arrays[1], int(arrays[2]))
+    in_training, overall, missed = read_arrays(path, "in_training", "overall", "missed")
+    if overall.shape != (pictures,) or not (_are_groups(in_training) and _are_groups(overall)):
+        raise InputError(f"{path} is damaged, or from other data. Restore it from a copy.")
+    return Copies(in_training, overall, int(missed))
+
+
+def _are_groups(array: np.ndarray) -> bool:
+    return array.ndim == 1 and array.dtype == np.int64 and np.array_equal(array, linking.by_value(array))
 
 
 def read_arrays(path: Path, *names: str) -> list[np.ndarray]:

@@ -9,10 +9,10 @@ from netcarve.errors import InputError
 
 # Names of folders that hold the data and are not a class of it.
 _CONTAINERS = re.compile(r"(image|img|raw)?(data|datasets?)|(jpeg|all)?(images|imgs?)|src")
-# Words in the names of the folders that projects keep beside their data.
+# The words that make up the names of the folders that projects keep beside their data.
 _BESIDE_DATA = {"doc", "docs", "readme", "example", "examples", "sample", "samples", "demo", "assets", "static"}
 _BESIDE_DATA |= {"figure", "figures", "figs", "plots", "images", "imgs", "img", "media", "logo", "screenshots"}
-_BESIDE_DATA |= {"output", "outputs", "results", "notebooks", "resources", "src"}
+_BESIDE_DATA |= {"output", "outputs", "results", "notebooks", "resources", "src", "pics"}
 _FEWEST_IN_CLASS = 3
 
 
@@ -23,7 +23,7 @@ def find_data_set(folder: Folder, is_told_depth: bool = False) -> Folder:
     """
     children = folder.filled
     has_splits = any(child.filled for child in children if split_in(child.name))
-    if splits_lie_in_classes(folder) or (has_splits and split_folders(children)):
+    if splits_lie_in_classes(folder, is_told_depth) or (has_splits and split_folders(children)):
         return folder
     data_sets = list(filter(_is_split_data_set, children))
     if len(data_sets) > 1 and not is_told_depth:
@@ -58,7 +58,8 @@ def _main_folder(folder: Folder) -> Folder | None:
 
 def is_beside_data(name: str) -> bool:
     """Return whether a folder has a name that projects give to their figures, examples and code."""
-    return not _BESIDE_DATA.isdisjoint(re.findall(r"[a-z]+", name.lower()))
+    words = set(re.findall(r"[^\W\d_]+", name.lower()))
+    return bool(words) and words <= _BESIDE_DATA
 
 
 def is_project(folder: Folder) -> bool:
@@ -91,11 +92,11 @@ def _is_split_data_set(folder: Folder) -> bool:
     return len(splits) > 1 and any(split.filled for split in splits) and not folder.path.is_symlink()
 
 
-def splits_lie_in_classes(folder: Folder) -> bool:
+def splits_lie_in_classes(folder: Folder, is_told_depth: bool) -> bool:
     """Return whether the layout is cat/train, cat/test, dog/train, and not several data sets with the same classes."""
     children = folder.filled
     are_splits = len({split_in(child.name) for child in children} - {None}) == len(children)
     if len(children) < 2 or are_splits or not all(map(_holds_only_splits, children)):
         return False
     inner_names = [{inner.name for split in child.children for inner in split.filled} for child in children]
-    return len(set.intersection(*inner_names)) < 2
+    return is_told_depth or len(set.intersection(*inner_names)) < 2

@@ -83,7 +83,7 @@ class _CachedSplit:
         def report(done: int) -> None:
             self.options.progress(f"measuring {len(self.items):,} {self.name} pictures", done / len(self.items))
 
-        return self._map(pictures.survey, np.zeros(8), ("survey",), report, expect)
+        return self._map(pictures.survey, np.zeros((), pictures.SURVEY), ("surveyed",), report, expect)
 
     def decode(
         self, shape: Shape, rule: Tones, report: Callable[[int], None], expect: Callable[[float], None]
@@ -128,8 +128,8 @@ class _CachedSplit:
                     if isinstance(result, str):
                         failed[index] = result
                     else:
-                        file.write(result.data)
-                        digests.append(stores.digest(result))
+                        file.write(result.tobytes())
+                        digests.append(stores.digest(result.tobytes()))
                     report(index + 1)
             with atomic(folder / "index.npz") as file:
                 reasons = np.frombuffer(json.dumps(list(failed.items())).encode(), np.uint8)
@@ -160,7 +160,7 @@ def decode(
 
     def expect(new_share: float) -> None:
         if options.expect and new_share and not done:
-            options.expect(new_share * total * seconds_per_picture())
+            options.expect(new_share * total * seconds_per_picture(), total)
 
     def report(done_in_split: int) -> None:
         options.progress(f"decoding {total:,} pictures", (done + done_in_split) / total)
@@ -171,9 +171,9 @@ def decode(
         surveyed = first.survey(expect)
         if not len(surveyed.store):
             raise InputError(f"No picture can be read: {surveyed.failed[0]}. Convert them to JPEG or PNG.")
-        shapes, modes, extremes = np.split(surveyed.store[:], [3, 4], axis=1)
-        rule = options.tones or Tones(tones.find_range(extremes), converts_profiles=True)
-        preview = DataPreview.of(shapes.astype(int), class_count)
+        facts = surveyed.store[:]
+        rule = options.tones or Tones(tones.find_range(facts["extremes"]), converts_profiles=True)
+        preview = DataPreview.of(facts["shape"], class_count)
         shape = options.shape_for(preview)
         in_memory = options.has_room(total * math.prod(shape))
         for name, split in splits.items():
@@ -186,8 +186,8 @@ def decode(
         warnings.append(skipped_warning(problems))
     if not parts:
         raise InputError(f"{warnings[-1]} None is left: convert them to JPEG or PNG.")
-    mode_counts = collections.Counter(pictures.COLOUR_MODES[int(mode)] for mode in modes[:, 0])
-    return Source(layout, parts, warnings, preview.sizes, problems, "", dict(mode_counts.most_common()), rule)
+    modes = collections.Counter(pictures.COLOUR_MODES[mode] for mode in facts["mode"].tolist())
+    return Source(layout, parts, warnings, preview.sizes, problems, colour_modes=dict(modes.most_common()), tones=rule)
 
 
 def _seconds_per_picture(items: Sequence[Item], threads: int) -> float:

@@ -22,6 +22,7 @@ class Found(NamedTuple):
     paths: Sequence[str]
     written_folders: int = 0
     shared_folders: int = 0  # how many of those, from the innermost on, are the pictures' own
+    is_elsewhere: bool = False  # whether the cell has one folder where the picture, below the root, has another
 
 
 def _parts(name: str) -> list[str]:
@@ -72,12 +73,16 @@ class FileIndex:
             if not written or "\0" in spelling:
                 continue
             folders = len(written) - 1
-            exact = self._at(table.parent, spelling) if folders or ".." in spelling else None
-            found = Found([exact], folders, folders) if exact else self._by_name(written, table, split)
+            beside_table = _followed(table.parent, spelling)
+            if folders and beside_table in self._known:
+                return Found([beside_table], folders, folders)
+            # A copy of a data set has its own pictures, though its table may still lead to the original's.
+            found = self._by_name(written, table, split)
+            is_certain = found.paths and not found.is_elsewhere
+            if not is_certain and (exact := self._exactly_at(spelling, table)):
+                return Found([exact], folders, folders)
             if found.paths:
                 return found
-            if exact := next(filter(None, (self._at(top, spelling) for top in _folders_above(table))), None):
-                return Found([exact], folders, folders)
         return Found([])
 
     def _spellings(self, cell: str) -> Iterator[str]:
@@ -89,15 +94,16 @@ class FileIndex:
             yield upload[1]
             yield self._stems_before_upload.get(_stem(upload[1]), "")
 
-    def _at(self, folder: Path, cell: str) -> str | None:
-        """Return the picture that a path leads to from a folder, if there is one."""
+    def _exactly_at(self, cell: str, table: Path) -> str | None:
+        """Return the picture that a path leads to from the table's folder, or from one a few levels above."""
         if not pictures.has_suffix(cell):
             return None
-        path = os.path.normpath(os.path.join(folder, cell.replace("\\", "/")))
-        if path in self._known:
-            return path
-        is_outside = not path.startswith(os.path.join(self.root, ""))
-        return path if self._may_leave and is_outside and os.path.isfile(path) else None
+        for folder in list(table.parents)[: 1 + _LEVELS_ABOVE_TABLE]:
+            path = _followed(folder, cell)
+            is_outside = not path.startswith(os.path.join(self.root, ""))
+            if path in self._known or (self._may_leave and is_outside and os.path.isfile(path)):
+                return path
+        return None
 
     def _by_name(self, written: list[str], table: Path, split: str | None) -> Found:
         *folders, name = written
@@ -110,9 +116,12 @@ class FileIndex:
                 break
             key = (*key, folder.casefold())
         # A folder that is not here may be from another machine. One that is here must be the file's.
-        if folders and len(key) == 1 and folders[-1].casefold() in self._folder_names:
+        if folders and len(key) == 1 and folders[-1].casefold() in self.folder_names:
             return Found([])
-        return Found(self._best(key, name, len(folders), table, split), len(folders), len(key) - 1)
+        paths = self._best(key, name, len(folders), table, split)
+        shared = len(key) - 1
+        own_folders = len(_parts(paths[0][len(str(self.root)) :])) - 1 if paths else 0
+        return Found(paths, len(folders), shared, is_elsewhere=shared < min(len(folders), own_folders))
 
     def _divide(self, key: Key) -> None:
         """Index the pictures of a key by one more of their folders."""
@@ -144,7 +153,8 @@ class FileIndex:
         return splits if len(set(splits.values()) - {None}) > 1 else {}
 
     @functools.cached_property
-    def _folder_names(self) -> set[str]:
+    def folder_names(self) -> set[str]:
+        """The names of the folders that have pictures directly in them, in lower case."""
         return {_parts(folder)[-1].casefold() for folder in set(map(os.path.dirname, self.paths)) if _parts(folder)}
 
     @functools.cached_property
@@ -152,8 +162,8 @@ class FileIndex:
         return {_as_uploaded(key[0]): key[0] for key in self._by_key}
 
 
-def _folders_above(table: Path) -> list[Path]:
-    return list(table.parents)[1 : 1 + _LEVELS_ABOVE_TABLE]
+def _followed(folder: Path, cell: str) -> str:
+    return os.path.normpath(os.path.join(folder, cell.replace("\\", "/")))
 
 
 class _Match(NamedTuple):
@@ -161,7 +171,6 @@ class _Match(NamedTuple):
 
     is_in_split: bool
     is_relative_to_table: bool
-    is_in_folder_that_table_names: bool
     has_same_suffix: bool
     has_same_spelling: bool
 
@@ -171,7 +180,6 @@ def _match(path: str, written_name: str, written_folders: int, table: Path, spli
     return _Match(
         split is not None and split in map(split_in, folders[-2:]),
         folders[: len(folders) - written_folders] == _parts(str(table.parent)),
-        bool(folders) and bool(re.search(rf"(?<![^\W_]){re.escape(folders[-1])}(?![^\W_])", table.stem, re.IGNORECASE)),
         name.casefold() == written_name.casefold(),
         written_name in (name, os.path.splitext(name)[0]),
     )

@@ -94,14 +94,13 @@ def near_duplicate_warnings(source: Source, near: np.ndarray) -> list[str]:
     return warnings
 
 
-def cut_scenes(near: np.ndarray, parts: list[Part]) -> tuple[np.ndarray, list[str]]:
+def cut_scenes(near: np.ndarray, part: Part) -> tuple[np.ndarray, list[str]]:
     """Cut up each group that is most of its class, into stretches of consecutive pictures. Also return those classes.
 
     Such a group is one video, or the view of a fixed camera. Kept whole, it could not be both trained and tested on.
     """
-    names = np.concatenate([np.array(part.names, object)[part.labels] for part in parts])
-    classes = linking.by_key((name,) for name in names)
-    sizes = linking.sizes(linking.by_value(near * len(near) + classes))
+    classes = part.labels
+    sizes = linking.sizes(linking.by_key(zip(near.tolist(), classes.tolist())))  # within each class
     is_most = (sizes > _SCENE_SHARE * linking.sizes(classes)) & (sizes > 1)
     is_every_class = np.array_equal(np.unique(classes[is_most]), np.unique(classes))
     scenes = np.unique(near[is_most & (is_every_class | (sizes >= _FEWEST_IN_SCENE))])
@@ -110,7 +109,7 @@ def cut_scenes(near: np.ndarray, parts: list[Part]) -> tuple[np.ndarray, list[st
         rows = np.flatnonzero(near == scene)
         for stretch in np.array_split(rows, min(_STRETCHES, len(rows))):
             near[stretch] = stretch[0]
-    return near, list(dict.fromkeys(names[scenes]))
+    return near, [part.names[label] for label in np.unique(classes[scenes])]
 
 
 def stated_groups(parts: list[Part], group: str | None) -> np.ndarray:

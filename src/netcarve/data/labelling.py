@@ -1,5 +1,6 @@
 """One way to read a folder of pictures: which of them have which label, in which split."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,12 +19,14 @@ class Labelling:
     Attributes:
         layout: The kind of layout, in a word or two.
         origin: Where exactly the labels are, as in "the column 'kind' of labels.csv".
+        doubt: Which other classes the same folders could give, if that is likely to matter.
     """
 
     items: Items
     layout: str
     origin: str
     warnings: list[str] = field(default_factory=list)
+    doubt: str | None = None
 
     def classes(self, split: str = "train") -> set[str]:
         return {item.label for item in self.items.get(split, ())}
@@ -36,15 +39,20 @@ def in_order(items: Iterable[Item]) -> list[Item]:
     return sorted(items, key=lambda item: (rank[item.label], item.name))
 
 
-def by_split_folder(items: list[Item], root: Path) -> Items:
-    """Divide items by the split folders below `root` that they lie in. If none is for training, all are."""
-    splits_of_folders: dict[tuple[str, str], str] = {}
+def by_split_folder(items: list[Item], root: Path, needs_training: bool = True) -> Items:
+    """Divide items by the split folders that they lie in, below `root` or else below their common folder.
+
+    With `needs_training`, all are for training if none lies in a folder for that.
+    """
+    places = {(os.path.dirname(item.name), item.label) for item in items}
+    outside = [Path(folder).parts for folder, _ in places if not Path(folder).is_relative_to(root)]
+    common_parts = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*outside))))
+    splits_of_places = {}
+    for folder, label in places:
+        depth = len(root.parts) if Path(folder).is_relative_to(root) else common_parts
+        named = (split_in(parent) for parent in Path(folder).parts[depth:] if parent != label)
+        splits_of_places[folder, label] = next(filter(None, named), "train")
     splits: Items = {}
     for item in items:
-        folder = os.path.dirname(item.name)
-        if (folder, item.label) not in splits_of_folders:
-            parents = Path(folder).relative_to(root).parts if Path(folder).is_relative_to(root) else ()
-            named = (split_in(parent) for parent in parents if parent != item.label)
-            splits_of_folders[folder, item.label] = next(filter(None, named), "train")
-        splits.setdefault(splits_of_folders[folder, item.label], []).append(item)
-    return splits if "train" in splits else {"train": items}
+        splits.setdefault(splits_of_places[os.path.dirname(item.name), item.label], []).append(item)
+    return {"train": items} if needs_training and "train" not in splits else splits

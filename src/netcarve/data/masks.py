@@ -12,8 +12,8 @@ from netcarve.data.pictures import Item
 from netcarve.errors import InputError
 
 _MASK_WORDS = r"masks?|gt|ground[ _-]?truths?|seg|segs|segmentations?|labels?|annotations?|trimaps?|anno"
-_MASK_FOLDER = re.compile(_MASK_WORDS)
-_PICTURE_FOLDER = re.compile(r"images?|imgs?|jpegimages|originals?")
+_MASK_FOLDER = re.compile(rf"(?<![^\W_])(?:{_MASK_WORDS})(?![^\W_])")
+_PICTURE_FOLDER = re.compile(r"(?<![^\W_])(?:images?|imgs?|jpegimages|originals?)(?![^\W_])")
 _AFFIX = re.compile(rf"[ _.-](?:{_MASK_WORDS})(?:[ _-]\d)?$|^(?:{_MASK_WORDS})[ _.-]")
 _SAMPLED = 8  # files of each kind
 _SIDE = 128
@@ -58,10 +58,10 @@ def _is_called_mask(kind: Kind) -> bool:
 
 
 def _common_place(folder: str) -> tuple[str, bool]:
-    """Return what a/images/b and a/masks/b have in common, and whether the folder is one of masks."""
+    """Return what a/images/b, a/masks/b and a/b_masks have in common, and whether the folder is one of masks."""
     parts = folder.lower().split(os.sep)
-    shared = [part for part in parts if not (_MASK_FOLDER.fullmatch(part) or _PICTURE_FOLDER.fullmatch(part))]
-    return os.sep.join(shared), any(map(_MASK_FOLDER.fullmatch, parts[-3:]))
+    rests = (_PICTURE_FOLDER.sub("", _MASK_FOLDER.sub("", part)).strip(" _.-") for part in parts)
+    return os.sep.join(filter(None, rests)), any(map(_MASK_FOLDER.search, parts[-2:]))
 
 
 def _are_flat(paths: list[str]) -> bool:

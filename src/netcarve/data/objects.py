@@ -148,8 +148,8 @@ class _Survey:
                 except InputError as error:
                     self.unreadable[getattr(picture, "name", "")] = str(error)
                     continue
-                shape = (int(facts[0]), int(facts[1]), int(facts[2]))
-                deep_extremes.append(facts[4:])
+                shape = tuple(facts["shape"].tolist())
+                deep_extremes.append(facts["extremes"])
             self.shapes.append(shape)
             self.labels.append(_array(label))
         self.extremes = np.zeros(1, np.uint8) if extremes is None else extremes

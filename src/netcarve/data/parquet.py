@@ -125,6 +125,8 @@ def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
         from pyarrow import ArrowException
     except ImportError as error:
         raise InputError(f"Reading {files[0]} needs pyarrow. Install it with `pip install pyarrow`.") from error
+    if options.class_depth is not None:
+        raise InputError(f"--class-depth is for class folders, and {files[0]} is a Parquet file. Leave it out.")
     if len({path.parent.parent if split_in(path.parent.name) else path.parent for path in files}) > 1:
         raise InputError(f"{root} has Parquet files in several folders. Give the folder of one data set.")
     items: dict[str, list[Item]] = {}
@@ -150,7 +152,7 @@ def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
                 split_items.append(item)
         classes += names
         if unlabelled := sum(1 for _, item in rows if item is None):
-            warnings.append(f"Rows of {path} without a label are skipped: {unlabelled}.")
+            warnings.append(f"Rows of {path} without a label (empty, NA or null) are skipped: {unlabelled}.")
     if not any(items.values()):
         raise InputError(f"{files[0]} has no labelled picture. Give the files of the training split too.")
     source = decode("Parquet files", files[0], items, options, warnings, classes)

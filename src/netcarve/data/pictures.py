@@ -26,6 +26,8 @@ SUFFIXES |= {".avif", ".heic", ".heif"}  # the last two are not read, but pictur
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 MAX_PIXELS = 250_000_000
 COLOUR_MODES = ("gray", "RGB", "with alpha", "palette", "CMYK", "16-bit", "32-bit", "float")
+# What is known of a picture before it is resized. The extremes are as `tones.extremes` gives them, or NaN for bytes.
+SURVEY = np.dtype([("shape", "<i8", 3), ("mode", "<i8"), ("extremes", "<f8", 4)])
 DECODER = PIL.__version__
 _ORIENTATION = 0x0112
 _MODE_NAMES = {"1": "gray", "L": "gray", "P": "palette", "CMYK": "CMYK", "I": "32-bit", "F": "float"}
@@ -95,11 +97,12 @@ def peek(picture: Item | Image.Image) -> Shape:
 
 
 def survey(picture: Item | Image.Image) -> np.ndarray:
-    """Return a picture's shape, its place in `COLOUR_MODES`, and the `extremes` of its values unless they are bytes."""
+    """Return a picture's record of the type `SURVEY`. Its mode is a place in `COLOUR_MODES`."""
     with _open(picture) as image:
         shape, mode = _shape(image), _colour_mode(image)
         values = _deep_values(picture, image)
-        return np.array([*shape, COLOUR_MODES.index(mode), *tones.extremes(np.zeros(0) if values is None else values)])
+        extremes = tones.extremes(np.zeros(0) if values is None else values)
+        return np.array((shape, COLOUR_MODES.index(mode), extremes), SURVEY)
 
 
 def _shape(image: Image.Image) -> Shape:

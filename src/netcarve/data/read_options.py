@@ -70,12 +70,13 @@ class ReadOptions:
     label: str | None = None
     class_depth: str | None = None
     keep_masks: bool = False
+    skips_avif: bool = False
     tones: Tones | None = None
     max_bytes: int | None = None
     threads: int = 1
     choose: Callable[[DataPreview], Shape] | None = None  # in place of size and channels. It may refuse the data.
     progress: Progress = lambda activity, fraction: None
-    expect: Callable[[float], None] | None = None  # is told the seconds that decoding will take. It may refuse.
+    expect: Callable[[float, int], None] | None = None  # gets the seconds and pictures of the decoding. It may refuse.
 
     def shape_for(self, preview: DataPreview) -> Shape:
         if self.choose:

@@ -1,5 +1,7 @@
 """Turns the rows of tables into labelled pictures, and reports every row that gives none."""
 
+import functools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,8 +18,13 @@ from netcarve.errors import InputError
 _MOST_WITH_SEVERAL_LABELS = 0.2  # of the rows
 
 
-def label_by_tables(chosen: Sequence[tuple[Table, int | None]], files: FileIndex, group: str | None) -> Labelling:
-    """Read tables, each with its column of labels, or with None if that is still to be found."""
+def label_by_tables(
+    chosen: Sequence[tuple[Table, int | None]], files: FileIndex, group: str | None, needs_training: bool = True
+) -> Labelling:
+    """Read tables, each with its column of labels, or with None if that is still to be found.
+
+    `needs_training` is as for `by_split_folder`.
+    """
     warnings: list[str] = []
     origins: dict[str, list[str]] = {}  # the tables' names, by the name of their column
     splits: dict[str | None, dict[str, tuple[Item, Path]]] = {}
@@ -39,7 +46,7 @@ def label_by_tables(chosen: Sequence[tuple[Table, int | None]], files: FileIndex
     items = {str(split): list(rows.values()) for split, rows in by_split.items()}
     # A table without splits may have its pictures in split folders.
     rest = [item for name, item in unsplit.items() if not any(name in rows for rows in by_split.values())]
-    for split, more in by_split_folder(rest, files.root).items():
+    for split, more in by_split_folder(rest, files.root, needs_training).items():
         items[split] = items.get(split, []) + more
     layout = f"labels in {', '.join(dict.fromkeys(table.path.name for table, _ in chosen))}"
     origin = " and ".join(f"{column} of {', '.join(names)}" for column, names in origins.items())
@@ -77,20 +84,19 @@ class _TableReader:
         rows = [(line, row, some[0]) for (line, row), some in zip(table.rows, self.labels.labels) if len(some) == 1]
         splits = self._splits([(line, row) for line, row, _ in rows])
         found = [self.files.find(row[table.file_column], table.path, split) for (_, row, _), split in zip(rows, splits)]
-        # If day1/a.png is here, day2/b.png is not another name for day1/b.png: like paths must match equally well.
-        best: dict[int, int] = {}
-        for each in found:
-            best[each.written_folders] = max(best.get(each.written_folders, 0), each.shared_folders)
+        # If day1/a.png is here, day2/b.png is not another name for day1/b.png. Otherwise the pictures have just moved.
+        proven_depths = {each.written_folders for each in found if each.shared_folders and not each.is_elsewhere}
         missing = []
-        for (line, row, label), split, (paths, written_folders, shared_folders) in zip(rows, splits, found):
+        for (line, row, label), split, match in zip(rows, splits, found):
             cell = row[table.file_column]
             if "\n" in label + cell:
                 raise self._error(line, "ends a cell of several lines. Look for a quotation mark that is not closed.")
-            if not paths or shared_folders < best[written_folders]:
+            paths = match.paths
+            if not paths or (match.is_elsewhere and match.written_folders in proven_depths):
                 missing.append(cell)
                 continue
             if len(paths) > 1:
-                paths = self._in_class_folder(cell, label, split) or paths
+                paths = self._in_named_folder(cell, label, split) or paths
             if len(paths) > 1:
                 raise InputError(
                     f"{table.path}, line {line}: {cell!r} may be {listing(paths, 3)}. Write its folder and its "
@@ -100,10 +106,22 @@ class _TableReader:
             yield line, split, Item(paths[0], label, group)
         self._report(missing, "whose picture is missing")
 
-    def _in_class_folder(self, cell: str, label: str, split: str | None) -> Sequence[str]:
+    def _in_named_folder(self, cell: str, label: str, split: str | None) -> Sequence[str]:
+        """Of several pictures with one name, return that in the folder of its label, or in one that the table names."""
         name = cell.replace("\\", "/").rpartition("/")[2]
-        found = self.files.find(f"{label}/{name}", self.table.path, split)
-        return found.paths if found.shared_folders else []
+        for folder in (label, *self._folders_in_name):
+            found = self.files.find(f"{folder}/{name}", self.table.path, split)
+            if found.shared_folders and found.paths:
+                return found.paths
+        return []
+
+    @functools.cached_property
+    def _folders_in_name(self) -> list[str]:
+        stem = self.table.path.stem.casefold()
+        named = [
+            name for name in self.files.folder_names if re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stem)
+        ]
+        return sorted(named, key=lambda name: (-len(name), name))
 
     def _error(self, line: int, fault: str) -> InputError:
         return InputError(f"{self.table.path}, line {line}, {fault}")

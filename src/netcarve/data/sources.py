@@ -40,10 +40,9 @@ def read_source(data: Any, options: ReadOptions) -> Source:
     source = (
         _read_location(locate(data), options) if isinstance(data, str | os.PathLike) else read_object(data, options)
     )
-    if options.label is not None and not source.layout.startswith(("labels in", "Parquet", "file names")):
-        raise InputError(f"--label is for a table of labels, and this data is {source.layout}. Leave it out.")
-    if options.class_depth is not None and source.layout != "class folders":
-        raise InputError(f"--class-depth is for class folders, and this data is {source.layout}. Leave it out.")
+    for flag, value in (("--label", options.label), ("--class-depth", options.class_depth)):
+        if value is not None and not source.labels_from:
+            raise InputError(f"{flag} chooses the labels of picture files, and this is {source.layout}. Leave it out.")
     return source
 
 

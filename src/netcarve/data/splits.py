@@ -13,6 +13,7 @@ from netcarve.errors import InputError
 
 # The share of each class to hold out, and the most pictures that are worth holding out.
 HELD_OUT = {"test": (0.15, 10_000), "validation": (0.12, 2_000)}
+_NOTABLY_MISSED = 0.08  # of the pictures
 _BLANK_RANGE = 20  # pictures whose bytes span less than this are almost blank
 
 
@@ -44,7 +45,11 @@ def make_splits(
     if group:
         groups.check_group(train_part, group, warnings)
     stated = groups.stated_groups([train_part], group)
-    splits = _with_groups(splits, source, group, copies, warnings)
+    splits["train"] = replace(splits["train"], groups=_training_groups(train_part, stated, copies, warnings))
+    overall = groups.stated_groups(list(source.ordered_parts.values()), group)
+    if copies:
+        warnings += groups.near_duplicate_warnings(source, copies.overall)
+        overall = linking.combined(overall, copies.overall)
     splits = {name: split for name, split in splits.items() if len(split)}  # it may have had only unknown classes
     set_aside = tuple(name for name in SPLITS if name not in splits)
     if no_test and "test" in splits:
@@ -65,30 +70,49 @@ def make_splits(
             f"No picture is left for the validation split. {warnings[-1]} Each class needs at least three "
             f"{'groups' if group else 'different pictures'}."
         )
+    splits |= _own_splits_with_groups(splits, set_aside, source, overall)
     train, validation, test = (splits[name] for name in SPLITS)
     return Dataset(train, validation, test, classes, tuple(warnings), set_aside=set_aside, copies=copies)
 
 
-def _with_groups(
-    splits: dict[str, Split], source: Source, group: str | None, copies: Copies | None, warnings: list[str]
+def _training_groups(part: Part, stated: np.ndarray, copies: Copies | None, warnings: list[str]) -> np.ndarray:
+    """Return the groups that a split must not part. They owe nothing to the source's other splits."""
+    if copies is None:
+        return stated
+    near, scenes = groups.cut_scenes(copies.in_training, part)
+    if scenes:
+        warnings.append(
+            f"Most pictures of {listing(scenes)} look like one object or scene, so a split that is set aside takes "
+            "stretches of consecutive files. If they are of one object, the accuracy says little about others."
+        )
+    sizes = linking.sizes(copies.in_training)
+    if np.median(sizes) > 1 and np.mean(sizes == 1) > _NOTABLY_MISSED:
+        warnings.append(
+            f"Most pictures have near-duplicates, but none was found for {np.mean(sizes == 1):.0%}. If those have some "
+            "too, the accuracy is still too high: name each picture's object with --group."
+        )
+    if copies.missed > _NOTABLY_MISSED * len(copies.overall):
+        warnings.append(
+            f"A sample suggests that {copies.missed / len(copies.overall):.0%} of the pictures have near-duplicates "
+            "that were not sought, which flatters the accuracy. --near-duplicates seeks them all."
+        )
+    return linking.combined(stated, near)
+
+
+def _own_splits_with_groups(
+    splits: dict[str, Split], set_aside: tuple[str, ...], source: Source, overall: np.ndarray
 ) -> dict[str, Split]:
-    """Give the source's own splits their groups. Those of the training split owe nothing to the others."""
-    parts = list(source.ordered_parts.values())
-    in_training = groups.stated_groups(parts[:1], group)
-    overall = groups.stated_groups(parts, group)
-    if copies:
-        near, scenes = groups.cut_scenes(copies.in_training, parts[:1])
-        if scenes:
-            warnings.append(
-                f"Most pictures of {listing(scenes)} look like one object or scene, so they are split in stretches of "
-                "consecutive files. If they are of one object, the accuracy says little about others: add some."
-            )
-        in_training = linking.combined(in_training, near)
-        near, _ = groups.cut_scenes(copies.overall, parts)
-        warnings += groups.near_duplicate_warnings(source, near)
-        overall = linking.combined(overall, near)
-    by_part = [in_training, *np.split(overall, np.cumsum([len(part.labels) for part in parts]))[1:]]
-    return {name: replace(split, groups=ids[split.rows]) for (name, split), ids in zip(splits.items(), by_part)}
+    """Give groups to the source's own validation and test splits. `overall` has those of all its parts.
+
+    A group that reaches into the training part gets the number that it has there, if possible in the training split.
+    """
+    numbers = np.arange(len(overall))
+    for name in reversed(["train", *set_aside]):
+        numbers[overall[splits[name].rows]] = splits[name].groups_or_singles()
+    lengths = [len(part.labels) for part in source.ordered_parts.values()]
+    by_part = dict(zip(source.ordered_parts, np.split(numbers[overall], np.cumsum(lengths))))
+    own = [name for name in SPLITS[1:] if name not in set_aside]
+    return {name: replace(splits[name], groups=by_part[name][splits[name].rows]) for name in own}
 
 
 def _held_out(train: Split, stated: np.ndarray, name: str, seed: int, warnings: list[str]) -> np.ndarray:
@@ -128,8 +152,8 @@ def _hold_out(labels: np.ndarray, group_ids: np.ndarray, turns: np.ndarray, shar
     order = np.argsort(group_ids, kind="stable")
     ordered_labels = labels[order].tolist()
     bounds = [0, *(np.flatnonzero(np.diff(group_ids[order])) + 1).tolist(), len(order)]
-    places = np.searchsorted(np.unique(group_ids), turns[np.isin(turns, group_ids)])
-    shuffled = [slice(bounds[place], bounds[place + 1]) for place in places.tolist()]
+    spans = dict(zip(np.unique(group_ids).tolist(), map(slice, bounds, bounds[1:])))  # of each group, in `order`
+    shuffled = [spans[group] for group in turns.tolist() if group in spans]
     smallest_first = sorted(shuffled, key=lambda members: members.stop - members.start)
     for is_useful, candidates in ((_nears_quota, shuffled), (_adds_a_class, smallest_first)):
         for members in candidates:

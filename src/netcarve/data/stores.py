@@ -85,7 +85,7 @@ def digest(content: Any) -> int:
 
 def digests(store: Store) -> np.ndarray:
     """Return a 64-bit hash of each picture."""
-    return np.fromiter((digest(row) for chunk in chunks(store) for row in np.ascontiguousarray(chunk)), np.int64)
+    return np.fromiter((digest(row.tobytes()) for chunk in chunks(store) for row in chunk), np.int64)
 
 
 def collect(parts: Iterable[np.ndarray], shape: Sequence[int], in_memory: bool) -> Store:

@@ -36,11 +36,15 @@ class Search(NamedTuple):
     far: list[Table]
     unread: list[Path]
 
+    @property
+    def tables(self) -> list[Table]:
+        return [*self.near, *self.far]
+
 
 def find_tables(root: Folder, files: FileIndex) -> Search:
     near_paths = _near_paths(root)
     near = {path: tables.parse(path, files) for path in near_paths}
-    unread = [path for path, table in near.items() if not table and _speaks_of_pictures(path)]
+    unread = [path for path, table in near.items() if not table and speaks_of_pictures(path)]
     far = []
     for path in sorted(set(_far_paths(root)) - near.keys(), key=lambda path: (len(path.parts), path))[:_MOST_TABLES]:
         table = None
@@ -48,7 +52,7 @@ def find_tables(root: Folder, files: FileIndex) -> Search:
             table = tables.parse(path, files)
         if table and _mostly_names_pictures(table, files):
             far.append(table)
-        elif _speaks_of_pictures(path):
+        elif speaks_of_pictures(path):
             unread.append(path)
     unread += [path for folder in root.walk() for path in folder.other_files if path.name.lower().endswith(_OTHER_DATA)]
     return Search(list(filter(None, near.values())), far, unread)
@@ -78,7 +82,7 @@ def _far_paths(root: Folder) -> Iterator[Path]:
     for folder in root.walk():
         for path in _tables_of(folder):
             is_prose = path.name.lower().startswith(("readme", "licen")) or "submission" in path.name.lower()
-            if not is_prose and (_is_named_like_labels(path) or _speaks_of_pictures(path)):
+            if not is_prose and (_is_named_like_labels(path) or speaks_of_pictures(path)):
                 yield path
 
 
@@ -87,7 +91,7 @@ def _is_named_like_labels(path: Path) -> bool:
     return bool(has_word) and not re.search(r"\d{3}", path.stem)
 
 
-def _speaks_of_pictures(path: Path) -> bool:
+def speaks_of_pictures(path: Path) -> bool:
     """Return whether the start of a file has several names of pictures."""
     with suppress(OSError), open(path, "rb") as file:
         start = file.read(_PEEKED_BYTES).lower().replace(b"\0", b"")  # UTF-16 has a zero in each letter

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +27,17 @@ class Tones(NamedTuple):
     converts_profiles: bool = False
 
 
+def asked_tones(ends: Sequence[float] | None) -> Tones | None:
+    """Return the rule that --pixel-range asks for, or None if the training pictures are to decide."""
+    return Tones((ends[0], ends[1]), converts_profiles=True) if ends else None
+
+
 def extremes(values: np.ndarray) -> np.ndarray:
     """Return the lowest and highest finite value, and then those without the outermost thousandths. NaN if none."""
-    finite = values[np.isfinite(values)].astype(np.float64)
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values.ravel()
     if not finite.size:
         return np.full(4, np.nan)
-    sample = finite[:: 1 + len(finite) // _MOST_SAMPLED]
+    sample = finite[:: 1 + len(finite) // _MOST_SAMPLED].astype(np.float64)
     return np.array([finite.min(), finite.max(), *np.quantile(sample, [0.001, 0.999])])
 
 

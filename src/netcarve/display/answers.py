@@ -8,6 +8,7 @@ from netcarve.display.text import Facts, csv_cell, labelled, show
 from netcarve.units import format_bytes
 
 _UNCHECKED = {
+    "some near-duplicates": "a sample suggests more than were sought, which --near-duplicates seeks",
     "exact copies": "only exact copies of training pictures were looked for",
     "nothing": "not looked for: the run's data is not where it was",
 }

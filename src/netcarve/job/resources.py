@@ -84,7 +84,9 @@ def feeds(splits: Sequence[Split], facts: DataFacts, runtime: Runtime, memory: i
 
 def pool(data: Dataset, facts: DataFacts, runtime: Runtime, memory: int | None) -> Pool:
     """Return every picture but the test's, in one feed."""
-    splits = [data.train, data.validation, *([data.unlabelled] if data.unlabelled else [])]
+    # The groups of the data's own validation split were found with the test pictures, which must decide nothing.
+    validation = data.validation if "validation" in data.set_aside else replace(data.validation, groups=None)
+    splits = [data.train, validation, *([data.unlabelled] if data.unlabelled else [])]
     (feed,) = feeds([joined(*splits)], facts, runtime, memory)
     return Pool(feed, len(data.train), len(data.validation), facts.metric == "balanced")
 

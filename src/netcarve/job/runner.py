@@ -1,19 +1,16 @@
 """Takes a run from its request, or its last checkpoint, to a finished folder."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Shape, fingerprint
-from netcarve.data.read_options import DataPreview, Progress, paced
+from netcarve.data.dataset import Dataset
+from netcarve.data.read_options import Progress, paced
 from netcarve.data.sources import locate
-from netcarve.data.unlabelled import read_unlabelled, with_unlabelled
-from netcarve.engine import host, processes
+from netcarve.engine import processes
 from netcarve.engine.launch import launched
-from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError, StorageError
 from netcarve.flags import SEARCH_FLAGS
 from netcarve.job import latency_checks, resources, resuming, splitting
@@ -22,6 +19,7 @@ from netcarve.job.components import Components
 from netcarve.job.execution import Execution
 from netcarve.job.folder import RunFolder, SuggestedPath
 from netcarve.job.journal import Journal, Listener
+from netcarve.job.loading import EarlierReading, load, require_agreement
 from netcarve.job.loading_time import LoadingWatch
 from netcarve.job.planner import Planner, plan_memory
 from netcarve.job.reopening import place_of
@@ -75,11 +73,13 @@ class Job:
         limits = team.first(lambda: latency_checks.requested_limits(request, self._progress()))
 
         planner = (AutoPlanner if request.method == AUTO else Planner)(components, limits, runtime, self.stopwatch)
-        parent = RunFolder(request.parent) if request.parent else None
-        earlier = (parent, team.first(lambda: Settings.load(parent.settings).data)) if parent else None
-        data, layout, digest = self._load(request, runtime, planner.input_shape, earlier, request.time)
+        earlier = team.first(lambda: _parents_reading(request))
+        watch = LoadingWatch(request.time, self.stopwatch)
+        expect = watch.expect_decoding if request.time else None
+        self.journal.emit("phase", phase="load")
+        data, layout, digest = load(request, runtime, planner.input_shape, earlier, self._progress(watch), expect)
         facts = team.own(lambda: planner.data_facts(data, layout, digest))
-        _require_agreement(digest, request.seed, _weights_digest(planner.components, facts))
+        require_agreement(request.seed, _weights_digest(planner.components, facts))
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
         settings = team.first(lambda: _plan_and_save(planner, data, facts, feeds[0], claim))
         folder = team.first(lambda: claim.folder)
@@ -117,8 +117,9 @@ class Job:
             stack.enter_context(runtime.applied())
 
             shape = stored.data.shapes.input_shape
-            data, _, digest = self._load(request, runtime, lambda _: shape, (folder, stored.data), None)
-            _require_agreement(digest, request.seed, team.own(lambda: _weights_digest(components, stored.data)))
+            self.journal.emit("phase", phase="load")
+            data, _, _ = load(request, runtime, lambda _: shape, EarlierReading(folder, stored.data), self._progress())
+            require_agreement(request.seed, team.own(lambda: _weights_digest(components, stored.data)))
             if data.unlabelled_fingerprint != stored.data.unlabelled:
                 team.raise_together(
                     InputError(
@@ -154,47 +155,6 @@ class Job:
                 watch.follow(doing, fraction)
 
         return paced(show)
-
-    def _load(
-        self,
-        request: Request,
-        runtime: Runtime,
-        choose: Callable[[DataPreview], Shape],
-        earlier: tuple[RunFolder, DataFacts] | None,
-        seconds: float | None,
-    ) -> tuple[Dataset, str, str]:
-        """Return the split data, its layout and its fingerprint.
-
-        Args:
-            choose: Sees a preview, and gives the input shape.
-            earlier: The folder and the facts of a run that has read this data before, and whose splits must hold.
-            seconds: The budget, if loading that overruns it is to be refused.
-        """
-        team = processes.team()
-        self.journal.emit("phase", phase="load")
-        watch = LoadingWatch(seconds, self.stopwatch)
-        progress = self._progress(watch)
-        options = splitting.read_options(request, earlier[1] if earlier else None)
-        options = replace(options, choose=choose, progress=progress, expect=watch.expect if seconds else None)
-        data = request.objects.get("data", request.data)
-        with host.keeping_memory(False):
-            source = team.own(lambda: resources.load(data, options, runtime, request.memory))
-        digest = fingerprint(source)
-        _require_agreement(digest)
-        if earlier:
-            team.own(lambda: _require_same_data(digest, request, *earlier))
-            copies = team.first(lambda: splitting.stored_copies(source, *earlier))
-        else:
-            copies = team.first(lambda: splitting.find_copies(source, request, progress))
-        with host.keeping_memory(False):
-            dataset = team.own(lambda: splitting.split(source, request, copies))
-            if folder := request.unlabelled:
-                channels, height, width = dataset.shape
-                room = team.own(lambda: resources.room_for_data(runtime, request.memory))
-                options = replace(options, size=(height, width), channels=channels, choose=None, tones=source.tones)
-                options = replace(options, max_bytes=room, threads=runtime.threads)
-                dataset = with_unlabelled(dataset, source, team.own(lambda: read_unlabelled(folder, options)))
-        return dataset, source.layout, digest
 
     def _carry_out(
         self, folder: RunFolder, settings: Settings, components: Components, data: Dataset, feeds: list[Feed]
@@ -268,12 +228,11 @@ def _plan_and_save(planner: Planner, data: Dataset, facts: DataFacts, train: Fee
     return settings.without_objects()
 
 
-def _require_same_data(digest: str, request: Request, folder: RunFolder, facts: DataFacts) -> None:
-    if digest != facts.fingerprint:
-        raise InputError(
-            f"{request.data} is not the data that the run in {folder} began with, or has changed. Put it back as it "
-            f"was, give its new place with --data, or start a new run.{splitting.changed_data_advice(facts)}"
-        )
+def _parents_reading(request: Request) -> EarlierReading | None:
+    if not request.parent:
+        return None
+    parent = RunFolder(request.parent)
+    return EarlierReading(parent, Settings.load(parent.settings).data)
 
 
 def _require_on_front(request: Request, parent: Run) -> None:
@@ -301,9 +260,3 @@ def _updated_request(stored: Request, folder: RunFolder, memory: Any, data_path:
 def _weights_digest(components: Components, facts: DataFacts) -> str | None:
     about = components.about_weights(facts.shapes)
     return about["sha256"] if about else None
-
-
-def _require_agreement(*facts: object) -> None:
-    team = processes.team()
-    if len(set(team.gather(facts))) > 1:
-        team.raise_together(InputError("The processes have different data, seeds or weights. Give them all the same."))

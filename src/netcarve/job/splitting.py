@@ -9,7 +9,7 @@ from netcarve.data.dataset import Copies, Dataset, Source
 from netcarve.data.description import describe
 from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import make_splits
-from netcarve.data.tones import Tones
+from netcarve.data.tones import asked_tones
 from netcarve.job import paper_protocol
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
@@ -18,20 +18,22 @@ from netcarve.job.settings import DataFacts
 
 def read_options(request: Request, facts: DataFacts | None = None) -> ReadOptions:
     """Return how a run reads its data. With the `facts` of an earlier reading, it is read just as it was then."""
-    tones = request.pixel_range and Tones((request.pixel_range[0], request.pixel_range[1]), converts_profiles=True)
     options = ReadOptions(
         resize=request.resize,
         group=request.group,
         label=request.label,
         class_depth=request.class_depth,
         keep_masks=request.keep_masks,
-        tones=tones or None,
+        tones=asked_tones(request.pixel_range),
     )
     if facts is None:
         return options
     channels, height, width = facts.input_shape
-    keep_masks = request.keep_masks or facts.rules == 1
-    return replace(options, size=(height, width), channels=channels, keep_masks=keep_masks, tones=facts.tones)
+    options = replace(options, size=(height, width), channels=channels, tones=facts.tones)
+    if facts.rules > 1:
+        return options
+    class_depth = "1" if facts.layout == "class folders" else None  # every folder was a class, whatever lay beside it
+    return replace(options, keep_masks=True, skips_avif=True, class_depth=class_depth)
 
 
 def find_copies(source: Source, request: Request, progress: Progress) -> Copies | None:
@@ -66,4 +68,4 @@ def changed_data_advice(facts: DataFacts) -> str:
     """Return what to add to a refusal of changed data, if the change may be in how netcarve reads it."""
     if facts.rules > 1:
         return ""
-    return " If it is unchanged, the earlier netcarve that made the run misread it: start a new run."
+    return " If it is unchanged, the earlier netcarve that made the run read its labels in another way."

@@ -66,6 +66,6 @@ def partition(vectors: np.ndarray, most: int, rng: np.random.Generator) -> list[
             parts.append(np.sort(positions))
             continue
         one, other = vectors[rng.choice(positions, 2, replace=False)]
-        order = np.argsort((vectors @ (one - other))[positions], kind="stable")
+        order = np.argsort(vectors[positions] @ (one - other), kind="stable")
         waiting += np.array_split(positions[order], 2)
     return parts

@@ -17,7 +17,7 @@ from netcarve.data.near_duplicates import alignment, candidates, verdict
 from netcarve.data.near_duplicates.filters import blur, thumbnails
 from netcarve.data.read_options import Progress
 
-VERSION = 1  # part of the name of a result in the cache
+VERSION = 2  # part of the name of a result in the cache
 LEAST_SIDE = 16  # smaller pictures have too little detail to tell copies from look-alikes
 ACTIVITY = "looking for near-duplicates"
 _CELL = 8192  # pictures
@@ -25,17 +25,26 @@ _PARTITIONS = 3  # of a class that is larger than a cell. Each parts other pairs
 _BLOCK = 128  # pictures that are worked on at once
 _BYTES_AT_ONCE = 4_000_000
 # A picture's partners: the nearest by signature and by layout, and its neighbours in the order of the files.
-_BY_SIGNATURE = 16
 _BY_LAYOUT = 3
 _SAME_LAYOUT = 0.97
 _NEIGHBOURS = (-2, -1, 1, 2)
-_MOST_ALIGNED = 6  # of those partners
-_MOST_FAILURES = 2
+_FULL_OF_COPIES = 0.2  # of the pictures gained a sure link
+_LARGEST_LIKELY_GROUP = 10
 _PRIOR_WEIGHT = 0.2  # of the signatures' correlation, beside that in the best pose
 # Aligning is slow. It stops in a cell once a sample shows that few pictures there have a moved copy. The larger the
 # data, the more there must be for it to go on: one in a hundred up to 2,000 pictures, and one in five from 40,000.
 _SAMPLE = 1000  # over all cells
 _LEAST_YIELD, _MOST_ASKED_YIELD, _YIELD_PER_PICTURE = 0.01, 0.2, 5e-6
+
+
+class _Effort(NamedTuple):
+    by_signature: int  # partners
+    most_aligned: int  # of all the partners
+    most_failures: int
+
+
+_QUICK = _Effort(16, 6, 2)
+_DEEP = _Effort(96, 8, 5)  # in data that is full of copies, for a picture that has found few
 
 
 class Outcome(NamedTuple):
@@ -71,13 +80,18 @@ def find_groups(
             cell.link_equal(block)
         found = aligned = 0
         for block in blocks:
-            found += cell.link_moved(block)
+            found += cell.link_moved(block, _QUICK)
             aligned += len(block)
             if aligned >= _SAMPLE * len(positions) / total and found < least_yield * aligned:
                 missed[positions[queries[aligned:]]] = found / aligned
                 break
             if found >= least_yield * aligned:  # or the time so far would be no guide to the rest
                 progress(ACTIVITY, (done + len(positions) * aligned / len(queries)) / total)
+        if found >= _FULL_OF_COPIES * aligned:
+            cell.link_likely()
+            for block in cell.stragglers(torch.from_numpy(queries)).split(_BLOCK):
+                cell.link_moved(block, _DEEP)
+            cell.link_likely()
         groups = linked(groups, positions, positions[cell.groups.numpy()])
         done += len(positions)
         progress(ACTIVITY, done / total)
@@ -127,6 +141,7 @@ class _Cell:
         _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
         self.groups = torch.from_numpy(first[inverse])
         self.labels = torch.from_numpy(pictures.labels)
+        self._likely: list[tuple[float, int, int]] = []  # the evidence, and the two pictures
         described = []
         for block in _thumbnail_blocks(pictures, side):
             colours = block.float().contiguous()
@@ -153,32 +168,54 @@ class _Cell:
             are_equal = verdict.are_equal(self.gray[first].float(), self.gray[second].float())
             self._link(first[are_equal], second[are_equal])
 
-    def link_moved(self, queries: Tensor) -> int:
+    def link_moved(self, queries: Tensor, effort: _Effort) -> int:
         """Link pictures with those that are the same once they are aligned. Return how many gained a link."""
-        partners, is_allowed = self._partners(queries)
+        if not len(queries):
+            return 0
+        partners, is_allowed = self._partners(queries, effort.by_signature)
         priors = _PRIOR_WEIGHT * (self.signatures[queries, None] * self.signatures[partners]).sum(2)
         priors[~is_allowed] = -math.inf
-        places, transforms = alignment.best_poses(self.sketches[queries], self.windows[partners], priors, _MOST_ALIGNED)
+        places, transforms = alignment.best_poses(
+            self.sketches[queries], self.windows[partners], priors, effort.most_aligned
+        )
         is_allowed = is_allowed.gather(1, places)
         failures = torch.zeros(len(queries))
         has_gained = torch.zeros(len(queries), dtype=torch.bool)
         for rank, partner in enumerate(partners.gather(1, places).T):
-            is_worth_trying = (failures < _MOST_FAILURES) & is_allowed[:, rank]
+            is_worth_trying = (failures < effort.most_failures) & is_allowed[:, rank]
             tried = (is_worth_trying & (self.groups[queries] != self.groups[partner])).nonzero()[:, 0]
             if len(tried):
                 pair = self.gray[queries[tried]].float(), self.gray[partner[tried]].float()
-                are_copies = verdict.are_copies(*pair, alignment.refined(*pair, transforms[tried, rank]))
-                copies = tried[are_copies]
+                found = verdict.compare(*pair, alignment.refined(*pair, transforms[tried, rank]))
+                copies, likely = tried[found.is_copy], tried[found.is_likely]
                 self._link(queries[copies], partner[copies])
+                self._likely += zip(
+                    *(x.tolist() for x in (found.evidence[found.is_likely], queries[likely], partner[likely]))
+                )
                 has_gained[copies] = True
-                failures[tried[~are_copies]] += 1
+                failures[tried[~(found.is_copy | found.is_likely)]] += 1
         return int(has_gained.sum())
 
-    def _partners(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+    def stragglers(self, queries: Tensor) -> Tensor:
+        """Return the queries whose groups have at most half as many pictures as the larger groups have."""
+        sizes = self.groups.bincount()[self.groups]
+        return queries[sizes[queries] <= sizes.float().quantile(0.75) / 2]
+
+    def link_likely(self) -> None:
+        """Link the pairs that are likely copies, the likeliest first, as long as their groups stay small."""
+        groups = self.groups.numpy().copy()
+        for _, first, second in sorted(self._likely, reverse=True):
+            if groups[first] != groups[second]:
+                members = (groups == groups[first]) | (groups == groups[second])
+                if members.sum() <= _LARGEST_LIKELY_GROUP:
+                    groups[members] = min(groups[first], groups[second])
+        self.groups = torch.from_numpy(groups)
+
+    def _partners(self, queries: Tensor, by_signature: int) -> tuple[Tensor, Tensor]:
         """Return the positions of each query's partners, and which of those are worth comparing."""
         is_allowed = self._may_link(queries)
         proposed = [
-            candidates.nearest(self.signatures, queries, is_allowed, _BY_SIGNATURE),
+            candidates.nearest(self.signatures, queries, is_allowed, by_signature),
             candidates.nearest(self.layouts, queries, is_allowed, _BY_LAYOUT),
             (queries[:, None] + torch.tensor(_NEIGHBOURS)).clamp(0, len(self.labels) - 1),
         ]

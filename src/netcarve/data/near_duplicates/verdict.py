@@ -4,6 +4,8 @@ Two trousers, or two drawings of an ellipse, have nearly the same edges. What on
 *along* the edges and between them: texture, specks, and the wobble of a line. So that is what is compared.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -18,6 +20,18 @@ _ENOUGH_EVIDENCE = 0.38
 _SOME_EVIDENCE = 0.26
 _SAME_DETAIL = 0.58
 _SAME_SHADING = 0.98
+# Less again makes a copy likely, but only in data that is known to be full of copies.
+_LITTLE_EVIDENCE = 0.12
+_LIKE_DETAIL = 0.35
+_LIKE_SHADING = 0.95
+
+
+class Verdict(NamedTuple):
+    """For each pair: whether it is surely a copy, whether it is likely one, and the evidence for that."""
+
+    is_copy: Tensor
+    is_likely: Tensor
+    evidence: Tensor
 
 
 def are_equal(first: Tensor, second: Tensor) -> Tensor:
@@ -28,8 +42,8 @@ def are_equal(first: Tensor, second: Tensor) -> Tensor:
     return (shading > 0.997) & (edges > 0.985)
 
 
-def are_copies(moving: Tensor, fixed: Tensor, transforms: Tensor) -> Tensor:
-    """Return which pairs have the same detail, once the transforms have warped `moving` onto `fixed`."""
+def compare(moving: Tensor, fixed: Tensor, transforms: Tensor) -> Verdict:
+    """Judge whether pairs have the same detail, once the transforms have warped `moving` onto `fixed`."""
     inside = overlap(transforms, fixed.shape[-1])
     area = inside.mean((1, 2))
     pair = [blur(x, 0.7) for x in (warp(moving, transforms, "bicubic"), fixed)]
@@ -45,7 +59,8 @@ def are_copies(moving: Tensor, fixed: Tensor, transforms: Tensor) -> Tensor:
     is_clean_copy = (evidence > _SOME_EVIDENCE) & (detail > _SAME_DETAIL) & (shading > _SAME_SHADING)
     longest, shortest = torch.linalg.svdvals(transforms[:, :2, :2]).unbind(1)
     is_plausible = (area > _LEAST_OVERLAP) & (longest < _MOST_STRETCH * shortest)
-    return is_plausible & ((evidence > _ENOUGH_EVIDENCE) | is_clean_copy)
+    is_likely = (evidence > _LITTLE_EVIDENCE) & (detail > _LIKE_DETAIL) & (shading > _LIKE_SHADING)
+    return Verdict(is_plausible & ((evidence > _ENOUGH_EVIDENCE) | is_clean_copy), is_plausible & is_likely, evidence)
 
 
 def _edge_directions(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -41,7 +41,7 @@ def evaluate(
     task_class = Classification
     if settings:
         task_class = replace(settings.request, objects=live_objects(task=task)).part("task", TASKS, Task)
-    source = _read(data, model, asked, runtime)
+    source = _read(data, model, run.classes, asked, runtime)
     own = None
     if settings and settings.data.fingerprint == fingerprint(source):
         # Split as it was then, so that pictures that the run trained on do not pass for new ones.
@@ -75,18 +75,20 @@ def evaluate(
     return metrics | about | {"warnings": warnings}
 
 
-def _read(data: Any, model: StoredModel, asked: ReadOptions, runtime: Runtime) -> Source:
-    """Read the data as the run read its own. The run's --label and --class-depth count only if they fit it."""
+def _read(data: Any, model: StoredModel, classes: list[str], asked: ReadOptions, runtime: Runtime) -> Source:
+    """Read the data as the run read its own. Its --label and --class-depth count only if they give its classes."""
     channels, height, width = model.input_shape
     as_run = splitting.read_options(model.settings.request, model.settings.data) if model.settings else asked
-    options = replace(
-        asked, size=(height, width), channels=channels, resize=model.resize, tones=model.tones, group=as_run.group
-    )
-    options = replace(options, keep_masks=asked.keep_masks or as_run.keep_masks)
-    if not (asked.label or asked.class_depth) and (as_run.label or as_run.class_depth):
+    options = replace(asked, size=(height, width), channels=channels, resize=model.resize, tones=model.tones)
+    options = replace(options, group=as_run.group)
+    inherited = replace(as_run, progress=asked.progress, keep_masks=asked.keep_masks or as_run.keep_masks)
+    if model.settings and not (asked.label or asked.class_depth) and inherited != options:
         with suppress(InputError):
-            inherited = replace(options, label=as_run.label, class_depth=as_run.class_depth)
-            return resources.load(data, inherited, runtime, None)
+            source = resources.load(data, inherited, runtime, None)
+            names = {name for part in source.parts.values() for name in part.names}
+            is_own = fingerprint(source) == model.settings.data.fingerprint
+            if is_own or (model.settings.data.rules > 1 and len(names.intersection(classes)) > len(names) / 2):
+                return source
     return resources.load(data, options, runtime, None)
 
 
@@ -133,13 +135,18 @@ class _CopySearch:
         trained = [] if self.near_duplicates is False else self._trained_pictures(folder)
         count = sum(map(len, trained))
         groups = linking.by_value(np.concatenate([*map(Split.digests, trained), digests]))
+        missed = 0.0
         if self.near_duplicates is not False:
             is_thorough = bool(self.near_duplicates) or len(pictures) <= _MOST_SEARCHED_THOROUGHLY
             everything = joined(*trained, pictures)
-            groups, _ = copies.search_pictures(everything, groups, count, side, is_thorough, self.progress)
+            groups, missed = copies.search_pictures(everything, groups, count, side, is_thorough, self.progress)
         pictures = replace(pictures, groups=groups[count:])
         if trained:
-            return pictures, groups[count:] < count, "near-duplicates"
+            return (
+                pictures,
+                groups[count:] < count,
+                "some near-duplicates" if missed > len(pictures) / 100 else "near-duplicates",
+            )
         if not folder.groups.exists():
             return pictures, np.zeros(len(pictures), bool), "nothing"
         stored = copies.read_arrays(folder.groups, *(f"{name}_digests" for name in _trained_names(self.run)))

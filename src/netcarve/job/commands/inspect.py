@@ -1,7 +1,6 @@
 """netcarve inspect: facts about data, a run or an architecture, as plain values."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from netcarve.data.augmentation import survives_mirroring
 from netcarve.data.copies import find_copies
 from netcarve.data.dataset import SPLITS, imbalance
 from netcarve.data.description import describe, describe_pixels
-from netcarve.data.pictures import SUFFIXES
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.splits import make_splits, relabel
+from netcarve.data.table_search import speaks_of_pictures
 from netcarve.files import read_json, reading
 from netcarve.job import resources
 from netcarve.job.folder import RunFolder
@@ -51,15 +50,8 @@ def _names_architecture(target: str) -> bool:
     if os.path.isdir(target):
         return False
     if Path(target).suffix.lower() in (".json", ".txt", ".py", ".log") or ".py:" in target:
-        return not _lists_pictures(target)
+        return not (target.lower().endswith((".txt", ".json")) and speaks_of_pictures(Path(target)))
     return not os.path.exists(target) and bool(named(target) or from_code(target) or "Genotype" in target)
-
-
-def _lists_pictures(target: str) -> bool:
-    with suppress(OSError), open(target, "rb") as file:
-        start = file.read(4096).lower().replace(b"\0", b"")  # UTF-16 has a zero in each letter
-        return target.lower().endswith((".txt", ".json")) and any(suffix.encode() in start for suffix in SUFFIXES)
-    return False
 
 
 def _inspect_architecture(source: Any) -> dict[str, Any]:

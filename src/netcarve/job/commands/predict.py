@@ -64,7 +64,7 @@ def open_model(run: Run) -> StoredModel:
     channels, height, width = about["input_shape"]
     rule = about["resize"]
     pixel_range = rule.get("pixel_range")
-    tones = Tones(pixel_range and tuple(pixel_range), rule.get("colour_profiles", False))
+    tones = Tones(tuple(pixel_range) if pixel_range else None, rule.get("colour_profiles", False))
     return StoredModel(folder.model, (channels, height, width), rule["mode"], tones, about["scores"], settings)
 
 
