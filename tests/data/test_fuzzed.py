@@ -108,3 +108,17 @@ def test_a_file_that_is_edited_is_read_or_refused(files, number, changes):
     with suppress(InputError):
         data = read_as(path, edited(content, changes))
         assert sum(data.samples.values()) <= 9
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "damaged"),
+    [
+        ("d.npz", b"PK\1\2-\3-", b"PK\1\2-\3\xef"),
+        ("d.npz", b"'shape': (9,)", b"'shape': (9,("),
+        ("d.zip", b"\0\0\x08\0", b"\0\x08\x08\0"),
+    ],
+)
+def test_a_damaged_header_is_refused(files, name, field, damaged):
+    ((path, content),) = [(path, content) for path, content in files.items() if path.name == name]
+    with pytest.raises(InputError, match=r"not a readable \.npz file|cannot be unpacked"):
+        read_as(path, content.replace(field, damaged).replace(b"ash/", b"\xa4sh/"))

@@ -24,7 +24,17 @@ from netcarve.units import format_bytes
 MOST_FILES = 5_000_000
 MOST_GROWTH, ALWAYS_ALLOWED = 200, 1_000_000_000  # times the archive's size, and bytes
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
-_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, NotImplementedError)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    NotImplementedError,
+    ValueError,
+    OverflowError,
+)
 _UTF8, _ENCRYPTED = 0x800, 0x1
 
 

@@ -3,7 +3,6 @@
 import re
 import tokenize
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ def read_npz(path: Path, options: ReadOptions) -> Source:
             arrays = {key: np.lib.format.read_array(archive.open(i), allow_pickle=False) for key, i in used.items()}
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile and NumPy's parser of headers fail in many ways
         if "allow_pickle" in str(error):
             raise InputError(f"{path} {_PICKLED}") from error
         raise InputError(f"{path} is not a readable .npz file ({error}). {_NPZ_HELP}") from error
@@ -94,7 +93,7 @@ def _open_npy(path: Path) -> Store:
             return np.asarray(array)
         with path.open("rb") as file:
             return Mapped(file, array.shape, array.dtype, array.offset)
-    except (OSError, EOFError, ValueError, SyntaxError, tokenize.TokenError) as error:
+    except (OSError, EOFError, ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         cause = _PICKLED if "Python objects" in str(error) else f"is not a readable .npy file ({error}). {_NPY_HELP}"
         raise InputError(f"{path} {cause}") from error
 

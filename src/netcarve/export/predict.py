@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import io
 import json
+import signal
 import statistics
 import sys
 import time
@@ -178,10 +179,11 @@ def main() -> int:
     for path in paths:
         try:
             name, probability = classifier(path)
-            print(printable(f"{path}: {name} ({probability:.0%})"))
         except Exception as error:  # a damaged file makes a decoder fail in any way
             status = 2
             print(printable(f"{path} cannot be read ({error}). Give a JPEG or PNG file."), file=sys.stderr)
+        else:
+            print(printable(f"{path}: {name} ({probability:.0%})"))
     if args.time:
         deciles = statistics.quantiles(classifier.times_ms(), n=10)
         print(f"{deciles[4]:.3g} ms a picture (the median; nine in ten take under {deciles[8]:.3g} ms)")
@@ -189,4 +191,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    if hasattr(signal, "SIGPIPE"):  # end quietly if the reader of the lines goes away, as `head` does
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.exit(main())

@@ -17,7 +17,7 @@ from netcarve.data.near_duplicates import alignment, candidates, verdict
 from netcarve.data.near_duplicates.filters import blur, thumbnails
 from netcarve.data.read_options import Progress
 
-VERSION = 2  # part of the name of a result in the cache
+VERSION = 3  # part of the name of a result in the cache
 LEAST_SIDE = 16  # smaller pictures have too little detail to tell copies from look-alikes
 ACTIVITY = "looking for near-duplicates"
 _CELL = 8192  # pictures
@@ -28,7 +28,7 @@ _BYTES_AT_ONCE = 4_000_000
 _BY_LAYOUT = 3
 _SAME_LAYOUT = 0.97
 _NEIGHBOURS = (-2, -1, 1, 2)
-_FULL_OF_COPIES = 0.2  # of the pictures gained a sure link
+_FULL_OF_COPIES = 0.12  # of the pictures gained a sure link
 _LARGEST_LIKELY_GROUP = 10
 _PRIOR_WEIGHT = 0.2  # of the signatures' correlation, beside that in the best pose
 # Aligning is slow. It stops in a cell once a sample shows that few pictures there have a moved copy. The larger the

@@ -18,7 +18,7 @@ _LEAST_OVERLAP = 0.3
 _ENOUGH_EVIDENCE = 0.38
 # Less of it will do if both of these correlations are high too.
 _SOME_EVIDENCE = 0.26
-_SAME_DETAIL = 0.58
+_SAME_DETAIL = 0.74
 _SAME_SHADING = 0.98
 # Less again makes a copy likely, but only in data that is known to be full of copies.
 _LITTLE_EVIDENCE = 0.12
