@@ -10,7 +10,7 @@ def decode_text(content: bytes) -> tuple[str, bool]:
         return content.decode("utf-32", "replace"), False
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace"), False
-    if b"\0" in content[:40]:
+    if content[:80].count(0) > len(content[:80]) / 10:  # UTF-16 has a zero in every comma, digit and Latin letter
         return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le", "replace"), False
     content = content.removeprefix(codecs.BOM_UTF8)
     try:

@@ -72,7 +72,7 @@ def test_a_faint_picture_stays_faint_and_only_training_decides():
 
 def test_dead_pixels_and_values_that_are_no_numbers_do_not_set_the_range():
     values = mottled(6, 64).astype("f4") * 16
-    values[:, 0, :2] = -3e38, np.nan
+    values[:, :9], values[:, 0, 1] = -32768, np.nan
     save_set(values)
     source = read()
     assert source.tones.range == (0, 4095) and not source.parts["train"].images[:, 0, :2].any()

@@ -188,7 +188,36 @@ def test_labels_in_a_form_that_is_not_read_are_named():
     save_all("d/{label}/{n}.png")
     Path("d/coco.json").write_text(json.dumps({"images": [{"file": f"{n}.png"} for n in range(5)], "more": [{"a": 1}]}))
     Path("d/labels.xlsx").touch()
-    assert "Not read: 'coco.json', 'labels.xlsx'" in read()[1]
+    assert "as COCO's files do)), 'labels.xlsx' (save it as CSV)." in read()[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("meta/train.txt", "ash/p0\nelm/p1\noak/p2", "Lists of pictures that are not obeyed: 'meta/train.txt'"),
+        ("splits.csv", "file,split\np0.png,train\np1.png,test", "Lists of pictures that are not obeyed: 'splits.csv'"),
+        ("splits.json", '{"train": ["p0.png"], "test": ["p1.png"]}', "not obeyed: 'splits.json'"),
+        ("train_test_split.txt", "1 0\n2 1", "Not read: 'train_test_split.txt'"),
+        ("Annotations/p{n}.xml", "<annotation/>", "Annotation files such as 'Annotations/p0.xml' are not read"),
+    ],
+)
+def test_splits_and_labels_in_other_forms_are_named_with_a_form_that_works(name, content, warning):
+    labels = save_all("d/{label}/p{n}.png")
+    for number in range(12):
+        (path := Path("d", name.format(n=number))).parent.mkdir(exist_ok=True)
+        path.write_text(content)
+    found, warnings = read()
+    assert found == {"train": labels} and warning in warnings and "columns file, label and split" in warnings
+
+
+def test_other_things_that_look_like_splits_or_classes_are_named():
+    save_all("d/{label}/train_{n}.png"), save_all("d/unsorted/test_{n}.png", 3)
+    assert "splits in the pictures' names are not obeyed" in read()[1] and "'unsorted' counts as a class" in read()[1]
+    save_all("e/train/{label}.{n}.png")
+    with pytest.raises(InputError, match="add --label filename"):
+        netcarve.inspect("e")
+    np.savez("f.npz", x=mottled(12, 8), y=np.arange(12) % 2, test_idx=np.arange(3))
+    assert "Arrays that are not used: 'test_idx'" in netcarve.inspect("f.npz")["warnings"][0]
 
 
 # Masks
@@ -202,6 +231,8 @@ def test_labels_in_a_form_that_is_not_read_are_named():
         ("images/{n}.png", "masks/{n}.png"),
         ("{n}.bmp", "gt_{n}.png"),
         ("x/{n}.png", "x_masks/{n}.png"),
+        ("{n}_img.png", "{n}_label.png"),
+        ("images/img_{n}.png", "masks/mask_{n}.png"),
     ],
 )
 def test_masks_are_left_out_and_reported(picture, mask):
@@ -286,6 +317,16 @@ def test_a_one_hot_row_with_two_marks_or_none_is_skipped_and_named():
         "with several labels are skipped: 1. '0.png'" in warnings
         and "without a label are skipped: 1. '1.png'" in warnings
     )
+
+
+def test_one_hot_cells_as_spreadsheets_leave_them():
+    labels = save_all("d/tree {n}.png", 24)
+    rows = [[name, *(f"{label == each:E}" for each in CLASSES)] for name, label in rows_of(labels)]
+    rows[0][0], rows[1][1] = "tree\u00a00.png\0", "#DIV/0!"
+    save_table("d/t.csv", [("file", *CLASSES), *rows, ("Total", 8, 8, 8)])
+    found, warnings = read()
+    del labels["d/tree 1.png"]
+    assert found == {"train": labels} and "skipped: 2. 'tree 1.png', 'Total'" in warnings
 
 
 def test_a_mapping_from_names_to_labels():

@@ -42,6 +42,7 @@ class _Member(NamedTuple):
     name: str
     size: int
     open: Callable[[], IO[bytes] | None] | None  # None for a link or a device
+    is_name_guessed: bool = False
 
 
 def is_archive(path: Path) -> bool:
@@ -55,12 +56,16 @@ def _zip_members(path: Path, file: IO[bytes]) -> Iterator[_Member]:
             if info.flag_bits & _ENCRYPTED:
                 raise InputError(f"{path} needs a password. Unpack it, and give the folder.")
             name = info.filename
+            is_name_guessed = False
             if not info.flag_bits & _UTF8:
-                with suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so
+                try:  # macOS and Linux write UTF-8 without saying so
                     name = name.encode("cp437").decode()
+                except UnicodeError:
+                    is_name_guessed = True
             if not name.endswith(("/", "\\")):
                 is_link = stat.S_ISLNK(info.external_attr >> 16)
-                yield _Member(name, info.file_size, None if is_link else functools.partial(archive.open, info))
+                opener = None if is_link else functools.partial(archive.open, info)
+                yield _Member(name, info.file_size, opener, is_name_guessed)
 
 
 def _tar_members(file: IO[bytes]) -> Iterator[_Member]:
@@ -85,13 +90,15 @@ def _check_size(path: Path, size: int, count: int) -> None:
 
 
 def _extract(path: Path, target: Path, options: ReadOptions) -> list[str]:
-    """Write the archive's plain files below `target`, and return the names of what is skipped."""
+    """Write the archive's plain files below `target`, and return warnings."""
     size = 0
+    has_guessed_names = False
     skipped = []
     with path.open("rb") as file:
         members = _zip_members(path, file) if file.read(2) == b"PK" else _tar_members(file)
         for count, member in enumerate(members, 1):
             size += member.size
+            has_guessed_names |= member.is_name_guessed
             _check_size(path, size, count)
             parts = [part for part in re.split(r"[/\\]|^[A-Za-z]:(?=[/\\])", member.name) if part not in ("", ".")]
             destination = target.joinpath(*parts)
@@ -103,7 +110,12 @@ def _extract(path: Path, target: Path, options: ReadOptions) -> list[str]:
             with member.open() as source, destination.open("wb") as copy:  # type: ignore[union-attr]
                 shutil.copyfileobj(source, copy)
             options.progress(f"unpacking {path.name}", file.tell() / path.stat().st_size)
-    return skipped
+    warnings = [f"Links, and paths that lead out of the archive, are not used: {listing(skipped)}."] if skipped else []
+    if has_guessed_names:
+        warnings.append(
+            "The archive's names are not Unicode. If the classes look wrong, unpack it, and give the folder."
+        )
+    return warnings
 
 
 def _stamp(archive: Path, copy: Path) -> str:
@@ -128,16 +140,13 @@ def unpack(path: Path, options: ReadOptions) -> tuple[Path, list[str]]:
                 shutil.rmtree(target, ignore_errors=True)
                 target.mkdir()
             try:
-                skipped = _extract(path, target, options)
+                warnings = _extract(path, target, options)
             except BaseException as error:
                 shutil.rmtree(target, ignore_errors=True)
                 if isinstance(error, _DAMAGE) and not isinstance(error, NetcarveError):
                     reason = first_line(error).rstrip(":")
                     raise InputError(f"{path} cannot be unpacked ({reason}). Fetch or pack it again.") from error
                 raise
-            warning = (
-                f"Links, and paths that lead out of the archive, are not used: {listing(skipped)}." if skipped else ""
-            )
             with storing(note):
-                note.write_bytes(f"{_stamp(path, target)}\n{warning}".encode("ascii", "backslashreplace"))
+                note.write_bytes("\n".join([_stamp(path, target), *warnings]).encode("ascii", "backslashreplace"))
         return target, note.read_text(errors="replace").splitlines()[1:]

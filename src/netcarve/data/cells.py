@@ -7,6 +7,7 @@ from netcarve.data.names import listing
 
 Labels = tuple[str, ...]  # of one picture: none, one or several
 _NO_LABEL = ("", "nan", "n/a", "#n/a", "na", "null")
+_PROBABLY_NO_LABEL = ("?", "??", "-", "--", "tbd", "todo", "unlabeled", "unlabelled", "unsorted")
 _LIST = re.compile(r"""(?:\{\s*"choices":\s*)?\[(\s*["'].*["']\s*)\]\s*\}?""")
 
 
@@ -30,14 +31,16 @@ def _labels(cell: str) -> Labels:
 
 
 def odd_label_warnings(labels: Collection[str]) -> list[str]:
-    """Warn of labels that differ only in their letter case, and of labels that are made of other labels."""
+    """Warn of labels that differ only in their spelling, that may mean no label, or that are made of other labels."""
     warnings = []
     spellings: dict[str, list[str]] = {}
     for label in sorted(labels):
-        spellings.setdefault(label.casefold(), []).append(label)
+        spellings.setdefault(" ".join(label.casefold().split()), []).append(label)
     # Single letters, such as A and a, are meant to differ.
     if alike := [label for same in spellings.values() if len(same) > 1 and len(same[0]) > 1 for label in same]:
-        warnings.append(f"Labels that differ only in letter case count as different classes: {listing(alike)}.")
+        warnings.append(f"Labels that differ only in letter case or spaces are different classes: {listing(alike)}.")
+    if marks := sorted(label for label in labels if label.casefold() in _PROBABLY_NO_LABEL):
+        warnings.append(f"{listing(marks)} counts as a class. If it marks pictures without one, move them away.")
     if combined := sorted(label for label in labels if _is_made_of(label, labels)):
         warnings.append(
             f"Some pictures seem to have several labels: {listing(combined, 3)}. netcarve gives a picture one class, "

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from netcarve.data import columns
 from netcarve.data.cells import labels_in
@@ -11,21 +10,23 @@ from netcarve.data.file_index import FileIndex
 from netcarve.data.file_names import BY_FILE_NAME
 from netcarve.data.folders import Folder
 from netcarve.data.labelling import Labelling
+from netcarve.data.leftovers import CSV_ADVICE
 from netcarve.data.names import listing, split_of_file
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.rows import label_by_tables
 from netcarve.data.table_search import Search, find_tables
-from netcarve.data.tables import LABEL_COLUMNS, Table
+from netcarve.data.tables import LABEL_COLUMNS, SUFFIXES, Table
 from netcarve.errors import InputError
 
+_UNREAD_SHOWN = 6
 _GUESSES = re.compile("predict|preds|result|output", re.IGNORECASE)  # in the name of a table of a model's answers
 
 
 def label_by_tables_or_folders(root: Folder, files: FileIndex, options: ReadOptions) -> Labelling:
     search = find_tables(root, files)
-    if options.label is not None and not search.tables:
+    if options.label is not None and all(len(table.header) < 2 for table in search.tables):
         raise InputError(
-            f"--label names a column, but no table in {root.path} names its pictures. Leave it out, or give "
+            f"--label names a column, but no table in {root.path} has one beside its pictures. Leave it out, or give "
             f"--label {BY_FILE_NAME} if the pictures' names start with their classes."
         )
     by_folders, refusal = _by_folders(root, search, files, options)
@@ -40,12 +41,20 @@ def label_by_tables_or_folders(root: Folder, files: FileIndex, options: ReadOpti
     else:
         labelling = by_folders
 
-    if unused := _unused_tables(search.tables, used):
+    unused = _unused_tables(search.tables, used)
+    lists = [table for table in unused if _is_only_a_list(table)]
+    if others := [table for table in unused if table not in lists]:
         advice = "To use one, give it as the data, or name its column with --label."
-        labelling.warnings.append(f"Tables that are not used for labels: {_names(unused, root)}. {advice}")
+        labelling.warnings.append(f"Tables that are not used for labels: {_names(others, root)}. {advice}")
+    if lists:
+        advice = f"If they give splits or classes, {CSV_ADVICE}."
+        labelling.warnings.append(f"Lists of pictures that are not obeyed: {_names(lists, root)}. {advice}")
     if search.unread:
-        advice = "Give an archive or an array file as the data, and save labels as CSV, with a row for each picture."
-        labelling.warnings.append(f"Not read: {_names(search.unread, root)}. {advice}")
+        causes = [f"{str(path.relative_to(root.path))!r} ({cause})" for path, cause in search.unread.items()]
+        more = f" and {len(causes) - _UNREAD_SHOWN} more" if len(causes) > _UNREAD_SHOWN else ""
+        labelling.warnings.append(f"Not read: {', '.join(causes[:_UNREAD_SHOWN])}{more}.")
+        if any(path.suffix.lower() in SUFFIXES for path in search.unread):
+            labelling.warnings[-1] += f" To use the labels or splits of such a file, {CSV_ADVICE}."
     return labelling
 
 
@@ -197,15 +206,22 @@ def _add_splits_of_tables(
     return used
 
 
-def _unused_tables(found: list[Table], used: list[Table]) -> list[Path]:
+def _unused_tables(found: list[Table], used: list[Table]) -> list[Table]:
     """Return the tables that are not used, but for a folder's part of a table of the same name above it."""
-    paths = []
+    unused = []
     for table in found:
         wholes = [other for other in used if other.path.name == table.path.name and len(other.rows) >= len(table.rows)]
         if not any(table.path.is_relative_to(whole.path.parent) for whole in wholes):
-            paths.append(table.path)
-    return paths
+            unused.append(table)
+    return unused
 
 
-def _names(paths: list[Path], root: Folder) -> str:
-    return listing([str(path.relative_to(root.path)) for path in paths])
+def _is_only_a_list(table: Table) -> bool:
+    """Return whether a table has nothing beside its files but their splits, or values that never repeat."""
+    others = set(range(len(table.header))) - {table.file_column, columns.split_column(table, [])}
+    has_labels = table.column(LABEL_COLUMNS) is not None
+    return not has_labels and all(len(set(table.cells(column))) == len(table.rows) for column in others)
+
+
+def _names(found: list[Table], root: Folder) -> str:
+    return listing([str(table.path.relative_to(root.path)) for table in found])

@@ -1,7 +1,9 @@
 """Works out which columns of a table hold the labels and the splits."""
 
+import functools
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from netcarve.data.cells import Labels, label_of, labels_in
@@ -10,8 +12,10 @@ from netcarve.data.tables import LABEL_COLUMNS, Table
 from netcarve.errors import InputError
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage", "dataset")
-_MARKS = {"1": True, "true": True, "x": True, "0": False, "false": False, "": False}
+_WORDS_FOR_MARKS = {"true": 1, "x": 1, "false": 0, "": 0}
+_LEAST_MARKS = 0.9  # of the cells of a one-hot column. The rest may be a total, or mistyped.
 _LEAST_WITH_ONE_MARK = 0.8  # of the rows of one-hot columns
+_VAGUE_NAMES = ("category", "target", "species")  # beside which any other column of words may be the one
 _MOST_OFFERED = 6
 
 
@@ -82,7 +86,10 @@ def label_column(table: Table, taken: Collection[int | None], warnings: list[str
     usual = [column for name in LABEL_COLUMNS for column in free if plain_name(table.header[column]) == name]
     if usual:
         chosen = in_column(table, usual[0])
-        varying = [column for column in usual[1:] if len(set(table.cells(column))) > 1]
+        others = usual[1:]
+        if plain_name(table.header[usual[0]]) in _VAGUE_NAMES:
+            others += [column for column in free if column not in usual and _has_words_that_repeat(table, column)]
+        varying = [column for column in others if len(set(table.cells(column))) > 1]
         if rivals := [table.header[column] for column in varying if not _says_the_same(table, usual[0], column)]:
             warnings.append(
                 f"The labels are {chosen.name} of {table.path}, and not {listing(rivals)}. --label chooses another."
@@ -118,6 +125,11 @@ def _is_about_whole_pictures(table: Table, column: int) -> bool:
     return len(set(zip(files, table.cells(column)))) < 1.5 * len(set(files))
 
 
+def _has_words_that_repeat(table: Table, column: int) -> bool:
+    values = set(table.cells(column))
+    return len(values) <= len(table.rows) / 2 and any(character.isalpha() for value in values for character in value)
+
+
 def _says_the_same(table: Table, first: int, second: int) -> bool:
     """Return whether two columns divide the rows alike, as a class's name and its number do."""
     one, other = table.cells(first), table.cells(second)
@@ -132,14 +144,24 @@ def _offer(table: Table, column: int, values: set[str | None]) -> str:
     return f"--label {header if is_typable else column + 1}{named} gives the classes {classes}."
 
 
+@functools.lru_cache(64)
+def _mark(cell: str) -> bool | None:
+    """Return whether a cell is marked, or None if it is neither a one nor a zero."""
+    text = (label_of(cell) or "").lower()
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(_WORDS_FOR_MARKS.get(text, text)))
+    return None
+
+
 def _one_hot(table: Table, columns: list[int]) -> LabelColumn | None:
     """Read the columns of ones and zeros as one class each, if nearly every row has just one mark among them."""
     marks = {}
     for column in columns:
-        cells = [(label_of(cell) or "").lower() for cell in table.cells(column)]
-        if table.header[column] and set(cells) <= _MARKS.keys():
-            marks[table.header[column]] = [_MARKS[cell] for cell in cells]
-    labels = [tuple(name for name, is_marked in zip(marks, row) if is_marked) for row in zip(*marks.values())]
+        cells = list(map(_mark, table.cells(column)))
+        if table.header[column] and cells.count(None) <= (1 - _LEAST_MARKS) * len(cells):
+            marks[table.header[column]] = cells
+    rows = zip(*marks.values())
+    labels = [() if None in row else tuple(name for name, is_marked in zip(marks, row) if is_marked) for row in rows]
     if len(marks) < 2 or sum(1 for some in labels if len(some) == 1) < _LEAST_WITH_ONE_MARK * len(labels):
         return None
     return LabelColumn(labels, None, f"the one-hot columns {listing(list(marks), 3)}")

@@ -76,7 +76,9 @@ def split_folders(folders: list[Folder]) -> dict[str, Folder]:
     for folder in folders:
         split = split_in(folder.name) if loosely else SPLIT_NAMES.get(folder.name.lower())
         if split in splits:
-            raise InputError(f"{splits[split].path} and {folder.path} name the same split. Merge them, or rename one.")
+            raise InputError(
+                f"{splits[split].path} and {folder.path} name the same split. Merge them, or move one away."
+            )
         if split:
             splits[split] = folder
     return splits

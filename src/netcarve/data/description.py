@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from netcarve.data import linking
+from netcarve.data import linking, pictures
 from netcarve.data.dataset import SPLITS, Copies, Dataset, Source
 from netcarve.units import counted
 
@@ -28,7 +28,10 @@ def describe_pixels(source: Source) -> list[Row]:
     parts = []
     if len(source.colour_modes) > 1:
         parts.append("mixed: " + ", ".join(f"{count:,} {mode}" for mode, count in source.colour_modes.items()))
-    if source.tones.range:
+    has_only_bytes = source.colour_modes and source.colour_modes.keys().isdisjoint(pictures.DEEP_MODES)
+    if source.tones.range and has_only_bytes:
+        parts.append("--pixel-range does not change pictures of 8 bits")
+    elif source.tones.range:
         parts.append("black is {:g} and white is {:g} (--pixel-range sets them)".format(*source.tones.range))
     return [("pixels", "; ".join(parts))] if parts else []
 

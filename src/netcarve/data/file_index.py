@@ -31,7 +31,7 @@ def _parts(name: str) -> list[str]:
 
 def _stem(name: str) -> str:
     """Return what all spellings of a file's name share. A spreadsheet drops leading zeros."""
-    stem, suffix = os.path.splitext(name.casefold())
+    stem, suffix = os.path.splitext(name.casefold().replace("\u00a0", " "))
     return re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", stem if suffix in pictures.SUFFIXES else stem + suffix)
 
 

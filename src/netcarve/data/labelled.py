@@ -4,20 +4,19 @@ One rule holds throughout: whatever looks like labels or data and is not used ge
 """
 
 import os
-from collections import Counter
 from pathlib import Path
 
-from netcarve.data import folders, pictures, tables
+from netcarve.data import folders, leftovers, pictures, tables
 from netcarve.data.cells import odd_label_warnings
 from netcarve.data.choosing import label_by_given_tables, label_by_tables_or_folders
 from netcarve.data.dataset import Source
 from netcarve.data.decoding import decode
 from netcarve.data.file_index import FileIndex
-from netcarve.data.file_names import BY_FILE_NAME, classes_in_names, label_by_names
+from netcarve.data.file_names import BY_FILE_NAME, label_by_names
 from netcarve.data.folders import Folder
 from netcarve.data.labelling import Labelling
 from netcarve.data.masks import find_masks
-from netcarve.data.names import listing, plain_name, split_in
+from netcarve.data.names import plain_name, split_in
 from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
 
@@ -42,14 +41,14 @@ def read_pictures(path: Path, options: ReadOptions, may_leave: bool = True) -> S
         labelling = label_by_names(root)
     else:
         labelling = label_by_tables_or_folders(root, files, options)
-    warnings = labelling.warnings
+    warnings = [*labelling.warnings, *leftovers.unread_annotations(root), *leftovers.hints_in_names(root, labelling)]
     if not any(labelling.items.values()):
-        raise InputError(" ".join([f"No labelled pictures in {root.path}.", *warnings, _way_to_labels(root, options)]))
+        raise InputError(" ".join([f"No labelled pictures in {root.path}.", *warnings, _way_to_labels(root)]))
 
     if masks:
         example = os.path.relpath(masks[0], root.path)
         warnings.append(f"Left out {len(masks):,} masks, such as {example!r}. --keep-masks takes them for pictures.")
-    warnings += _unused_pictures(root, labelling)
+    warnings += leftovers.unused_pictures(root, labelling)
     warnings += odd_label_warnings({item.label for items in labelling.items.values() for item in items})
     source = decode(labelling.layout, root.path, labelling.items, options, warnings)
     source.labels_from = labelling.origin
@@ -69,33 +68,12 @@ def _by_given_table(path: Path, files: FileIndex, options: ReadOptions) -> Label
             f"{path} names none of the {len(files.paths):,} pictures in {files.root}. Put it beside the pictures or "
             "their folders, or write their whole paths, with a column of file names and a column 'label'."
         )
+    if len(table.header) < 2:
+        raise InputError(f"{path} lists pictures, but no labels. Give their folder, or {leftovers.CSV_ADVICE}.")
     return label_by_given_tables([table], files, options)
 
 
-def _unused_pictures(root: Folder, labelling: Labelling) -> list[str]:
-    """Warn of the pictures that got no label, by the outermost folders that have no other kind."""
-    used = {item.name for items in labelling.items.values() for item in items}
-    counts: Counter[str] = Counter()
-    waiting = [root]
-    while waiting:
-        folder = waiting.pop()
-        unused = [path for path in folder.pictures if path not in used]
-        if unused and len(unused) == len(folder.pictures) and folder is not root:
-            counts[str(folder.path)] = len(unused)
-        elif unused:
-            counts.update(path for path in unused if os.path.dirname(path) == str(folder.path))
-            waiting += reversed(folder.children)
-    if not counts:
-        return []
-    places = listing([os.path.relpath(place, root.path) for place, _ in counts.most_common()], 4)
-    return [f"Pictures without a label are not used: {counts.total():,} ({places})."]
-
-
-def _way_to_labels(root: Folder, options: ReadOptions) -> str:
-    if options.label is None and (classes := classes_in_names(root)):
-        return (
-            f"The pictures' names start with {listing(classes)}. If those are the classes, add --label {BY_FILE_NAME}."
-        )
+def _way_to_labels(root: Folder) -> str:
     top = next((child.path for child in root.filled if split_in(child.name) == "train"), root.path)
     return (
         f"Give it one folder per class, such as {top / 'cat' / '1.jpg'}, or a CSV file with the columns 'file' "

@@ -15,6 +15,7 @@ _MASK_WORDS = r"masks?|gt|ground[ _-]?truths?|seg|segs|segmentations?|labels?|an
 _MASK_FOLDER = re.compile(rf"(?<![^\W_])(?:{_MASK_WORDS})(?![^\W_])")
 _PICTURE_FOLDER = re.compile(r"(?<![^\W_])(?:images?|imgs?|jpegimages|originals?)(?![^\W_])")
 _AFFIX = re.compile(rf"[ _.-](?:{_MASK_WORDS})(?:[ _-]\d)?$|^(?:{_MASK_WORDS})[ _.-]")
+_PICTURE_AFFIX = re.compile(r"[ _.-](?:image|img|raw|rgb|orig|original|input)$|^(?:image|img)[ _.-]")
 _SAMPLED = 8  # files of each kind
 _SIDE = 128
 _FLAT_SHARE = 0.9  # of a mask's pixels have one of its commonest few values
@@ -33,7 +34,8 @@ def find_masks(paths: Sequence[str]) -> list[str]:
             folders[folder] = _common_place(folder)
         place, is_in_mask_folder = folders[folder]
         bare_stem = _AFFIX.sub("", stem)
-        namesakes.setdefault((place, bare_stem), []).append(((is_in_mask_folder, bare_stem != stem, suffix), path))
+        kind = (is_in_mask_folder, bare_stem != stem, suffix)
+        namesakes.setdefault((place, _PICTURE_AFFIX.sub("", bare_stem)), []).append((kind, path))
 
     pairs = [files for files in namesakes.values() if len({kind for kind, _ in files}) > 1]
     by_kind: dict[Kind, list[str]] = {}

@@ -114,4 +114,8 @@ def _pair_up(
     name_arrays = [arrays[key] for key in _NAME_KEYS if key in arrays and arrays[key].ndim]
     names = [as_text(name) for name in name_arrays[0][:].ravel()] if name_arrays else None
     pairs = {split: (splits[split]["pictures"], splits[split]["labels"]) for split in sorted(splits)}
-    return to_source(layout, pairs, names, options, origin)
+    source = to_source(layout, pairs, names, options, origin)
+    named = [name for name in contents if re.search("split|fold|train|val|test|label|class", name.lower())]
+    if unused := [name for name in named if _key(name) not in arrays and not _file_key(Path(name))]:
+        source.warnings.append(f"Arrays that are not used: {listing(unused)}. {advice}")
+    return source

@@ -25,7 +25,8 @@ SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", "
 SUFFIXES |= {".avif", ".heic", ".heif"}  # the last two are not read, but pictures to their owner, so they are reported
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 MAX_PIXELS = 250_000_000
-COLOUR_MODES = ("gray", "RGB", "with alpha", "palette", "CMYK", "16-bit", "32-bit", "float")
+DEEP_MODES = ("16-bit", "32-bit", "float")
+COLOUR_MODES = ("gray", "RGB", "with alpha", "palette", "CMYK", *DEEP_MODES)
 # What is known of a picture before it is resized. The extremes are as `tones.extremes` gives them, or NaN for bytes.
 SURVEY = np.dtype([("shape", "<i8", 3), ("mode", "<i8"), ("extremes", "<f8", 4)])
 DECODER = PIL.__version__

@@ -141,7 +141,9 @@ class _TableReader:
         for line, row in rows:
             if splits[row[self.split_column]] is None:
                 word = row[self.split_column]
-                raise self._error(line, f"has the split {word!r}. Write one of {listing(list(SPLIT_NAMES))}.")
+                raise self._error(
+                    line, f"has the split {word!r}. Write one of {listing(list(SPLIT_NAMES), len(SPLIT_NAMES))}."
+                )
         return [splits[row[self.split_column]] for _, row in rows]
 
     def _report_unlabelled(self) -> None:

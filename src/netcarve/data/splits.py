@@ -37,10 +37,12 @@ def make_splits(
     if np.median(np.unique(train_part.labels, return_counts=True)[1]) < 2:
         warnings.append("Most labels occur only once, as names do and classes do not. Check them, and --label.")
     splits = {name: relabel(part, classes, name, warnings) for name, part in source.ordered_parts.items()}
-    if train_part.images.shape[1] > 1 and np.ptp(splits["train"].some(64).pixels()) < _BLANK_RANGE:
+    blank = [name for name, split in splits.items() if _is_blank(split)]
+    if blank:
         warnings.append(
-            "The pictures are almost blank as netcarve reads them. If they have more than 8 bits, give the values of "
-            "black and white with --pixel-range. Give light shapes on a transparent ground a dark one."
+            f"The {' and '.join(blank)} pictures are almost blank as netcarve reads them. If they have more than 8 "
+            "bits, give the values of black and white with --pixel-range. Give light shapes on a transparent ground a "
+            "dark one."
         )
     if group:
         groups.check_group(train_part, group, warnings)
@@ -67,12 +69,16 @@ def make_splits(
                 warnings.append(f"Classes too small to give the {name} split a picture: {names}.")
     if not len(splits["validation"]):
         raise InputError(
-            f"No picture is left for the validation split. {warnings[-1]} Each class needs at least three "
-            f"{'groups' if group else 'different pictures'}."
+            f"No picture is left for the validation split. Each class needs at least three "
+            f"{'groups' if group else 'different pictures'}. {' '.join(warnings)}"
         )
     splits |= _own_splits_with_groups(splits, set_aside, source, overall)
     train, validation, test = (splits[name] for name in SPLITS)
     return Dataset(train, validation, test, classes, tuple(warnings), set_aside=set_aside, copies=copies)
+
+
+def _is_blank(split: Split) -> bool:
+    return len(split) > 0 and split.store.shape[1] > 1 and np.ptp(split.some(64).pixels()) < _BLANK_RANGE
 
 
 def _training_groups(part: Part, stated: np.ndarray, copies: Copies | None, warnings: list[str]) -> np.ndarray:
@@ -138,7 +144,10 @@ def relabel(part: Part, classes: Sequence[str], name: str, warnings: list[str]) 
     unknown = labels < 0
     if unknown.any():
         names = listing([part.names[label] for label in np.unique(part.labels[unknown])])
-        warnings.append(f"Left out {unknown.sum()} {name} pictures of classes that training lacks: {names}.")
+        warnings.append(
+            f"Left out {unknown.sum()} {name} pictures of classes that training lacks: {names}. "
+            f"It has {listing(classes)}."
+        )
     rows = np.flatnonzero(~unknown)
     return Split(part.images, rows, labels[rows], store_digests=part.digests)
 

@@ -16,7 +16,9 @@ from netcarve.errors import InputError
 
 _USUAL_SUFFIXES = (".csv", ".tsv", ".tab")
 _USUAL_NAMES = ("metadata.jsonl", "info.labels")
-_OTHER_DATA = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tar.gz", ".tgz", ".rar", ".7z", ".npz", ".parquet", ".mat")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".mat")
+_PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".rar", ".7z", ".npz", ".parquet")
+_NO_PICTURES = "no column of it names the pictures here"
 _MOST_IN_FOLDER = 20  # a folder with more tables has one for each picture
 _MOST_TABLES = 50
 _PEEKED_BYTES = 20_000
@@ -29,12 +31,12 @@ class Search(NamedTuple):
     Attributes:
         near: The tables that lie where labels usually do: CSV files at the top, or else in the folders just below.
         far: All other tables.
-        unread: Files that may hold labels or pictures, in a form or a place that is not read.
+        unread: Files that may hold labels or pictures, in a form or a place that is not read, with the cause.
     """
 
     near: list[Table]
     far: list[Table]
-    unread: list[Path]
+    unread: dict[Path, str]
 
     @property
     def tables(self) -> list[Table]:
@@ -44,17 +46,27 @@ class Search(NamedTuple):
 def find_tables(root: Folder, files: FileIndex) -> Search:
     near_paths = _near_paths(root)
     near = {path: tables.parse(path, files) for path in near_paths}
-    unread = [path for path, table in near.items() if not table and speaks_of_pictures(path)]
+    unread = {
+        path: _NO_PICTURES
+        for path, table in near.items()
+        if not table and (speaks_of_pictures(path) or _is_named_like_labels(path))
+    }
     far = []
     for path in sorted(set(_far_paths(root)) - near.keys(), key=lambda path: (len(path.parts), path))[:_MOST_TABLES]:
-        table = None
-        with suppress(InputError):  # it may be anything, such as a program's settings
-            table = tables.parse(path, files)
+        try:
+            table, cause = tables.parse(path, files), _NO_PICTURES
+        except InputError as error:  # it may be anything, such as a program's settings
+            table, cause = None, str(error).replace(str(path), "it").rstrip(".")
         if table and _mostly_names_pictures(table, files):
             far.append(table)
-        elif speaks_of_pictures(path):
-            unread.append(path)
-    unread += [path for folder in root.walk() for path in folder.other_files if path.name.lower().endswith(_OTHER_DATA)]
+        elif speaks_of_pictures(path) or "split" in path.name.lower() or split_in(path.stem):
+            unread[path] = cause
+    for folder in root.walk():
+        for path in folder.other_files:
+            if path.name.lower().endswith(_SPREADSHEETS):
+                unread[path] = "save it as CSV"
+            elif path.name.lower().endswith(_PACKED):
+                unread[path] = "unpack it here, or give it alone as the data"
     return Search(list(filter(None, near.values())), far, unread)
 
 
@@ -87,7 +99,7 @@ def _far_paths(root: Folder) -> Iterator[Path]:
 
 
 def _is_named_like_labels(path: Path) -> bool:
-    has_word = re.search("label|class|annotation|metadata|truth", path.name.lower()) or split_in(path.stem)
+    has_word = re.search("label|class|split|annotation|metadata|truth", path.name.lower()) or split_in(path.stem)
     return bool(has_word) and not re.search(r"\d{3}", path.stem)
 
 

@@ -27,6 +27,7 @@ LABEL_COLUMNS = ["label", "labels", "class", "classname", "labelname", "category
 LABEL_COLUMNS += ["classid", "labelid", "categoryid", "classes", "species", "breed", "diagnosis"]
 LABEL_COLUMNS += ["classlabel", "choice", "choices"]
 _FILE_COLUMN = re.compile(r"(file|image|img|picture|photo)?s?(file)?(name|path|id)?")
+_INVISIBLE = "\ufeff\u200b\x1a\0"
 _TRIED_ROWS = 300
 _MOST_COLUMNS = 20_000
 Row = list[str]
@@ -55,7 +56,7 @@ class Table(NamedTuple):
 
 def _rows(text: str, separator: str, most: int | None = None) -> list[tuple[int, Row]]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=separator != "\t")
-    cleaned = ([unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b\x1a") for cell in row] for row in reader)
+    cleaned = ([unicodedata.normalize("NFC", cell).strip().strip(_INVISIBLE) for cell in row] for row in reader)
     return list(itertools.islice(((reader.line_num, row) for row in cleaned if any(row)), most))
 
 

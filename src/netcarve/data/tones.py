@@ -33,12 +33,14 @@ def asked_tones(ends: Sequence[float] | None) -> Tones | None:
 
 
 def extremes(values: np.ndarray) -> np.ndarray:
-    """Return the lowest and highest finite value, and then those without the outermost thousandths. NaN if none."""
+    """Return the lowest and highest finite value, and then the ends of nearly all the others. NaN if none."""
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values.ravel()
     if not finite.size:
         return np.full(4, np.nan)
     sample = finite[:: 1 + len(finite) // _MOST_SAMPLED].astype(np.float64)
-    return np.array([finite.min(), finite.max(), *np.quantile(sample, [0.001, 0.999])])
+    low, high = finite.min(), finite.max()
+    between = sample[(low < sample) & (sample < high)]  # a mark for no data may fill much of a picture
+    return np.array([low, high, *np.quantile(between if between.size else sample, [0.001, 0.999])])
 
 
 def find_range(rows: np.ndarray) -> Range | None:

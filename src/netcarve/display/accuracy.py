@@ -42,4 +42,4 @@ def _without_copies(others: Facts, name: str, metric: str) -> str:
     text = f"{others['accuracy']:.1%} {name} (95% interval {low:.0%} to {high:.0%})"
     if metric == "balanced" and others["balanced_accuracy"] is not None:
         text += f", {others['balanced_accuracy']:.1%} balanced,"
-    return f"{text} on the {others['samples']:,} pictures without a near-duplicate in training"
+    return f"{text} on the {others['samples']:,} pictures with no near-duplicate among all that it trained on"

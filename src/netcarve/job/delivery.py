@@ -254,5 +254,5 @@ def _warn_if_near_chance(
     if lowest <= chance and metrics[name] < 1:
         journal.warn(
             f"Validation {name.replace('_', ' ')} ({metrics[name]:.1%} of {len(labels)}) is not clearly above "
-            f"always naming the largest class ({chance:.1%}). Check the labels, or give the run more pictures or time."
+            f"the {chance:.1%} of always naming one class. Check the labels, or give the run more pictures or time."
         )

@@ -57,6 +57,7 @@ def render(record: Record) -> str:
         curves=history.curves(),
         verdict=verdict(record),
         confusion=confusion(record),
+        is_part_way=bool(record.result.get("trained_on_validation")),
         copies=copies(record),
         phases=history.phases(),
         resumed=bool(record.all("resumed")),

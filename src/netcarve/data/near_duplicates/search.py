@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from netcarve.data import linking
 from netcarve.data.dataset import Split
-from netcarve.data.linking import linked
 from netcarve.data.near_duplicates import alignment, candidates, verdict
 from netcarve.data.near_duplicates.filters import blur, thumbnails
 from netcarve.data.read_options import Progress
@@ -28,7 +28,7 @@ _BYTES_AT_ONCE = 4_000_000
 _BY_LAYOUT = 3
 _SAME_LAYOUT = 0.97
 _NEIGHBOURS = (-2, -1, 1, 2)
-_FULL_OF_COPIES = 0.12  # of the pictures gained a sure link
+_FULL_OF_COPIES = 0.12  # of the pictures gained a sure link, each of which joins two
 _LARGEST_LIKELY_GROUP = 10
 _PRIOR_WEIGHT = 0.2  # of the signatures' correlation, beside that in the best pose
 # Aligning is slow. It stops in a cell once a sample shows that few pictures there have a moved copy. The larger the
@@ -87,12 +87,13 @@ def find_groups(
                 break
             if found >= least_yield * aligned:  # or the time so far would be no guide to the rest
                 progress(ACTIVITY, (done + len(positions) * aligned / len(queries)) / total)
-        if found >= _FULL_OF_COPIES * aligned:
+        is_grouped = linking.sizes(cell.groups.numpy()) > 1
+        if found >= _FULL_OF_COPIES * aligned or is_grouped.mean() >= 2 * _FULL_OF_COPIES:
             cell.link_likely()
             for block in cell.stragglers(torch.from_numpy(queries)).split(_BLOCK):
                 cell.link_moved(block, _DEEP)
             cell.link_likely()
-        groups = linked(groups, positions, positions[cell.groups.numpy()])
+        groups = linking.linked(groups, positions, positions[cell.groups.numpy()])
         done += len(positions)
         progress(ACTIVITY, done / total)
     return Outcome(groups, float(missed.sum()))
@@ -228,4 +229,4 @@ class _Cell:
         return (self.labels[queries, None] == self.labels) & (self.groups[queries, None] != self.groups)
 
     def _link(self, first: Tensor, second: Tensor) -> None:
-        self.groups = torch.from_numpy(linked(self.groups.numpy(), first.numpy(), second.numpy()))
+        self.groups = torch.from_numpy(linking.linked(self.groups.numpy(), first.numpy(), second.numpy()))

@@ -135,6 +135,8 @@ class _CopySearch:
         trained = [] if self.near_duplicates is False else self._trained_pictures(folder)
         count = sum(map(len, trained))
         groups = linking.by_value(np.concatenate([*map(Split.digests, trained), digests]))
+        if trained:  # if the run has found many copies, fainter ones are believed
+            groups = linking.combined(groups, linking.by_value(joined(*trained).groups_or_singles()))
         missed = 0.0
         if self.near_duplicates is not False:
             is_thorough = bool(self.near_duplicates) or len(pictures) <= _MOST_SEARCHED_THOROUGHLY
@@ -165,7 +167,9 @@ def _other_splits(source: Source, classes: Sequence[str]) -> tuple[dict[str, Spl
     """Return the splits, labelled by the model's classes, and any warnings."""
     warnings = list(source.warnings)
     splits = {
-        name: relabel(_with_class_names(part, classes, warnings), classes, name, warnings)
+        name: relabel(
+            _with_class_names(part, classes, warnings), classes, name if len(source.parts) > 1 else "new", warnings
+        )
         for name, part in source.parts.items()
     }
     return splits, warnings

@@ -13,9 +13,11 @@ from netcarve.data.augmentation import survives_mirroring
 from netcarve.data.copies import find_copies
 from netcarve.data.dataset import SPLITS, imbalance
 from netcarve.data.description import describe, describe_pixels
+from netcarve.data.names import split_in
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.splits import make_splits, relabel
 from netcarve.data.table_search import speaks_of_pictures
+from netcarve.errors import InputError
 from netcarve.files import read_json, reading
 from netcarve.job import resources
 from netcarve.job.folder import RunFolder
@@ -42,7 +44,11 @@ def inspect(target: Any, options: ReadOptions, seed: int, near_duplicates: bool 
                 return inspect(Run(target), options, seed, near_duplicates)
             return {"kind": "run", "finished": False, "request": vars(Settings.load(folder.settings).request)}
         if _names_architecture(os.fspath(target)):
-            return _inspect_architecture(os.fspath(target))
+            try:
+                return _inspect_architecture(os.fspath(target))
+            except InputError:
+                if not (os.path.isfile(target) and split_in(Path(target).stem)):  # train.txt is rather a list of data
+                    raise
     return _inspect_data(target, options, seed, near_duplicates)
 
 
