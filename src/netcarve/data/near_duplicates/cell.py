@@ -100,11 +100,6 @@ class Cell:
                 failures[tried[~(found.is_copy | found.is_likely)]] += 1
         return int(has_gained.sum())
 
-    def stragglers(self, queries: Tensor) -> Tensor:
-        """Return the queries whose groups have at most half as many pictures as the larger groups have."""
-        sizes = self.groups.bincount()[self.groups]
-        return queries[sizes[queries] <= sizes.float().quantile(0.75) / 2]
-
     def link_likely(self) -> None:
         """Link the pairs that are likely copies, the likeliest first, as long as their groups stay small."""
         groups = self.groups.numpy().copy()

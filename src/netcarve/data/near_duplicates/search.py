@@ -16,7 +16,7 @@ from netcarve.data.near_duplicates import candidates
 from netcarve.data.near_duplicates.cell import Cell, Effort, thumbnail_blocks
 from netcarve.data.read_options import Progress
 
-VERSION = 3  # part of the name of a result in the cache
+VERSION = 4  # part of the name of a result in the cache
 LEAST_SIDE = 16  # smaller pictures have too little detail to tell copies from look-alikes
 ACTIVITY = "looking for near-duplicates"
 _CELL = 8192  # pictures
@@ -29,6 +29,11 @@ _DEEP = Effort(by_signature=96, most_aligned=8, most_failures=5)  # in such data
 # data, the more there must be for it to go on: one in a hundred up to 2,000 pictures, and one in five from 40,000.
 _SAMPLE = 1000  # over all cells
 _LEAST_YIELD, _MOST_ASKED_YIELD, _YIELD_PER_PICTURE = 0.01, 0.2, 5e-6
+
+
+class _Part(NamedTuple):
+    positions: np.ndarray
+    is_last: bool  # whether no later cell has these pictures, so that one with few copies by now is worth more effort
 
 
 class Outcome(NamedTuple):
@@ -52,11 +57,11 @@ def find_groups(
     """
     thumbnail_side = 48 if side >= 44 else 32
     least_yield = 0 if is_thorough else min(max(_YIELD_PER_PICTURE * len(pictures), _LEAST_YIELD), _MOST_ASKED_YIELD)
-    cells = [cell for cell in _cells(pictures, thumbnail_side) if cell.max() >= first_query]
-    total = sum(map(len, cells))
+    cells = [part for part in _parts(pictures, thumbnail_side) if part.positions.max() >= first_query]
+    total = sum(len(part.positions) for part in cells)
     done = 0
     missed = np.zeros(len(pictures))  # for each picture, the chance
-    for positions in cells:
+    for positions, is_last in cells:
         cell = Cell(pictures.take(positions), groups[positions], thumbnail_side)
         queries = np.random.default_rng(0).permutation(np.flatnonzero(positions >= first_query))
         blocks = torch.from_numpy(queries).split(_BLOCK)
@@ -74,17 +79,24 @@ def find_groups(
         is_grouped = linking.sizes(cell.groups.numpy()) > 1
         if found >= _FULL_OF_COPIES * aligned or is_grouped.mean() >= 2 * _FULL_OF_COPIES:
             cell.link_likely()
-            for block in cell.stragglers(torch.from_numpy(queries)).split(_BLOCK):
-                cell.link_moved(block, _DEEP)
-            cell.link_likely()
+            if is_last:
+                groups = linking.linked(groups, positions, positions[cell.groups.numpy()])
+                for block in _stragglers(queries, linking.sizes(groups)[positions]).split(_BLOCK):
+                    cell.link_moved(block, _DEEP)
+                cell.link_likely()
         groups = linking.linked(groups, positions, positions[cell.groups.numpy()])
         done += len(positions)
         progress(ACTIVITY, done / total)
     return Outcome(groups, float(missed.sum()))
 
 
-def _cells(pictures: Split, side: int) -> Iterator[np.ndarray]:
-    """Yield the positions of each cell: some whole classes, or a part of a large class."""
+def _stragglers(queries: np.ndarray, sizes: np.ndarray) -> torch.Tensor:
+    """Return the queries whose groups have at most half as many pictures as the larger groups have."""
+    return torch.from_numpy(queries[sizes[queries] <= np.quantile(sizes, 0.75) / 2])
+
+
+def _parts(pictures: Split, side: int) -> Iterator[_Part]:
+    """Yield the pictures of each cell: some whole classes, or a part of a large class."""
     by_class = np.split(np.argsort(pictures.labels, kind="stable"), np.cumsum(np.bincount(pictures.labels))[:-1])
     waiting = np.zeros(0, np.int64)
     for positions in by_class:
@@ -92,18 +104,20 @@ def _cells(pictures: Split, side: int) -> Iterator[np.ndarray]:
             yield from _parts_of_class(pictures.take(positions), positions, side)
         elif len(positions) > 1:
             if len(waiting) and len(waiting) + len(positions) > _CELL // 4:
-                yield waiting
+                yield _Part(waiting, is_last=True)
                 waiting = waiting[:0]
             waiting = np.concatenate([waiting, positions])
     if len(waiting):
-        yield waiting
+        yield _Part(waiting, is_last=True)
 
 
-def _parts_of_class(pictures: Split, positions: np.ndarray, side: int) -> Iterator[np.ndarray]:
+def _parts_of_class(pictures: Split, positions: np.ndarray, side: int) -> Iterator[_Part]:
     """Divide a large class several times: by the order of its files, and then by its signatures."""
-    yield from np.array_split(positions, math.ceil(len(positions) / _CELL))
+    for stretch in np.array_split(positions, math.ceil(len(positions) / _CELL)):
+        yield _Part(stretch, is_last=False)
     signatures = torch.cat([candidates.signatures(block.float()) for block in thumbnail_blocks(pictures, side)])
     vectors = candidates.whitened(signatures).numpy()
     rng = np.random.default_rng(0)
-    for _ in range(_PARTITIONS):
-        yield from (positions[part] for part in candidates.partition(vectors, _CELL, rng))
+    for number in range(1, _PARTITIONS + 1):
+        for part in candidates.partition(vectors, _CELL, rng):
+            yield _Part(positions[part], is_last=number == _PARTITIONS)
