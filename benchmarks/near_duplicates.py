@@ -1,6 +1,6 @@
 """How the search for near-duplicates grows with the number of pictures.
 
-    python benchmarks/near_duplicates.py [--pictures 10000,100000,1000000]
+    python benchmarks/near_duplicates.py [--pictures 10000,100000,300000,1000000]
 
 The pictures are random textures of 32x32 in 20 classes, in a random order. In one set all are distinct. In the other,
 each is one of four shifted and noisy copies. Each search runs in a process of its own, with an empty cache.
@@ -52,7 +52,7 @@ print(json.dumps([seconds, *pairs]))
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--pictures", default="10000,100000,1000000")
+    parser.add_argument("--pictures", default="10000,100000,300000,1000000")
     args = parser.parse_args()
     print_row("copies", "pictures", "seconds", "ms a picture", "against the first", "pairs found", "false", "peak")
     for copies in (1, 4):

@@ -31,9 +31,11 @@ _SAMPLE = 1000  # over all cells
 _LEAST_YIELD, _MOST_ASKED_YIELD, _YIELD_PER_PICTURE = 0.01, 0.2, 5e-6
 
 
-class _Part(NamedTuple):
-    positions: np.ndarray
-    is_last: bool  # whether no later cell has these pictures, so that one with few copies by now is worth more effort
+class _Round(NamedTuple):
+    """Cells that share no picture, each as the positions of its pictures."""
+
+    cells: list[np.ndarray]
+    is_last: bool  # whether no later round has these pictures, so that one with few copies by now is worth more effort
 
 
 class Outcome(NamedTuple):
@@ -57,67 +59,84 @@ def find_groups(
     """
     thumbnail_side = 48 if side >= 44 else 32
     least_yield = 0 if is_thorough else min(max(_YIELD_PER_PICTURE * len(pictures), _LEAST_YIELD), _MOST_ASKED_YIELD)
-    cells = [part for part in _parts(pictures, thumbnail_side) if part.positions.max() >= first_query]
-    total = sum(len(part.positions) for part in cells)
+    rounds = [
+        _Round([positions for positions in cells if positions.max() >= first_query], is_last)
+        for cells, is_last in _rounds(pictures, thumbnail_side)
+    ]
+    total = sum(len(positions) for cells, _ in rounds for positions in cells)
     done = 0
     missed = np.zeros(len(pictures))  # for each picture, the chance
-    for positions, is_last in cells:
-        cell = Cell(pictures.take(positions), groups[positions], thumbnail_side)
-        queries = np.random.default_rng(0).permutation(np.flatnonzero(positions >= first_query))
-        blocks = torch.from_numpy(queries).split(_BLOCK)
-        for block in blocks:
-            cell.link_equal(block)
-        found = aligned = 0
-        for block in blocks:
-            found += cell.link_moved(block, _QUICK)
-            aligned += len(block)
-            if aligned >= _SAMPLE * len(positions) / total and found < least_yield * aligned:
-                missed[positions[queries[aligned:]]] = found / aligned
-                break
-            if found >= least_yield * aligned:  # or the time so far would be no guide to the rest
-                progress(ACTIVITY, (done + len(positions) * aligned / len(queries)) / total)
-        is_grouped = linking.sizes(cell.groups.numpy()) > 1
-        if found >= _FULL_OF_COPIES * aligned or is_grouped.mean() >= 2 * _FULL_OF_COPIES:
-            cell.link_likely()
-            if is_last:
-                groups = linking.linked(groups, positions, positions[cell.groups.numpy()])
-                for block in _stragglers(queries, linking.sizes(groups)[positions]).split(_BLOCK):
-                    cell.link_moved(block, _DEEP)
+    for cells, is_last in rounds:
+        sizes = linking.sizes(groups)
+        partners = np.arange(len(pictures))
+        for positions in cells:
+            cell = Cell(pictures.take(positions), groups[positions], thumbnail_side)
+            # A picture also stands for its share of those in its group that are in other cells.
+            shares = sizes[positions] / linking.sizes(cell.groups.numpy())
+            queries = np.random.default_rng(0).permutation(np.flatnonzero(positions >= first_query))
+            blocks = torch.from_numpy(queries).split(_BLOCK)
+            for block in blocks:
+                cell.link_equal(block)
+            found = aligned = 0
+            for block in blocks:
+                found += cell.link_moved(block, _QUICK)
+                aligned += len(block)
+                if aligned >= _SAMPLE * len(positions) / total and found < least_yield * aligned:
+                    missed[positions[queries[aligned:]]] = found / aligned
+                    break
+                if found >= least_yield * aligned:  # or the time so far would be no guide to the rest
+                    progress(ACTIVITY, (done + len(positions) * aligned / len(queries)) / total)
+            is_grouped = linking.sizes(cell.groups.numpy()) > 1
+            if found >= _FULL_OF_COPIES * aligned or is_grouped.mean() >= 2 * _FULL_OF_COPIES:
                 cell.link_likely()
-        groups = linking.linked(groups, positions, positions[cell.groups.numpy()])
-        done += len(positions)
-        progress(ACTIVITY, done / total)
+                if is_last:
+                    _search_deeply(cell, queries, shares)
+            partners[positions] = positions[cell.groups.numpy()]
+            done += len(positions)
+            progress(ACTIVITY, done / total)
+        groups = linking.combined(groups, partners)  # once a round, since it takes time for every picture
     return Outcome(groups, float(missed.sum()))
 
 
-def _stragglers(queries: np.ndarray, sizes: np.ndarray) -> torch.Tensor:
-    """Return the queries whose groups have at most half as many pictures as the larger groups have."""
-    return torch.from_numpy(queries[sizes[queries] <= np.quantile(sizes, 0.75) / 2])
+def _search_deeply(cell: Cell, queries: np.ndarray, shares: np.ndarray) -> None:
+    """Look harder for copies of the queries whose groups have at most half as many pictures as the larger groups."""
+    groups = cell.groups.numpy()
+    sizes = np.bincount(groups, shares).round()[groups]
+    stragglers = queries[sizes[queries] <= np.quantile(sizes, 0.75) / 2]
+    for block in torch.from_numpy(stragglers).split(_BLOCK):
+        cell.link_moved(block, _DEEP)
+    cell.link_likely()
 
 
-def _parts(pictures: Split, side: int) -> Iterator[_Part]:
-    """Yield the pictures of each cell: some whole classes, or a part of a large class."""
+def _rounds(pictures: Split, side: int) -> list[_Round]:
+    """Divide the pictures into cells. Small classes share one. A large class is divided anew in each round."""
     by_class = np.split(np.argsort(pictures.labels, kind="stable"), np.cumsum(np.bincount(pictures.labels))[:-1])
-    waiting = np.zeros(0, np.int64)
+    rounds = [_Round([], is_last=number == _PARTITIONS) for number in range(_PARTITIONS + 1)]
+    rounds[-1].cells.extend(_gathered([positions for positions in by_class if 1 < len(positions) <= _CELL]))
     for positions in by_class:
         if len(positions) > _CELL:
-            yield from _parts_of_class(pictures.take(positions), positions, side)
-        elif len(positions) > 1:
-            if len(waiting) and len(waiting) + len(positions) > _CELL // 4:
-                yield _Part(waiting, is_last=True)
-                waiting = waiting[:0]
-            waiting = np.concatenate([waiting, positions])
+            for one_round, cells in zip(rounds, _divisions(pictures.take(positions), side)):
+                one_round.cells.extend(positions[cell] for cell in cells)
+    return rounds
+
+
+def _gathered(classes: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield cells of whole classes, given the positions of each class's pictures."""
+    waiting = np.zeros(0, np.int64)
+    for positions in classes:
+        if len(waiting) and len(waiting) + len(positions) > _CELL // 4:
+            yield waiting
+            waiting = waiting[:0]
+        waiting = np.concatenate([waiting, positions])
     if len(waiting):
-        yield _Part(waiting, is_last=True)
+        yield waiting
 
 
-def _parts_of_class(pictures: Split, positions: np.ndarray, side: int) -> Iterator[_Part]:
-    """Divide a large class several times: by the order of its files, and then by its signatures."""
-    for stretch in np.array_split(positions, math.ceil(len(positions) / _CELL)):
-        yield _Part(stretch, is_last=False)
+def _divisions(pictures: Split, side: int) -> Iterator[list[np.ndarray]]:
+    """Divide a large class into cells several times: by the order of its files, and then by its signatures."""
+    yield np.array_split(np.arange(len(pictures)), math.ceil(len(pictures) / _CELL))
     signatures = torch.cat([candidates.signatures(block.float()) for block in thumbnail_blocks(pictures, side)])
     vectors = candidates.whitened(signatures).numpy()
     rng = np.random.default_rng(0)
-    for number in range(1, _PARTITIONS + 1):
-        for part in candidates.partition(vectors, _CELL, rng):
-            yield _Part(positions[part], is_last=number == _PARTITIONS)
+    for _ in range(_PARTITIONS):
+        yield candidates.partition(vectors, _CELL, rng)
