@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import lzma
 import os
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +14,18 @@ from typing import Any, BinaryIO
 from netcarve.errors import InputError, StorageError
 
 PARTIAL = ".partial"
+# What the standard library raises for a zip file that is damaged in one place or another.
+ZIP_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    OverflowError,
+    NotImplementedError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+)
+NPZ_DAMAGE = (*ZIP_DAMAGE, LookupError, RuntimeError)  # an array may also be missing, or seem to be encrypted
 
 
 @contextmanager

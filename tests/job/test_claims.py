@@ -1,6 +1,5 @@
 """Runs that share a folder's name, its picks, or data that has moved."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -10,11 +9,6 @@ import netcarve
 from netcarve import InputError
 from netcarve.job import runner
 from netcarve.job.folder import RunFolder
-
-
-@pytest.fixture
-def run(finished):
-    return shutil.copytree(finished.path, "run")
 
 
 def before_planning(patch, finished, action):

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +22,6 @@ from netcarve.storage.schemas import MEASUREMENT
 PICTURE = np.zeros((12, 12), np.uint8)
 WEIGHTS = Path("run/model/model.safetensors")
 DESCRIPTION = Path("run/model/model.json")
-
-
-@pytest.fixture
-def run(finished):
-    return shutil.copytree(finished.path, "run")
 
 
 def flip_a_bit(path, place):

@@ -18,6 +18,7 @@ def main() -> None:
 
 
 def __getattr__(name: str) -> object:
+    """Give `netcarve.cli.app`, the Typer application, without importing it before `main` guards against Ctrl-C."""
     if name == "app":
         from netcarve.cli.commands import app
 

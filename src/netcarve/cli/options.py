@@ -13,6 +13,8 @@ from netcarve.flags import SEARCH_FLAGS, Flag, Function, declare_keywords
 
 
 def _option(flag: Flag, spelling: str | None = None) -> Any:
+    if flag.negation:
+        spelling = f"{flag.spelling}/{flag.negation}"
     return Option(spelling or flag.spelling, metavar=flag.metavar, help=flag.help)
 
 
@@ -20,7 +22,7 @@ def _typer_annotation(flag: Flag) -> Any:
     if flag.name == "options":
         return Annotated[list[str] | None, _option(flag, "--set")]
     if flag.negation:
-        return Annotated[bool | None, _option(flag, f"{flag.spelling}/{flag.negation}")]
+        return Annotated[bool | None, _option(flag)]
     takes_text = flag.type is Any or str in get_args(flag.type)
     return Annotated[str if takes_text else flag.type, _option(flag)]
 
@@ -84,8 +86,6 @@ Weights = Annotated[str | None, _option(SEARCH_FLAGS["weights"])]
 ClassDepth = Annotated[str | None, _option(SEARCH_FLAGS["class_depth"])]
 KeepMasks = Annotated[bool, _option(SEARCH_FLAGS["keep_masks"])]
 Label = Annotated[str | None, _option(SEARCH_FLAGS["label"])]
-NearDuplicates = Annotated[
-    bool | None, _option(SEARCH_FLAGS["near_duplicates"], "--near-duplicates/--no-near-duplicates")
-]
+NearDuplicates = Annotated[bool | None, _option(SEARCH_FLAGS["near_duplicates"])]
 PixelRange = Annotated[str | None, _option(SEARCH_FLAGS["pixel_range"])]
 SplitSeed = Annotated[int | None, _option(SEARCH_FLAGS["split_seed"])]

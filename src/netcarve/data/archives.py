@@ -1,14 +1,12 @@
 """Unpacks a zip or tar archive into the cache, as plain files that cannot land anywhere else."""
 
 import functools
-import lzma
 import os
 import re
 import shutil
 import stat
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,23 +16,13 @@ from netcarve.data import cache, stores
 from netcarve.data.names import listing
 from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError, NetcarveError, first_line
-from netcarve.files import storing
+from netcarve.files import ZIP_DAMAGE, storing
 from netcarve.units import format_bytes
 
 MOST_FILES = 5_000_000
 MOST_GROWTH, ALWAYS_ALLOWED = 200, 1_000_000_000  # times the archive's size, and bytes
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
-_DAMAGE = (
-    OSError,
-    EOFError,
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    lzma.LZMAError,
-    NotImplementedError,
-    ValueError,
-    OverflowError,
-)
+_DAMAGE = (*ZIP_DAMAGE, tarfile.TarError)
 _UTF8, _ENCRYPTED = 0x800, 0x1
 
 

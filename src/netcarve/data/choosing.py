@@ -194,10 +194,12 @@ def _add_splits_of_tables(
         return []
     used = []
     for table in found:
+        if _GUESSES.search(table.path.name):
+            continue
         column = columns.column_called(table, options.label) if options.label else None
         if column is None:
             column = columns.column_of_classes(table, classes)
-        if column is not None and not _GUESSES.search(table.path.name):
+        if column is not None:
             with suppress(InputError):  # it is then reported as unused
                 by_table = label_by_tables([(table, column)], files, options.group, needs_training=False)
                 if _add_splits(labelling, by_table):

@@ -5,7 +5,14 @@ import os
 import statistics
 import unicodedata
 
-from netcarve.data.data_sets import find_data_set, is_beside_data, is_project, split_folders, splits_lie_in_classes
+from netcarve.data.data_sets import (
+    are_splits,
+    find_data_set,
+    is_beside_data,
+    is_project,
+    split_folders,
+    splits_lie_in_classes,
+)
 from netcarve.data.folders import Folder
 from netcarve.data.labelling import Labelling
 from netcarve.data.names import listing, natural_order, split_in
@@ -56,7 +63,7 @@ def _class_folders(top: Folder, is_told_depth: bool, warnings: list[str]) -> Cla
         splits = {split: _unwrapped(folder) for split, folder in split_folders(top.filled).items()}
         if splits:
             return {split: [(child.name, child) for child in folder.children] for split, folder in splits.items()}
-    if len(top.filled) > 1 and len({split_in(child.name) for child in top.filled} - {None}) == len(top.filled):
+    if len(top.filled) > 1 and are_splits(top.filled):
         return {}  # split folders without classes
     # "train" may be a class, beside "car" and "ship".
     others = [] if is_told_depth else _not_classes(top)

@@ -3,8 +3,6 @@
 import math
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,15 +11,15 @@ import numpy as np
 
 from netcarve.data import cache, linking, stores
 from netcarve.data.dataset import Copies, Part, Source, Split, fingerprint, joined
+from netcarve.data.groups import exact_copies
 from netcarve.data.near_duplicates import search
 from netcarve.data.read_options import Progress
 from netcarve.errors import InputError, StorageError, short_cause
-from netcarve.files import atomic
+from netcarve.files import NPZ_DAMAGE, atomic
 
 FORMAT = 1  # of groups.npz
 # Roboflow calls every augmented copy of cat.jpg cat_jpg.rf.HASH.jpg. Some are changed beyond recognition.
 _EXPORTED_COPY = re.compile(r"(.+)\.rf\.[0-9A-Za-z]{16,}\.\w+")
-_DAMAGE = (OSError, ValueError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def find_copies(source: Source, is_thorough: bool, progress: Progress) -> Copies:
@@ -63,13 +61,12 @@ def search_pictures(
 
 def _known_groups(parts: list[Part]) -> np.ndarray:
     """Return the groups of equal pictures, and of those in one split that an exporter has named as copies."""
-    equal = linking.by_value(np.concatenate([part.digests for part in parts]))
     keys = []
     for number, part in enumerate(parts):
         for name, label in zip(part.files or [""] * len(part.labels), part.labels.tolist()):
             exported = _EXPORTED_COPY.fullmatch(os.path.basename(name))
             keys.append((number, label, exported[1]) if exported else None)
-    return linking.combined(equal, linking.by_key(keys))
+    return linking.combined(exact_copies(parts), linking.by_key(keys))
 
 
 def _all_pictures(parts: list[Part]) -> Split:
@@ -106,7 +103,7 @@ def read_arrays(path: Path, *names: str) -> list[np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as stored:
             stored_format, *arrays = (stored[name] for name in ("format", *names))
-    except _DAMAGE as error:
+    except NPZ_DAMAGE as error:
         raise InputError(f"{path} cannot be read ({short_cause(error)}). Restore it from a copy.") from error
     if not np.array_equal(stored_format, FORMAT):
         raise InputError(f"{path} has format {stored_format}, and this netcarve reads up to {FORMAT}. Upgrade it.")

@@ -94,11 +94,15 @@ def _is_split_data_set(folder: Folder) -> bool:
     return len(splits) > 1 and any(split.filled for split in splits) and not folder.path.is_symlink()
 
 
+def are_splits(folders: list[Folder]) -> bool:
+    """Return whether each of the folders is named for another split."""
+    return len({split_in(folder.name) for folder in folders} - {None}) == len(folders)
+
+
 def splits_lie_in_classes(folder: Folder, is_told_depth: bool) -> bool:
     """Return whether the layout is cat/train, cat/test, dog/train, and not several data sets with the same classes."""
     children = folder.filled
-    are_splits = len({split_in(child.name) for child in children} - {None}) == len(children)
-    if len(children) < 2 or are_splits or not all(map(_holds_only_splits, children)):
+    if len(children) < 2 or are_splits(children) or not all(map(_holds_only_splits, children)):
         return False
     inner_names = [{inner.name for split in child.children for inner in split.filled} for child in children]
     return is_told_depth or len(set.intersection(*inner_names)) < 2

@@ -130,7 +130,9 @@ def joined(*splits: Split) -> Split:
     labels = np.concatenate([split.labels for split in splits])
     groups = np.concatenate([split.groups_or_singles() for split in splits])
     groups = np.where(groups < 0, -1 - rows, groups)  # rows of different stores are different pictures
-    return Split(stores[0] if len(stores) == 1 else chain, rows, labels, groups)
+    known = {id(split.store): split.store_digests for split in splits if split.store_digests is not None}
+    store_digests = np.concatenate([known[id(store)] for store in stores]) if len(known) == len(stores) else None
+    return Split(stores[0] if len(stores) == 1 else chain, rows, labels, groups, store_digests)
 
 
 @dataclass(frozen=True)

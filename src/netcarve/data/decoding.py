@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import time
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -22,7 +21,7 @@ from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Mapped
 from netcarve.data.tones import Tones
 from netcarve.errors import InputError
-from netcarve.files import atomic
+from netcarve.files import NPZ_DAMAGE, atomic
 
 _TASK_BYTES, _TASK_ITEMS = 1_000_000, 32
 _TIMED_PICTURES, _TIMED_SECONDS = 32, 0.5  # at most, to foresee how long decoding takes
@@ -62,8 +61,7 @@ def in_parallel(work: Callable[[int], Any], count: int, result_bytes: int, threa
 
 def _load_entry(folder: Path, like: np.ndarray) -> tuple[np.ndarray, _Rows]:
     """Return the keys and the rows of a cache entry. One that is missing or torn has none."""
-    damage = (OSError, ValueError, LookupError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile)
-    with suppress(*damage), np.load(folder / "index.npz") as index:
+    with suppress(*NPZ_DAMAGE), np.load(folder / "index.npz") as index:
         failed = dict(json.loads(index["failed"].tobytes()))
         with (folder / f"{stores.digest(index['keys'])}.rows").open("rb") as file:
             store = Mapped(file, (len(index["digests"]), *like.shape), like.dtype)

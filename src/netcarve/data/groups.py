@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +25,14 @@ class Copy(NamedTuple):
     name: str
 
 
+def exact_copies(parts: Iterable[Part]) -> np.ndarray:
+    """Return the groups of equal pictures, over the parts one after another."""
+    return linking.by_value(np.concatenate([part.digests for part in parts]))
+
+
 def duplicates(source: Source) -> list[list[Copy]]:
     """Return the sets of pictures whose pixels are equal at the input size."""
-    return members(source, linking.by_value(np.concatenate([part.digests for part in source.ordered_parts.values()])))
+    return members(source, exact_copies(source.ordered_parts.values()))
 
 
 def members(source: Source, groups: np.ndarray) -> list[list[Copy]]:
@@ -114,7 +119,7 @@ def cut_scenes(near: np.ndarray, part: Part) -> tuple[np.ndarray, list[str]]:
 
 def stated_groups(parts: list[Part], group: str | None) -> np.ndarray:
     """Return the groups of exact copies, joined with those of --group, over the parts one after another."""
-    copies = linking.by_value(np.concatenate([part.digests for part in parts]))
+    copies = exact_copies(parts)
     if not group:
         return copies
     keys = [key for part in parts for key in _keys(part, group) or [None] * len(part.labels)]

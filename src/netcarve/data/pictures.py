@@ -139,14 +139,20 @@ def read(picture: Item | Image.Image, shape: Shape, resize: str = "stretch", rul
         if values is None:
             ImageOps.exif_transpose(image, in_place=True)
             return _fit(tones.in_srgb(image) if rule.converts_profiles else image, shape, resize)
-        float_white = 1 if np.nan_to_num(values).max() <= 1 else 255
-        pixels = tones.to_bytes(values, rule.range or (0, float_white if image.mode == "F" else 65535))
+        pixels = tones.to_bytes(values, rule.range or _assumed_range(values, image.mode))
         scaled = Image.fromarray(pixels)
         if image.mode == "RGBA":
             scaled.putalpha(image.getchannel("A"))
         if image.mode.startswith("RGB") and rule.converts_profiles:
             scaled.info["icc_profile"] = image.info.get("icc_profile")
         return _fit(tones.in_srgb(scaled), shape, resize)
+
+
+def _assumed_range(values: np.ndarray, mode: str) -> tuple[float, float]:
+    """Return the values of black and white for a picture of more than 8 bits whose data set has no range."""
+    if mode != "F":
+        return 0, 65535
+    return (0, 1) if np.nan_to_num(values).max() <= 1 else (0, 255)
 
 
 def _deep_values(picture: Item | Image.Image, image: Image.Image) -> np.ndarray | None:

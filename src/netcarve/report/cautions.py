@@ -4,6 +4,7 @@ from typing import Any
 
 Figures = dict[str, Any]  # of one split, as `evaluate` returns them
 METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy"}
+METRIC_KEYS = {"accuracy": "accuracy", "balanced": "balanced_accuracy"}  # in a result
 _KEYS = ("accuracy", "accuracy_interval", "recall", "largest_class_accuracy", "without_copies")
 _FAR_BELOW = 0.15
 _NEAR = 0.1

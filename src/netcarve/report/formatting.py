@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from netcarve.units import format_bytes, format_seconds
+from netcarve.units import format_seconds
 
 
 def percent(fraction: float) -> str:
@@ -19,10 +19,6 @@ def milliseconds(amount: float) -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f}s" if seconds < 10 else format_seconds(seconds)
-
-
-def size(count: float) -> str:
-    return format_bytes(count)
 
 
 def plural(count: int, noun: str, irregular: str = "") -> str:

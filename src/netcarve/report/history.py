@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from netcarve.report.cautions import METRIC_NAMES
+from netcarve.report.cautions import METRIC_KEYS, METRIC_NAMES
 from netcarve.report.charts import COLOURS, Point, line_chart
-from netcarve.report.formatting import duration, size
+from netcarve.report.formatting import duration
 from netcarve.report.record import Json, Record
+from netcarve.units import format_bytes
 
 _START = "start-up"
 _MIN_SHARE = 0.002  # the share of a run below which a phase is not listed
@@ -47,7 +48,7 @@ class History:
         for index, (name, seconds) in enumerate(spent.items()):
             if seconds > _MIN_SHARE * self.seconds:
                 colour = COLOURS[(index - 1) % len(COLOURS)]  # the start-up gets the last, which is grey
-                peak = size(peaks[name]) if peaks[name] else ""
+                peak = format_bytes(peaks[name]) if peaks[name] else ""
                 phases.append(Phase(name, colour, seconds / self.seconds, duration(seconds), peak))
         return phases
 
@@ -64,7 +65,7 @@ class History:
                 if event.get(key) is not None:
                     loss[name].append((clock, event[key]))
         name = METRIC_NAMES[self.record.metric]
-        final = self.record.result.get(name.replace(" ", "_"), {}).get(split)
+        final = self.record.result.get(METRIC_KEYS[self.record.metric], {}).get(split)
         if self.moments and final is not None and not self.record.result.get("trained_on_validation"):
             accuracy["exported model"].append((self.seconds, 100 * final))
         charts = ((accuracy, f"{split.capitalize()} {name}, %"), (loss, "Loss"))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from netcarve.models.cuts.labels import RESOLUTION, some_of
+from netcarve.report.cautions import METRIC_KEYS
 from netcarve.report.formatting import milliseconds, percent
 from netcarve.report.record import Json
 from netcarve.units import format_count
@@ -33,7 +34,7 @@ def comparison(result: Json) -> Comparison | None:
 
 
 def _rows(original: Json, result: Json) -> Iterator[tuple[str, str, str]]:
-    key = "balanced_accuracy" if result["metric"] == "balanced" else "accuracy"
+    key = METRIC_KEYS[result["metric"]]
     for split in ("validation", "test"):
         if original[key][split] is not None:
             yield percent(original[key][split]), percent(result[key][split]), f"{split} {key.replace('_', ' ')}"

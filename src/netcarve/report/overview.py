@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from netcarve.own_code import IN_PYTHON
 from netcarve.report import cautions
-from netcarve.report.formatting import duration, milliseconds, percent, percent_range, plural, size
+from netcarve.report.formatting import duration, milliseconds, percent, percent_range, plural
 from netcarve.report.record import Record
-from netcarve.units import format_count
+from netcarve.units import format_bytes, format_count
 
 _RUNTIMES = {"onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
 
@@ -66,7 +66,7 @@ def _accuracies(record: Record) -> Iterator[Figure]:
                 f"at step {latest['step']:,}",
             )
         return
-    key = "balanced_accuracy" if result.get("metric") == "balanced" else "accuracy"
+    key = cautions.METRIC_KEYS[result.get("metric", "accuracy")]
     for split in ("test", "validation"):
         value = result.get(key, {}).get(split)
         if value is not None:
@@ -125,7 +125,7 @@ def exports(record: Record) -> Iterator[tuple[str, str]]:
     yield "model/model.py", "PyTorch source, with the weights beside it"
     for key in ("onnx", "int8"):
         if entry := record.model.get(key):
-            parts = [size(entry["bytes"])]
+            parts = [format_bytes(entry["bytes"])]
             if entry.get("latency_ms") is not None:
                 parts.append(milliseconds(entry["latency_ms"]))
             if entry.get("precision") == "int8":

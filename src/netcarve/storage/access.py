@@ -1,6 +1,5 @@
 """Reads and writes a stored file, and holds it to its schema."""
 
-import hashlib
 import json
 import sys
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any
 import msgspec
 
 from netcarve.errors import InputError, NetcarveError
-from netcarve.files import read_json, write_bytes
+from netcarve.files import checksum, read_json, write_bytes
 from netcarve.storage.migrations import migrate
 from netcarve.storage.schemas import ARCHITECTURE, FileKind
 
@@ -58,7 +57,7 @@ def unusable_number(content: Any, largest: float = _LARGEST) -> str | None:
 def _checksum(content: Mapping[str, Any]) -> str:
     """Hash the values and not the file, whose line endings may change on its way to another system."""
     values = {key: value for key, value in content.items() if key != _CHECKSUM}
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+    return checksum(json.dumps(values).encode())
 
 
 def write(path: Path, kind: FileKind, content: Mapping[str, Any]) -> None:

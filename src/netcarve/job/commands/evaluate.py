@@ -11,7 +11,7 @@ import numpy as np
 from netcarve.data import copies, linking
 from netcarve.data.dataset import SPLITS, Dataset, Part, Source, Split, fingerprint, joined
 from netcarve.data.names import listing
-from netcarve.data.read_options import ReadOptions
+from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.splits import relabel
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
@@ -58,8 +58,17 @@ def evaluate(
             is_seen = seen_in(pictures, _trained(own, run))
             compared = "near-duplicates" if own.copies else "exact copies"
         else:
-            search = _CopySearch(run, model, runtime, asked, near_duplicates)
-            pictures, is_seen, compared = search.of(pictures, copies.detail_side(source))
+            if near_duplicates is None and settings:
+                near_duplicates = settings.request.near_duplicates
+            trained = [] if near_duplicates is False else _trained_pictures(run, model, runtime, asked.progress)
+            side = copies.detail_side(source)
+            groups, missed = _groups_with(trained, pictures, side, near_duplicates, asked.progress)
+            pictures = replace(pictures, groups=groups)
+            if trained:
+                is_seen = groups < sum(map(len, trained))
+                compared = "some near-duplicates" if missed > len(pictures) / 100 else "near-duplicates"
+            else:
+                is_seen, compared = _seen_by_hash(run, pictures)
         outputs = model.outputs(model.load(), prediction.input_batches(pictures), runtime.device)
         metrics = figures(Answers(task_class(run.classes, model.scores), outputs), pictures, is_seen)
     if own and split == "validation" and run.result.get("trained_on_validation"):
@@ -114,53 +123,44 @@ def _trained_names(run: Run) -> list[str]:
     return ["train", "validation"] if run.result.get("trained_on_validation") else ["train"]
 
 
-class _CopySearch:
-    """Compares new pictures with each other, and with those that a run trained on."""
+def _trained_pictures(run: Run, model: StoredModel, runtime: Runtime, progress: Progress) -> list[Split]:
+    """Read the run's data again. There is none if it has moved or changed, or was given from Python."""
+    with suppress(InputError):
+        if model.settings:
+            return _trained(own_data(RunFolder(run.absolute_path), model.settings, None, runtime, progress), run)
+    return []
 
-    def __init__(
-        self, run: Run, model: StoredModel, runtime: Runtime, options: ReadOptions, near_duplicates: bool | None
-    ) -> None:
-        self.run = run
-        self.settings = model.settings
-        self.runtime = runtime
-        self.progress = options.progress
-        if near_duplicates is None and self.settings:
-            near_duplicates = self.settings.request.near_duplicates
-        self.near_duplicates = near_duplicates
 
-    def of(self, pictures: Split, side: float) -> tuple[Split, np.ndarray, str]:
-        """Return the pictures with their groups, which of them training has seen, and what could be looked for."""
-        folder = RunFolder(self.run.absolute_path)
-        digests = pictures.digests()
-        trained = [] if self.near_duplicates is False else self._trained_pictures(folder)
-        count = sum(map(len, trained))
-        groups = linking.by_value(np.concatenate([*map(Split.digests, trained), digests]))
-        if trained:  # if the run has found many copies, fainter ones are believed
-            groups = linking.combined(groups, linking.by_value(joined(*trained).groups_or_singles()))
-        missed = 0.0
-        if self.near_duplicates is not False:
-            is_thorough = bool(self.near_duplicates) or len(pictures) <= _MOST_SEARCHED_THOROUGHLY
-            everything = joined(*trained, pictures)
-            groups, missed = copies.search_pictures(everything, groups, count, side, is_thorough, self.progress)
-        pictures = replace(pictures, groups=groups[count:])
-        if trained:
-            return (
-                pictures,
-                groups[count:] < count,
-                "some near-duplicates" if missed > len(pictures) / 100 else "near-duplicates",
-            )
-        if not folder.groups.exists():
-            return pictures, np.zeros(len(pictures), bool), "nothing"
-        stored = copies.read_arrays(folder.groups, *(f"{name}_digests" for name in _trained_names(self.run)))
-        is_copy = np.isin(digests, np.concatenate(stored))
-        return pictures, np.isin(groups[count:], groups[count:][is_copy]), "exact copies"
+def _groups_with(
+    trained: list[Split], pictures: Split, side: float, near_duplicates: bool | None, progress: Progress
+) -> tuple[np.ndarray, float]:
+    """Compare new pictures with each other, and with those that a run trained on.
 
-    def _trained_pictures(self, folder: RunFolder) -> list[Split]:
-        """Read the run's data again. There is none if it has moved or changed, or was given from Python."""
-        with suppress(InputError):
-            if self.settings:
-                return _trained(own_data(folder, self.settings, None, self.runtime, self.progress), self.run)
-        return []
+    Returns:
+        The new pictures' groups, as in `linking`, counting the trained pictures first; and about how many more of
+        them a thorough search would have linked.
+    """
+    count = sum(map(len, trained))
+    everything = joined(*trained, pictures)
+    groups = linking.by_value(everything.digests())
+    if trained:  # if the run has found many copies, fainter ones are believed
+        groups = linking.combined(groups, linking.by_value(joined(*trained).groups_or_singles()))
+    if near_duplicates is False:
+        return groups[count:], 0
+    is_thorough = bool(near_duplicates) or len(pictures) <= _MOST_SEARCHED_THOROUGHLY
+    groups, missed = copies.search_pictures(everything, groups, count, side, is_thorough, progress)
+    return groups[count:], missed
+
+
+def _seen_by_hash(run: Run, pictures: Split) -> tuple[np.ndarray, str]:
+    """Return which pictures share a group with an exact copy of a trained one, and what could be looked for."""
+    path = RunFolder(run.absolute_path).groups
+    if not path.exists():
+        return np.zeros(len(pictures), bool), "nothing"
+    stored = copies.read_arrays(path, *(f"{name}_digests" for name in _trained_names(run)))
+    is_copy = np.isin(pictures.digests(), np.concatenate(stored))
+    groups = pictures.groups_or_singles()
+    return np.isin(groups, groups[is_copy]), "exact copies"
 
 
 def _other_splits(source: Source, classes: Sequence[str]) -> tuple[dict[str, Split], list[str]]:
