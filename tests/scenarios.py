@@ -12,6 +12,7 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import netcarve
+from netcarve.batch_parts import BatchPart
 from netcarve.compat.nni import SPOSSupernetTrainer, mutables
 from netcarve.compat.nni.darts import DartsTrainer
 from netcarve.engine import (
@@ -25,7 +26,7 @@ from netcarve.engine import (
     create_supervised_evaluator,
     create_supervised_trainer,
 )
-from netcarve.engine.processes import team
+from netcarve.engine.processes import place, team
 from netcarve.models import CapsNet
 from netcarve.space import LayerChoice, activate, choices, extract, sample
 
@@ -229,6 +230,25 @@ def capsnet_trains_its_decoder():
     assert twin.decoder[0].weight.grad.any()
     for ours, theirs in zip(model.parameters(), twin.parameters()):
         assert (ours.grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm()
+
+
+@scenario
+def a_launcher_need_not_say_which_processes_share_a_machine():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK"):
+            patch.delenv(name)
+            assert place() == (RANK, SIZE)
+
+
+@scenario
+def parts_of_a_batch_give_the_update_of_the_whole():
+    model, twin = twins(lambda: small_net(norm=False))
+    data, loss = batches(3, 8), nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))
+    rows = team().part.rows(8)
+    trainer = create_supervised_trainer(model, sgd(model), loss, output_transform=lambda x, y, scores, _: (scores, y))
+    scores, labels = trainer.run([BatchPart((x[rows], y[rows]), rows, y) for x, y in data]).output
+    assert len(scores) == 8 and torch.equal(labels, data[-1][1])
+    same_state(model, train_by_hand(twin, sgd(twin), data, loss), **CLOSE)
 
 
 @scenario

@@ -3,6 +3,8 @@
 Importing this registers it for the whole process, before any backward pass, so its tests run in their own.
 """
 
+import functools
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -10,6 +12,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend("sim")
 torch.sim.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
 aten, DEVICE = torch.ops.aten, torch.device("sim:0")
+FAULTS = []  # each takes an operator, its arguments and its right result, and returns the result to give
 
 
 def tree_map(function, value):
@@ -53,7 +56,10 @@ class OnDevice(torch.Tensor):
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {function} got sim and cpu")
             return torch.device("cpu") if isinstance(x, torch.device) else x
 
-        result = function(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
+        held = tree_map(unwrap, args)
+        result = function(*held, **tree_map(unwrap, kwargs))
+        for fault in FAULTS:
+            result = fault(function, held, result)
         if to_host or result is None:
             return result
         if function is aten.copy_.default:
@@ -78,3 +84,15 @@ def _empty_strided(size, stride, dtype=None, **_):
 library = torch.library.Library("aten", "IMPL")
 for name, kernel in {"empty.memory_format": _empty, "empty_strided": _empty_strided, "_copy_from": _copy_from}.items():
     library.impl(name, kernel, "PrivateUse1")
+
+
+def _in_bfloat16(function, *args):
+    with torch.autocast("sim", enabled=False):
+        return function(*(x.bfloat16() if isinstance(x, torch.Tensor) else x for x in args))
+
+
+# Its autocast casts only what goes into a convolution or a linear layer.
+for name in ("conv2d", "linear"):
+    library.impl(name, functools.partial(_in_bfloat16, getattr(torch.nn.functional, name)), "AutocastPrivateUse1")
+other_operators = torch.library.Library("_", "IMPL")
+other_operators.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, batches, same_state, sgd
+from support import ROOT, batches, python, same_state, sgd
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -264,3 +264,75 @@ def test_a_tuner_may_count_with_a_model_of_its_own_and_score_on_its_calibration_
         tuner.search(model, data, held)
         found.append(tuner.scores)
     assert found[0] == found[1] and len(found[0]) == 6
+
+
+def learnable(count):
+    x = torch.randn(count, 1, 6, 6)
+    return TensorDataset(x, (x.mean((1, 2, 3)) > 0).long())
+
+
+def test_pdarts_drops_the_weakest_and_exports_masks_over_all_candidates():
+    depths, left = [], []
+
+    def create(layers):
+        depths.append(layers)
+        model = net()
+        return model, nn.CrossEntropyLoss(), sgd(model), None
+
+    class Favour(nni.Callback):
+        def on_epoch_begin(self, epoch):
+            left.append(self.model[0].names)
+            self.mutator.choices["first"].data[:-1] = torch.tensor(
+                [[2.0, 0, 3, 1], [0, 2, 1], [0, 1]][epoch][: len(left[-1])]
+            )
+
+    callbacks = [Favour(), nni.ArchitectureCheckpoint("found")]
+    data = learnable(8)
+    nni.PdartsTrainer(create, 5, accuracy, 1, data, data, [0, 6, 12], [1, 1, 1], workers=0, callbacks=callbacks).train()
+    assert depths == [5, 11, 17] and left == [["0", "1", "2", "3"], ["0", "2", "3"], ["2", "3"]]
+    nni.apply_fixed_architecture(model := net(), "found/epoch_2.json")
+    assert model[0].kernel_size == (7, 7) and model(data.tensors[0]).shape == (8, 3)
+    with pytest.raises(netcarve.InputError, match="Drop fewer"):
+        nni.PdartsTrainer(create, 5, accuracy, 1, data, data, workers=0).train()
+
+
+class Skips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.skips = net(), InputChoice(3, key="skips")
+
+    def forward(self, x):
+        self.skips([x, x, x])
+        scores = self.body(x)
+        return (scores, 2 * scores) if self.training else scores
+
+
+def test_enas_learns_what_is_rewarded_and_keeps_skips_near_their_target():
+    model, data = Skips(), learnable(20)
+    before = model.body[4].weight.detach().clone()
+    mutator = nni.EnasMutator(model, lstm_size=8, skip_target=0.1, tanh_constant=2.5)
+
+    def reward(outputs, targets):
+        return float(mutator.status()["first"][2])
+
+    options = {"child_steps": 3, "mutator_steps": 25, "mutator_steps_aggregate": 4, "mutator_lr": 0.1, "workers": 0}
+    nni.EnasTrainer(model, F.cross_entropy, accuracy, reward, sgd(model), 1, data, data, mutator, **options).train()
+    with torch.no_grad():
+        drawn = [mutator.sample_final() for _ in range(60)]
+    assert sum(masks["first"][2] for masks in drawn) > 50 and all(masks["switch"].sum() == 2 for masks in drawn)
+    assert 0.02 < torch.stack([masks["skips"] for masks in drawn]).float().mean() < 0.2
+    assert not torch.equal(before, model.body[4].weight)
+
+
+def test_an_old_scripts_views_and_cuda_calls_work():
+    def top_two(outputs, targets):
+        return {"top2": outputs.topk(2).indices.t().eq(targets)[:2].view(-1).float().sum().item()}
+
+    with pytest.raises(RuntimeError, match="view"):
+        top_two(torch.randn(8, 3), torch.zeros(8))
+    model = net()
+    trainer = nni.SPOSSupernetTrainer(model, F.cross_entropy, top_two, sgd(model), 1, batches(), batches())
+    trainer.train()
+    assert trainer.meters.top2.avg > 0
+    script = "import netcarve.compat.nni.old_pytorch, torch; print(torch.eye(2, 3).cuda().t().view(-1).tolist())"
+    assert python("-c", script).stdout.strip() == "[1.0, 0.0, 0.0, 1.0, 0.0, 0.0]"

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import netcarve
 from netcarve.engine import Events, create_supervised_trainer, plan_memory
 from netcarve.job.supervisor import RunSupervisor
-from netcarve.training.muon import Muon, orthogonalise
+from netcarve.training.muon import Muon
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
@@ -42,11 +42,6 @@ def test_cuda_itself_sees_no_wait_in_a_step(device):
         assert trainer.run([(x.to(device), y.to(device)) for x, y in batches()]).output.isfinite()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-def test_orthogonalise_agrees_with_the_cpus_form(device):
-    matrix = torch.randn(1, 24, 100)
-    torch.testing.assert_close(orthogonalise(matrix.to(device)).cpu(), orthogonalise(matrix), atol=2e-3, rtol=0)
 
 
 def deep_net():

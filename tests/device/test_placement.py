@@ -24,6 +24,8 @@ from netcarve.engine import (
     audit_transfers,
     create_supervised_evaluator,
     create_supervised_trainer,
+    finite,
+    plan_memory,
 )
 from netcarve.engine.runtime import Runtime
 from netcarve.limits import Limits
@@ -47,14 +49,23 @@ from netcarve.space import activate, sample
 from netcarve.tasks import Classification
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context
+from netcarve.training.muon import Muon, orthogonalise
 from netcarve.training.recipe import Recipe
 from netcarve.training.trainer import Trainer
+
+
+def at_rate(optimizer, rate):
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    return optimizer
+
 
 OPTIMIZERS = {
     "sgd": sgd,
     "fused sgd": lambda model: torch.optim.SGD(model.parameters(), 0.05, 0.9, fused=True),
     "adam": lambda model: torch.optim.Adam(model.parameters(), 0.01, eps=1e-3),
     "fused adam": lambda model: torch.optim.Adam(model.parameters(), 0.01, eps=1e-3, fused=True),
+    "muon": lambda model: at_rate(Muon(model), 0.02),
     "adagrad": lambda model: torch.optim.Adagrad(model.parameters(), eps=1e-3),
 }
 
@@ -175,6 +186,34 @@ def test_a_non_finite_update_is_masked_on_the_device(device, optimizer):
     if optimizer == "sgd":
         with pytest.raises(Diverged):
             trainer.run([bad] * 30)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "fused adam", "fused sgd"])
+def test_a_fused_optimizer_skips_without_a_copy_and_keeps_its_state(device, optimizer, monkeypatch):
+    reference, data = copy.deepcopy(model := small_net()), batches()
+    trainer = create_supervised_trainer(model, OPTIMIZERS[optimizer](model), F.cross_entropy, device)
+    trainer.run(data[:1])
+    monkeypatch.setattr(finite, "Snapshot", None)
+    trainer.run([(data[0][0] * torch.nan, data[0][1]), *data[1:]])
+    close(model, train_by_hand(reference, OPTIMIZERS[optimizer](reference), data))
+
+
+def test_the_plan_counts_the_copies_that_another_optimizer_needs(device):
+    model, batch = nn.Linear(2000, 2000).to(device), (torch.randn(2, 2000), torch.zeros(2).long())
+    plans = [
+        plan_memory(model, batch, 2, None, F.cross_entropy, optimizer=OPTIMIZERS[name](model))
+        for name in ("adam", "fused adam")
+    ]
+    assert plans[0].peak - plans[1].peak == pytest.approx(6 * model.weight.nbytes, rel=0.3)
+
+
+def test_orthogonalise_is_the_quintic_on_the_singular_values(device):
+    u, s, v = torch.linalg.svd(matrix := torch.randn(1, 24, 100), full_matrices=False)
+    s = s / s.norm()
+    for _ in range(4):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    # A card may multiply in TF32, whose 11 bits the iteration magnifies.
+    assert (orthogonalise(matrix.to(device)).cpu() - u * s[:, None] @ v).norm() < 0.03 * s.norm()
 
 
 @pytest.mark.parametrize(("order", "partial"), [(1, 1), (2, 2)])

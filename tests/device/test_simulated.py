@@ -10,7 +10,8 @@ from support import python
     or torch.cuda.is_available(),
     reason="needs PyTorch's Python backends, and is no use beside a real card",
 )
-def test_placement_on_a_simulated_device():
+@pytest.mark.parametrize("name", ["test_placement.py", "test_faults.py"])
+def test_on_a_simulated_device(name):
     environment = {"NETCARVE_TEST_DEVICE": "sim", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    done = python("-m", "pytest", "-q", Path(__file__).with_name("test_placement.py"), env=environment)
+    done = python("-m", "pytest", "-q", Path(__file__).with_name(name), env=environment)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

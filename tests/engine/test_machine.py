@@ -2,9 +2,11 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from support import python
 
 from netcarve import InputError
 from netcarve.engine import devices, host
@@ -46,14 +48,58 @@ def cards(monkeypatch):
     return free
 
 
-def test_auto_skips_a_full_card_and_naming_it_fails(cards):
+def pretend_nvidia_smi(script, folder, monkeypatch):
+    (tool := folder / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
+@pytest.mark.parametrize(("is_listed", "best", "opened"), [(True, "cuda:2", [2]), (False, "cuda:1", [0, 1])])
+def test_auto_skips_a_full_card_and_opens_no_more_than_it_must(is_listed, best, opened, cards, tmp_path, monkeypatch):
     cards += [200_000_000, 4 * 10**9, 9 * 10**9]
+    asked = []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: asked.append(card.index) or (cards[card.index], 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda card: SimpleNamespace(uuid=f"a-{card.index}"))
+    listing = "echo 'GPU-hidden, 80000\nGPU-a-2, 8583\nGPU-a-0, 190\nGPU-a-1, 3814'"
+    pretend_nvidia_smi(listing if is_listed else "exit 9", tmp_path, monkeypatch)
     chosen, passed_over = devices.usable("auto")
-    assert (str(chosen.device), [str(card.device) for card in passed_over]) == ("cuda:2", ["cuda:0"])
+    assert (str(chosen.device), [str(card.device) for card in passed_over], asked) == (best, ["cuda:0"], opened)
     with pytest.raises(InputError, match="cuda:0 has only 200MB free"):
         devices.usable("cuda")
     del cards[1:]
     assert devices.usable("auto")[0].device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("environment", "visible", "card"),
+    [({"LOCAL_RANK": "2"}, 4, 2), ({"LOCAL_RANK": "2"}, 1, 0), ({"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, 2, 1)],
+)
+def test_a_process_takes_its_own_card_under_any_launcher(environment, visible, card, cards, monkeypatch):
+    cards += [10**10] * visible
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert devices.named("cuda").index == card
+
+
+def test_tf32_is_set_and_put_back_beside_a_callers_newer_settings():
+    done = python("-c", """
+import pytest, torch
+from netcarve.engine.runtime import cudnn_tf32
+cudnn = torch.backends.cudnn
+with cudnn_tf32(False):
+    assert cudnn.allow_tf32 is False
+assert cudnn.allow_tf32 is True
+torch.backends.fp32_precision = "tf32"
+cudnn.conv.fp32_precision = "ieee"
+with pytest.raises(RuntimeError):
+    cudnn.allow_tf32
+for is_allowed, name in ((False, "ieee"), (True, "tf32")):
+    with cudnn_tf32(is_allowed):
+        assert (cudnn.allow_tf32, cudnn.conv.fp32_precision) == (is_allowed, name)
+    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
+""")  # fmt: skip
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
@@ -70,9 +116,7 @@ def test_auto_skips_a_full_card_and_naming_it_fails(cards):
     ],
 )
 def test_a_driver_that_does_not_match_is_reported(build, script, message, cards, tmp_path, monkeypatch):
-    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    pretend_nvidia_smi(script, tmp_path, monkeypatch)
     monkeypatch.setattr(torch.version, "cuda", build)
     from netcarve.job.commands.doctor import examine_machine
 

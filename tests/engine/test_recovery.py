@@ -14,6 +14,7 @@ from netcarve.engine import Accuracy, create_supervised_evaluator, create_superv
 FAILURES = [
     torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
     RuntimeError("MPS backend out of memory"),
+    RuntimeError("GET was unable to find an engine to execute this computation"),
     RuntimeError("DefaultCPUAllocator: can't allocate memory"),
     RuntimeError("could not create a primitive"),
     MemoryError(),

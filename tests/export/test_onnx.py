@@ -20,7 +20,7 @@ from netcarve.data.decoding import Item
 from netcarve.export import bundle, predict
 from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.int8 import quantise
-from netcarve.export.targets.onnx import Onnx, to_onnx
+from netcarve.export.targets.onnx import Onnx, _can_trace, to_onnx
 from netcarve.job.supervisor import load_supernet
 from netcarve.limits import Limits
 from netcarve.models.catalogue import NAMED, SPACES
@@ -40,8 +40,27 @@ def scores(path, x):
     return torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"pictures": x.numpy()})[0])
 
 
-@pytest.mark.parametrize("name", SPACES)
-def test_every_space_exports_for_any_batch_and_quantises(name):
+@pytest.fixture
+def exporter(request, monkeypatch):
+    """With the parameter "newer", PyTorch has removed its tracing exporter."""
+    export = torch.onnx.export
+
+    def newer_only(*args, dynamo=True, **kwargs):
+        if not dynamo:
+            raise TypeError("export() got an unexpected keyword argument 'dynamo'")
+        return export(*args, **kwargs)
+
+    if request.param == "newer":
+        monkeypatch.setattr(torch.onnx, "export", newer_only)
+    _can_trace.cache_clear()
+    yield
+    _can_trace.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("name", "exporter"), [*((name, "any") for name in SPACES), ("elastic", "newer")], indirect=["exporter"]
+)
+def test_every_space_exports_for_any_batch_and_quantises(name, exporter):
     space = SPACES[name](Shapes((3, 17, 20), 4), Limits(12_000_000 if name == "resnet" else 900_000), SMALL.get(name))
     given = {"darts": NAMED["AmoebaNet"], "nb201": SPACES["nb201"].info.from_code("340123")}
     network = space.network(space.adopt(given[name]) if name in given else space.baseline())
@@ -52,6 +71,7 @@ def test_every_space_exports_for_any_batch_and_quantises(name):
     bundle.export(Path("model"), network, [0.0] * 3, [1.0] * 3, list("abcd"), x[:2])
     model = bundle.load_model(Path("model"))
     write_checked(Path("model"), Onnx(), model, x[:2])
+    assert str(Path(netcarve.__file__).parent).encode() not in Path("model/model.onnx").read_bytes()
     wanted = model(x).detach()
     torch.testing.assert_close(scores("model/model.onnx", x), wanted, rtol=1e-3, atol=1e-4)
     small = scores(quantise(Path("model/model.onnx").read_bytes(), [x]), x[:5])

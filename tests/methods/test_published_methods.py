@@ -133,11 +133,11 @@ def test_the_sandwich_distils_the_largest_path_into_the_smallest_and_two_others(
 def test_the_controller_of_enas_learns_to_draw_what_is_rewarded():
     method, rng = method_on("enas", arch_rate=0.02), random.Random(0)
     for _ in range(40):
-        paths, log_p, entropy = method.controller(rng, 8)
+        paths, log_p, entropy, _ = method.controller(rng, 8)
         method.reinforce(torch.tensor([float(path == {"a": "dead", "b": "blur"}) for path in paths]), log_p, entropy)
     assert sum(method.path(rng) == {"a": "dead", "b": "blur"} for _ in range(50)) > 30
 
-    paths, log_p, _ = Controller({"a": range(2), "b": range(3)})(rng, 200)
+    paths, log_p, *_ = Controller({"a": range(2), "b": range(3)})(rng, 200)
     assert sum(dict(zip(map(str, paths), log_p.exp().tolist())).values()) == pytest.approx(1)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 from netcarve.api.run import Run, path_of
 from netcarve.bench.limits import within
 from netcarve.bench.table import read_latency, read_table
-from netcarve.display import checks
+from netcarve.display import answers, checks
 from netcarve.display.progress import showing_loading
 from netcarve.display.screens import printer
 from netcarve.errors import InputError
 from netcarve.flags import AnyPath, require_not_empty, whole_number
 from netcarve.job.commands import ranking
 from netcarve.job.commands.benchmark import plot_path, score_searchers, searcher_classes, write_plot
+from netcarve.job.commands.check.running import check_device
 from netcarve.job.commands.doctor import examine_machine
 from netcarve.job.request import make_deployment
 from netcarve.latency import tables
@@ -22,9 +23,30 @@ from netcarve.latency import tables
 _MOST_SEEDS = 10**6
 
 
-def doctor() -> dict[str, Any]:
-    """Check this machine's devices, driver and kernels, and return what `netcarve doctor --json` prints."""
-    return examine_machine()
+def doctor(
+    *,
+    check: bool = False,
+    device: str = "auto",
+    out: AnyPath = "netcarve-check.json",
+    quick: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Look at this machine's devices, driver and kernels, and return what `netcarve doctor --json` prints.
+
+    Args:
+        check: Also prove a device: its gradients, short searches, resuming, memory and speed. It takes some minutes.
+        device: The device to prove.
+        out: The file that the report of `check` goes to.
+        quick: Run only one or two checks of each kind.
+        progress: Show each check's result as it ends.
+    """
+    if not check:
+        if quick or device != "auto":
+            raise InputError("--device and --quick belong to --check. Add that, or leave them out.")
+        return examine_machine()
+    require_not_empty(out, "--out")
+    show = printer(progress)
+    return check_device(device, Path(os.path.expanduser(out)), quick, lambda row: show([answers.check_line(row)]))
 
 
 def profile(

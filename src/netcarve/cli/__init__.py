@@ -1,4 +1,4 @@
-"""The command line. Exit codes: 0 done, 2 bad input, 130 interrupted and resumable."""
+"""The command line. Exit codes: 0 done, 1 a check of `doctor` failed, 2 bad input, 130 interrupted and resumable."""
 
 import sys
 

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 import netcarve
 from netcarve.cli import options as o
@@ -162,13 +162,21 @@ def inspect(
 
 
 @app.command()
-def doctor(as_json: o.Json = False) -> None:
+def doctor(
+    check: Annotated[bool, Option("--check", help="Prove a device, and write a report. It takes minutes.")] = False,
+    device: o.Device = "auto",
+    out: Annotated[str, Option(metavar="FILE", help="The report of --check.")] = "netcarve-check.json",
+    quick: Annotated[bool, Option("--quick", help="With --check: only one or two checks of each kind.")] = False,
+    as_json: o.Json = False,
+) -> None:
     """Check this machine's devices, driver and kernels."""
-    facts = netcarve.doctor()
+    facts = netcarve.doctor(check=check, device=device, out=out, quick=quick, progress=not as_json)
     if as_json:
         show_json(facts)
     else:
-        show(answers.machine(facts))
+        show(answers.check_summary(facts, out) if check else answers.machine(facts))
+    if check and not facts["passed"]:
+        raise Exit(1)
 
 
 for command in (shipping.export, shipping.verify, shipping.report, shipping.profile, bench):

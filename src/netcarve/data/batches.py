@@ -12,12 +12,15 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from netcarve.batch_parts import BatchPart, Place
 from netcarve.data.augmentation import ERASED_SIDE, Augmentation
 from netcarve.data.dataset import Split
 from netcarve.data.distortions import distort
+from netcarve.data.draws import Draws
 from netcarve.data.stores import Mapped
 
 Batch = tuple[Tensor, Tensor]
+_ALONE = Place()
 
 
 class Feed:
@@ -75,9 +78,9 @@ class Feed:
             return torch.from_numpy(self.split.store[rows]), np.arange(len(rows))
         return self._store, rows
 
-    def _prefetch(self, positions: np.ndarray) -> None:
+    def _prefetch(self, positions: np.ndarray, place: Place) -> None:
         if isinstance(self.split.store, Mapped):
-            self.split.store.prefetch(self.split.rows[positions])
+            self.split.store.prefetch(self.split.rows[positions[place.rows(len(positions)) or slice(None)]])
 
     def _with_split(self, split: Split) -> "Feed":
         feed = copy.copy(self)
@@ -108,10 +111,13 @@ class Feed:
         for start in range(0, len(self), size):
             yield self.plain(np.arange(start, min(start + size, len(self))))
 
-    def training(self, size: int, augmentation: Augmentation, seed: int, first_step: int = 0) -> Iterator[Batch]:
+    def training(
+        self, size: int, augmentation: Augmentation, seed: int, first_step: int = 0, place: Place = _ALONE
+    ) -> Iterator[Batch]:
         """Yield endless batches. Each is a function of the seed and the step, so a run can resume anywhere.
 
-        Epochs run on into each other, so every batch is full.
+        Epochs run on into each other, so every batch is full. With the `place` of one of several processes, only its
+        part of each batch is made.
         """
         count = len(self)
         order = functools.lru_cache(2)(lambda epoch: np.random.default_rng([seed, 2, epoch]).permutation(count))
@@ -119,38 +125,54 @@ class Feed:
         for step in itertools.count(first_step):
             epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
             positions = np.concatenate([order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)])
-            self._prefetch(order(epochs[-1])[places[-1] + 1 : places[-1] + 1 + size])
+            self._prefetch(order(epochs[-1])[places[-1] + 1 : places[-1] + 1 + size], place)
             # Mirroring a picture in every other epoch shows more variety than tossing a coin (Jordan, 2024).
             flips = (starts_mirrored[positions] + epochs) % 2
-            yield self._augment(positions, flips, augmentation, np.random.default_rng([seed, 4, step]))
+            yield self._augment(positions, flips, augmentation, np.random.default_rng([seed, 4, step]), place)
 
     def batches_per_epoch(self, size: int) -> int:
         """Count an epoch's batches. A last batch of one picture, which batch norm may refuse, joins the one before."""
         return max(1, math.ceil((len(self) - 1) / size))
 
-    def of_epoch(self, size: int, augmentation: Augmentation, seed: Sequence[int], epoch: int, index: int) -> Batch:
+    def of_epoch(
+        self, size: int, augmentation: Augmentation, seed: Sequence[int], epoch: int, index: int, place: Place = _ALONE
+    ) -> Batch:
         """Return one batch of an epoch whose last batch may be short. Past its end, the pictures are shuffled again."""
         batches = self.batches_per_epoch(size)
         repeat, index = divmod(index, batches)
         order = np.random.default_rng([*seed, 6, epoch, repeat]).permutation(len(self))
         end = (index + 1) * size if index + 1 < batches else len(self)
         positions = order[index * size : end]
-        self._prefetch(order[end : end + size])
+        self._prefetch(order[end : end + size], place)
         rng = np.random.default_rng([*seed, 7, epoch, repeat, index])
-        return self._augment(positions, rng.integers(2, size=len(positions)), augmentation, rng)
+        return self._augment(positions, rng.integers(2, size=len(positions)), augmentation, rng, place)
 
-    def _augment(self, positions: np.ndarray, flips: np.ndarray, augmentation: Augmentation, rng: Generator) -> Batch:
+    def _augment(
+        self, positions: np.ndarray, flips: np.ndarray, augmentation: Augmentation, rng: Generator, place: Place
+    ) -> Batch:
+        """Return a batch, or a process's part of it, whose pictures are the same as in the whole batch."""
+        size = len(positions)
+        rows = place.rows(size)
+        if rows is None:
+            return self._pictures(positions, flips, augmentation, Draws(rng, size, slice(None)))
+        extra = 1 if augmentation.mixup else 0  # each picture is blended with the one before
+        made = np.arange(rows.start - extra, rows.stop)
+        x, y = self._pictures(positions[made], flips[made], augmentation, Draws(rng, size, made))
+        labels = self._upload(torch.from_numpy(self.split.labels[positions]))
+        return BatchPart((x[extra:], y[extra:]), rows, labels)
+
+    def _pictures(self, positions: np.ndarray, flips: np.ndarray, augmentation: Augmentation, draws: Draws) -> Batch:
         """Shift, flip and erase by indexing, with all the indices in one upload. `distort` does the other kinds."""
         store, rows = self._locate(positions)
         count = len(positions)
         _, height, width, channels = store.shape
-        erased = rng.random((count, 1)) < augmentation.erase
-        down = _shifted_coordinates(count, height, augmentation.shift, rng)
-        across = _shifted_coordinates(count, width, augmentation.shift, rng)
+        erased = draws.uniform()[:, None] < augmentation.erase
+        down = _shifted_coordinates(height, augmentation.shift, draws)
+        across = _shifted_coordinates(width, augmentation.shift, draws)
         if augmentation.mirror:
             across = np.where(flips[:, None], across[:, ::-1], across)
         if augmentation.vflip:
-            down = np.where(rng.random((count, 1)) < 0.5, down[:, ::-1], down)
+            down = np.where(draws.uniform()[:, None] < 0.5, down[:, ::-1], down)
         # The store is read as lines of width * channels bytes.
         lines = rows[:, None] * height + _reflect(down)
         columns = (_reflect(across)[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
@@ -159,19 +181,19 @@ class Feed:
         if augmentation.classic:
             parts += [down == _reflect(down), (across == _reflect(across)).repeat(channels, 1)]
         if augmentation.erase or augmentation.cutout:
-            parts.append(_patch_side(erased, height, augmentation.cutout, rng))
-            parts.append(_patch_side(erased, width, augmentation.cutout, rng).repeat(channels, 1))
+            parts.append(_patch_side(erased, height, augmentation.cutout, draws))
+            parts.append(_patch_side(erased, width, augmentation.cutout, draws).repeat(channels, 1))
         uploaded = self._upload(torch.from_numpy(np.concatenate(parts, 1, dtype=np.int64)))
         labels, device_lines, device_columns, *sides = uploaded.split([part.shape[1] for part in parts], 1)
         masks = [tall.float()[:, :, None] * wide.float()[:, None] for tall, wide in zip(sides[::2], sides[1::2])]
 
-        selected = torch.from_numpy(lines) if store.is_cpu else device_lines
+        selected = torch.from_numpy(lines).long() if store.is_cpu else device_lines
         pixels = self._upload(store.view(-1, width * channels).index_select(0, selected.flatten()))
         pixels = pixels.view(count, height, -1).gather(2, device_columns[:, None].expand(-1, height, -1))
         if augmentation.classic:
             pixels = masks[0].mul_(pixels)  # black, where the shift went past the edge
         if augmentation.distorts:
-            distorted = distort(self._as_pictures(pixels), augmentation, rng, self._upload)
+            distorted = distort(self._as_pictures(pixels), augmentation, draws, self._upload)
             pixels = distorted.permute(0, 2, 3, 1).contiguous().flatten(2)
         x = self._normalise(pixels)
         if augmentation.erase or augmentation.cutout:
@@ -179,10 +201,10 @@ class Feed:
         return self._as_pictures(x), labels.flatten().contiguous()
 
 
-def _shifted_coordinates(count: int, side: int, shift: int, rng: Generator) -> np.ndarray:
-    """Return count x side source coordinates along one axis. They may lie past the edges."""
+def _shifted_coordinates(side: int, shift: int, draws: Draws) -> np.ndarray:
+    """Return each picture's source coordinates along one axis. They may lie past the edges."""
     reach = min(shift, side - 1)
-    return np.arange(side) + rng.integers(-reach, reach + 1, (count, 1))
+    return np.arange(side) + draws.integers(-reach, reach + 1)[:, None]
 
 
 def _reflect(coordinates: np.ndarray) -> np.ndarray:
@@ -190,9 +212,9 @@ def _reflect(coordinates: np.ndarray) -> np.ndarray:
     return np.minimum(np.abs(coordinates), 2 * last - np.abs(coordinates))
 
 
-def _patch_side(erased: np.ndarray, side: int, cutout: int, rng: Generator) -> np.ndarray:
+def _patch_side(erased: np.ndarray, side: int, cutout: int, draws: Draws) -> np.ndarray:
     """Return, for each picture, which coordinates along one axis its blank patch covers."""
     centres = np.arange(side) + 0.5
     if half := cutout // 2:
-        return np.abs(centres - rng.integers(side, size=erased.shape)) < half
-    return erased & (np.abs(centres - rng.random(erased.shape) * side) < ERASED_SIDE * side / 2)
+        return np.abs(centres - draws.integers(0, side)[:, None]) < half
+    return erased & (np.abs(centres - draws.uniform()[:, None] * side) < ERASED_SIDE * side / 2)

@@ -91,6 +91,11 @@ class Split:
     groups: np.ndarray | None = None
     store_digests: np.ndarray | None = None
 
+    def __post_init__(self) -> None:
+        # On Windows, NumPy 1 makes whole numbers 32 bits wide, and PyTorch takes no such labels.
+        object.__setattr__(self, "rows", self.rows.astype(np.int64, copy=False))
+        object.__setattr__(self, "labels", self.labels.astype(np.int64, copy=False))
+
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional as F
 
 from netcarve.data.augmentation import Augmentation
+from netcarve.data.draws import Draws
 
 
-def distort(pixels: Tensor, augmentation: Augmentation, rng: Generator, upload: Callable[[Tensor], Tensor]) -> Tensor:
+def distort(pixels: Tensor, augmentation: Augmentation, draws: Draws, upload: Callable[[Tensor], Tensor]) -> Tensor:
     """Return N x C x H x W pictures, changed at random, as floats from 0 to 255.
 
     The random numbers are drawn on the host, and `upload` takes them to the pictures' device.
@@ -20,26 +20,27 @@ def distort(pixels: Tensor, augmentation: Augmentation, rng: Generator, upload: 
     def on_device(values: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(values.astype(np.float32)))
 
-    count, _, height, width = pixels.shape
+    _, _, height, width = pixels.shape
     x = pixels.to(torch.float32, memory_format=torch.contiguous_format)
     if augmentation.scale or augmentation.rotate:
-        views = on_device(_draw_views(count, height / width, augmentation, rng))
+        views = on_device(_draw_views(height / width, augmentation, draws))
         grid = F.affine_grid(views, list(x.shape), align_corners=False)
         x = F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
     if augmentation.colour:
-        factors = rng.uniform(1 - augmentation.colour, 1 + augmentation.colour, (3, count, 1, 1, 1))
-        x = _recolour(x, *on_device(factors))
+        factors = np.stack([draws.uniform(1 - augmentation.colour, 1 + augmentation.colour) for _ in range(3)])
+        x = _recolour(x, *on_device(factors.reshape(3, -1, 1, 1, 1)))
     if augmentation.mixup:
-        own_shares = on_device(_draw_own_shares(count, augmentation.mixup, rng))
+        own_shares = on_device(_draw_own_shares(augmentation.mixup, draws))
         x = torch.lerp(x.roll(1, 0), x, own_shares)  # a batch is shuffled, so the neighbour is a random picture
     return x
 
 
-def _draw_views(count: int, aspect: float, augmentation: Augmentation, rng: Generator) -> np.ndarray:
+def _draw_views(aspect: float, augmentation: Augmentation, draws: Draws) -> np.ndarray:
     """Return the N x 2 x 3 matrices with which `affine_grid` crops and rotates pictures of this height over width."""
-    side = rng.uniform(1 - augmentation.scale, 1, count)
-    across, down = (1 - side) * rng.uniform(-1, 1, (2, count))
-    angle = np.radians(rng.uniform(-augmentation.rotate, augmentation.rotate, count))
+    side = draws.uniform(1 - augmentation.scale, 1)
+    across = (1 - side) * draws.uniform(-1, 1)
+    down = (1 - side) * draws.uniform(-1, 1)
+    angle = np.radians(draws.uniform(-augmentation.rotate, augmentation.rotate))
     cos = side * np.cos(angle)
     sin = side * np.sin(angle)
     # Both axes run from -1 to 1, so without the aspect a rotation would shear a picture that is not square.
@@ -54,11 +55,11 @@ def _recolour(x: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tenso
     return x.mul_(brightness).clamp_(0, 255)
 
 
-def _draw_own_shares(count: int, alpha: float, rng: Generator) -> np.ndarray:
+def _draw_own_shares(alpha: float, draws: Draws) -> np.ndarray:
     """Return the share that each picture has in its blend with another.
 
     Mixup (Zhang et al., 2018) draws the share from Beta(alpha, alpha), and weights the two labels' losses by it.
     Drawing from Beta(alpha + 1, alpha) and keeping the picture's own label has the same expected loss (Huszár, 2017).
     Labels thus stay whole, and any task's loss works.
     """
-    return rng.beta(alpha + 1, alpha, (count, 1, 1, 1))
+    return draws.beta(alpha + 1, alpha).reshape(-1, 1, 1, 1)

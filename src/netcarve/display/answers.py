@@ -48,3 +48,17 @@ def machine(facts: Facts) -> list[str]:
     rows += [("auto", f"picks {facts['auto_device']}"), ("kernels", facts["kernels"])]
     problems = [f"Problem: {problem}" for problem in facts["problems"]]
     return labelled(rows) + (problems or ["No problems found."])
+
+
+def check_line(row: Facts) -> str:
+    status = "FAILED" if row["status"] == "failed" else row["status"]
+    return f"{status:7} {row['name']:34} {row['summary']}"
+
+
+def check_summary(facts: Facts, out: str) -> list[str]:
+    failed = [row["name"] for row in facts["checks"] if row["status"] == "failed"]
+    device = f"{facts['runtime']['device']} ({facts['device_name']})"
+    problems = [f"Problem: {problem}" for problem in facts["problems"]]
+    if failed:
+        return [*problems, f"{device} failed {len(failed)} of the checks. Attach {out} to a bug report."]
+    return [*problems, f"{device} passed{' the quick checks' if facts['quick'] else ''}. The report is {out}"]

@@ -1,10 +1,10 @@
 """The lines that describe a run's settings and result, data, and an architecture."""
 
 import math
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from netcarve import shell
 from netcarve.display.accuracy import caution_rows, lowest_recalls, weakest_rows
 from netcarve.display.text import Facts, Row, labelled, table, warning_lines
 from netcarve.latency.measure import Deployment
@@ -186,7 +186,7 @@ def _beside_original(facts: Facts) -> list[str]:
 
 def result(facts: Facts, folder: Path) -> list[str]:
     """Return the summary of a finished run, from its result.json."""
-    quoted = shlex.quote(str(folder))
+    quoted = shell.quote(str(folder))
     rows = [*_layers(facts), ("cost", _cost(facts))]
     warnings = warning_lines(facts["warnings"])
     if not facts["trained"]:
@@ -255,7 +255,7 @@ def inspection(facts: Facts, target: str) -> list[str]:
     if facts["kind"] == "run":
         if facts["finished"]:
             return result(facts, Path(target))
-        return [f"An unfinished run. Carry on with: netcarve resume {shlex.quote(target)}"]
+        return [f"An unfinished run. Carry on with: netcarve resume {shell.quote(target)}"]
     if facts["kind"] == "architecture":
         rows = _layers(facts)
         if "macs" in facts:

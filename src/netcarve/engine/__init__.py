@@ -3,23 +3,29 @@
 from netcarve.engine.audit import Audit, audit_transfers
 from netcarve.engine.checkpoints import Checkpoints
 from netcarve.engine.evaluator import create_supervised_evaluator
-from netcarve.engine.events import Events
-from netcarve.engine.loop import Engine, State
+from netcarve.engine.events import CallableEventWithFilter, EventEnum, Events, EventsList
+from netcarve.engine.handlers import RemovableEventHandle
+from netcarve.engine.loop import Engine
 from netcarve.engine.memory import MemoryPlan, plan_memory
 from netcarve.engine.metrics import Accuracy, ConfusionMatrix, Loss, Metric, TopKCategoricalAccuracy
 from netcarve.engine.processes import single_process
+from netcarve.engine.state import State
 from netcarve.engine.trainer import create_supervised_trainer
 
 __all__ = [
     "Accuracy",
     "Audit",
+    "CallableEventWithFilter",
     "Checkpoints",
     "ConfusionMatrix",
     "Engine",
+    "EventEnum",
     "Events",
+    "EventsList",
     "Loss",
     "MemoryPlan",
     "Metric",
+    "RemovableEventHandle",
     "State",
     "TopKCategoricalAccuracy",
     "alone",

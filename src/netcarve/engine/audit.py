@@ -20,6 +20,7 @@ _PLUMBING = (__file__, nested.__file__, contextlib.__file__)
 # The host needs these operations' values, or the size of their result.
 _READS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select"}
 _READS |= {"bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive", "_linalg_check_errors"}
+_FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 
 
 class Entry(NamedTuple):
@@ -30,12 +31,14 @@ class Entry(NamedTuple):
 
 class Audit:
     """What `audit_transfers` recorded: `operations`, `copies` and `waits`, each a list of entries that give the
-    operation, the device and the source line. Printing it gives a summary.
+    operation, the device and the source line. `launches` are those operations that compute or copy, and
+    do not just make a view or an empty tensor. Printing it gives a summary.
     """
 
     def __init__(self) -> None:
         self.operations: list[Entry] = []
         self.copies: list[Entry] = []
+        self.launches: list[Entry] = []
         self._reads: list[Entry] = []
 
     @staticmethod
@@ -44,6 +47,7 @@ class Audit:
         total = Audit()
         for audit in audits:
             total.operations += audit.operations
+            total.launches += audit.launches
             total.copies += audit.copies
             total._reads += audit._reads
         return total
@@ -96,6 +100,8 @@ class _Operations(TorchDispatchMode):
         device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
         source = _caller()[0]
         self.audit.operations.append(Entry(name, str(device), source))
+        if not (function.is_view or name in _FREE):
+            self.audit.launches.append(self.audit.operations[-1])
 
         indices = nested.tensors_in(args[1]) if name.startswith(("index", "_index_put")) else []
         non_blocking = kwargs.get("non_blocking") or (name == "copy_" and any(args[2:]))

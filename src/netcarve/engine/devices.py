@@ -42,11 +42,15 @@ def present() -> list[torch.device]:
 
 def _card_of_process() -> int:
     rank, count = processes.place()
-    if 0 < _count("cuda") < count:
+    if count == 1:
+        return torch.cuda.current_device()
+    if _count("cuda") == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
+        return 0  # a scheduler may show each process only its own card
+    if _count("cuda") < count:
         raise InputError(
             f"{count} processes need a card each, but this machine has {_count('cuda')}. Start fewer, or use the CPU."
         )
-    return rank if count > 1 else torch.cuda.current_device()
+    return rank
 
 
 def named(device: str | torch.device) -> torch.device:
@@ -80,6 +84,15 @@ def free_memory(device: torch.device) -> int:
     return host.free_memory() // processes.place()[1]
 
 
+def model_name(device: torch.device) -> str:
+    """Return the name of a card, or the instructions of a processor."""
+    if device.type in ("cuda", "xpu"):
+        return getattr(torch, device.type).get_device_name(device)
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if has_bfloat16(device) else "")
+    return device.type
+
+
 def probe(device: torch.device) -> Probe:
     """Try a device for real: a card can be listed, yet full or unsupported."""
     if device.type == "cpu":
@@ -88,10 +101,9 @@ def probe(device: torch.device) -> Probe:
     free = free_memory(device)
     problem = None
     try:
-        if device.type == "cuda":
-            name = torch.cuda.get_device_name(device)
+        name = model_name(device)
         if free < LEAST_FREE:
-            problem = f"has only {format_bytes(free)} free; other processes hold the rest"
+            problem = _too_full(free)
         else:
             torch.ones(8, device=device).sum().item()
     except RuntimeError as error:
@@ -108,9 +120,36 @@ def usable(device: Device) -> tuple[Probe, list[Probe]]:
         if chosen.problem:
             raise InputError(f"{chosen.device} {chosen.problem}. Free it, or choose another with --device.")
         return chosen, []
-    *cards, cpu = map(probe, present())
-    working = [card for card in cards if not card.problem]
-    return max(working, key=lambda card: card.free, default=cpu), [card for card in cards if card.problem]
+    *cards, cpu = present()
+    listed = _free_by_driver(cards)
+    # Trying a card opens a context on it, which takes some hundred MB. So only the best is tried, until one works.
+    full = [card for card in cards if listed.get(card, LEAST_FREE) < LEAST_FREE]
+    passed_over = [Probe(card, card.type, listed[card], _too_full(listed[card])) for card in full]
+    for card in sorted((card for card in cards if card not in full), key=lambda card: -listed.get(card, 0)):
+        tried = probe(card)
+        if not tried.problem:
+            return tried, passed_over
+        passed_over.append(tried)
+    return probe(cpu), passed_over
+
+
+def _too_full(free: int) -> str:
+    return f"has only {format_bytes(free)} free; other processes hold the rest"
+
+
+def _free_by_driver(cards: list[torch.device]) -> dict[torch.device, int]:
+    """Return the free bytes of those CUDA cards that nvidia-smi knows, if there are several to choose from."""
+    cards = [card for card in cards if card.type == "cuda"]
+    if len(cards) < 2:
+        return {}
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        report = subprocess.run(query, capture_output=True, text=True, timeout=20, check=False).stdout
+        uuids = {card: str(torch.cuda.get_device_properties(card).uuid) for card in cards}
+    except (OSError, RuntimeError, subprocess.TimeoutExpired):
+        return {}
+    mebibytes = dict(re.findall(r"GPU-(\S+), *(\d+)", report))
+    return {card: int(mebibytes[uuid]) * 2**20 for card, uuid in uuids.items() if uuid in mebibytes}
 
 
 def driver_problem() -> str | None:

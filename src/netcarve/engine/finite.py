@@ -14,16 +14,28 @@ log = logging.getLogger(__name__)
 PATIENCE = 25  # non-finite updates in a row that end a run
 CHECK_EVERY = 100  # iterations between looks at a device's counts
 _CHECKED_TOGETHER = (torch.float32, torch.float16)
+_READ_BY_HOST = ("cpu", "mps")  # MPS shares the host's memory, and not all of its optimizers can skip by themselves
+
+
+def skips_by_itself(optimizer: Any) -> bool:
+    """Return whether an optimizer leaves everything as it is when its `found_inf` is set, as the fused ones do."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def copies_for_skipping(device: torch.device, optimizer: Any) -> bool:
+    """Return whether the guard must copy the weights and the optimizer's state in each step, to undo it if need be."""
+    return device.type not in _READ_BY_HOST and not skips_by_itself(optimizer)
 
 
 class FiniteGuard:
-    """Skips updates that are not finite. Off the CPU, its flag and its counts stay on the device."""
+    """Skips updates that are not finite. On a card, its flag and its counts stay on the device."""
 
     def __init__(self) -> None:
         self._counts: Any = [0, 0]  # updates skipped in a row, and in all
         self._reported = self._unseen = 0
         self._flag = self._one = torch.zeros((), device="cpu")
-        self._host_flag: ctypes.c_float | None = None  # the flag's own memory, when that is the host's
+        self._is_read_by_host = True
+        self._was_raised = False  # what the host has read, since the last update
         self._in_transit: tuple[Tensor, torch.cuda.Event] | None = None
 
     def start(self, device: torch.device) -> None:
@@ -32,12 +44,8 @@ class FiniteGuard:
         counts = self._read_counts()
         self._flag = torch.full((), 0, dtype=torch.float32, device=device)
         self._one = torch.full((), 1, dtype=torch.float32, device=device)
-        if device.type == "cpu":
-            self._host_flag = ctypes.c_float.from_address(self._flag.data_ptr())
-            self._counts = counts
-        else:
-            self._host_flag = None
-            self._counts = torch.stack([self._one * count for count in counts])
+        self._is_read_by_host, self._was_raised = device.type in _READ_BY_HOST, False
+        self._counts = counts if self._is_read_by_host else torch.stack([self._one * count for count in counts])
 
     def inspect(self, loss: Tensor, gradients: list[Tensor], buffers: Snapshot | None) -> None:
         """Raise the flag if anything is not finite, and then undo what forward did to the buffers."""
@@ -51,19 +59,24 @@ class FiniteGuard:
         if loss.is_cpu or loss.is_cuda:
             torch._amp_foreach_non_finite_check_and_unscale_(checked, self._flag, self._one)
         else:
-            self._flag.masked_fill_(~torch.stack([x.isfinite().all() for x in checked]).all(), 1)
-        if buffers and self._host_flag is None:
-            buffers.restore(self._flag > 0)
-        elif buffers and self._host_flag and self._host_flag.value:
-            buffers.restore()
+            total = torch.stack(torch._foreach_norm(checked, 1, torch.float32)).sum()
+            self._flag.masked_fill_(~(total < torch.inf), 1)
+        if self._is_read_by_host:
+            # On the CPU, the flag's own memory is read, which an audit does not take for a wait.
+            value = ctypes.c_float.from_address(self._flag.data_ptr()).value if self._flag.is_cpu else self._flag.item()
+            self._was_raised = value > 0
+            if buffers and self._was_raised:
+                buffers.restore()
+        elif buffers:
+            buffers.restore_if(self._flag > 0)
 
     def step(self, optimizer: Any) -> None:
         """Step the optimizer unless the flag is up, and lower the flag."""
-        if self._host_flag is None:
+        if not self._is_read_by_host:
             self._step_on_device(optimizer)
-        elif self._host_flag.value:
+        elif self._was_raised:
             self._counts = [count + 1 for count in self._counts]
-            self._host_flag.value = 0
+            self._flag.zero_()
             optimizer._opt_called = True  # or a scheduler would warn of being stepped first
             self._report(*self._counts)
         else:
@@ -71,8 +84,10 @@ class FiniteGuard:
             optimizer.step()
 
     def _step_on_device(self, optimizer: Any) -> None:
-        if getattr(optimizer, "_step_supports_amp_scaling", False) and "momentum" not in optimizer.defaults:
-            # A fused optimizer skips by itself. Not SGD, whose skipped first step leaves junk as momentum.
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        fresh = [parameter for parameter in parameters if not optimizer.state.get(parameter)]
+        # The skipped first step of a fused SGD would leave junk as its momentum.
+        if skips_by_itself(optimizer) and not (fresh and optimizer.defaults.get("momentum")):
             optimizer.found_inf, optimizer.grad_scale = self._flag, None
             try:
                 optimizer.step()
@@ -80,14 +95,13 @@ class FiniteGuard:
                 del optimizer.found_inf, optimizer.grad_scale
         else:
             bad = self._flag > 0
-            parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            for parameter in parameters:
-                if not optimizer.state.get(parameter) and not parameter.grad.is_sparse:
+            for parameter in fresh:
+                if not parameter.grad.is_sparse:
                     parameter.grad.masked_fill_(bad, 0)  # state that this step creates has no copy
             states = (x for p in parameters for x in optimizer.state.get(p, {}).values() if isinstance(x, Tensor))
             before = Snapshot([*parameters, *states])
             optimizer.step()
-            before.restore(bad)
+            before.restore_if(bad)
         self._counts += self._flag  # a branch on the flag would wait for the device
         self._counts[0].mul_(self._flag)
         self._flag.zero_()

@@ -1,181 +1,119 @@
 """The loop: call a function on each batch, and fire events around it."""
 
-import functools
 import inspect
-import itertools
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset
-
-from netcarve.engine.events import Events, Filter, Trigger
-from netcarve.engine.sharing import Sharing, sampler_of
+from netcarve.engine import ignite
+from netcarve.engine.cursor import END, Cursor, restore_shuffling
+from netcarve.engine.events import Events
+from netcarve.engine.handlers import can_call
+from netcarve.engine.sharing import Sharing
+from netcarve.engine.state import State
 from netcarve.errors import InputError
 
 log = logging.getLogger(__name__)
-Handler = TypeVar("Handler", bound=Callable[..., Any])
-_BY_EPOCH = {Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED}
-_SAVED = ("iteration", "epoch", "epoch_length", "max_epochs", "max_iters")
-_END = object()
-_ENDLESS_FACTOR = 10  # a stream that gives this many times its len() is taken to have no end,
-_ENDLESS_BATCHES = 100  # but not before this many batches
+_progress_log = logging.getLogger("netcarve.engine.progress")
+_progress_log.setLevel(logging.WARNING)  # a search has hundreds of runs
+# As in Ignite, these values of `should_terminate` and `should_terminate_single_epoch` leave an event out.
+_SKIP_COMPLETED, _SKIP_EPOCH_COMPLETED = "skip_completed", "skip_epoch_completed"
 
 
-@dataclass
-class State:
-    """Where a run stands. Handlers read it as `engine.state`."""
-
-    iteration: int = 0  # from 1, over all epochs
-    epoch: int = 0  # from 1
-    epoch_length: int | None = None  # only an estimate, if it comes from the len() of an IterableDataset
-    max_epochs: int | None = None
-    max_iters: int | None = None
-    output: Any = None  # of the last iteration
-    batch: Any = None
-    dataloader: Any = None
-    parts: list[Any] | None = None  # if processes have data of their own: the outputs that this one's metrics count
-    metrics: dict[str, Any] = field(default_factory=dict)
-    times: dict[str, float] = field(default_factory=dict)  # seconds, for EPOCH_COMPLETED and COMPLETED
-
-
-class Handle:
-    """Removes a handler, by `remove()` or at the end of a `with` block."""
-
-    def __init__(self, remove: Callable[[], None]) -> None:
-        self.remove = remove
-
-    def __enter__(self) -> "Handle":
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.remove()
-
-
-class Engine:
+class Engine(ignite.PassesForIgnite):
     """Runs a function on each batch of some data, and fires `Events` around it.
 
     Args:
         process_function: Is called as `process_function(engine, batch)`, and its result becomes `state.output`.
             It may have a `running(engine)` context manager, which surrounds each run; `state_dict()` and
             `load_state_dict()`, which join the engine's own; and a `sharing`, which keeps several processes in step.
+
+    Attributes:
+        state: Where the run stands.
+        state_dict_user_keys: The names of further attributes of `state` that `state_dict` is to hold.
+        logger: Tells of each run and epoch, once its level is set to INFO.
     """
 
     def __init__(self, process_function: Callable[["Engine", Any], Any]) -> None:
+        if not can_call(process_function, self, None):
+            raise InputError(f"An engine needs a function of (engine, batch), but was given {process_function!r}.")
+        super().__init__()
         self.process_function = process_function
-        self.state = State()
-        self._sharing: Sharing | None = getattr(process_function, "sharing", None)
-        self.should_terminate = self.should_terminate_single_epoch = False
-        self._handlers: dict[Hashable, list[tuple[Callable, Callable, Filter | None]]] = {e: [] for e in Events}
-        self._restart = True  # whether the next run starts from the beginning
+        self.state_dict_user_keys: list[str] = []
+        self.logger = _progress_log
+        self.should_terminate: bool | str = False
+        self.should_terminate_single_epoch: bool | str = False
+        self.should_interrupt = False
+        sharing = self._hook("sharing")
+        self._cursor = Cursor(sharing if isinstance(sharing, Sharing) else None)
+        self._saved_cursor: dict[str, Any] | None = None  # a checkpoint's, until there is data for it
         self._in_epoch: int | None = None  # batches done in the open epoch
-        self._batches: Iterator[Any] | None = None
-        self._size: int | None = None  # of the data, in batches, if that is certain
-        self._estimate: int | None = None  # the len() of a stream, if the epoch's length was taken from it
-        self._consumed = 0  # batches done since the data's iterator was made
-        self._shuffle_state: dict[str, torch.Tensor] = {}  # the random state that made it
-        self._pending_cursor: dict[str, Any] | None = None  # a checkpoint's cursor, until there is data for it
+        self._head_start = 0  # batches of the next epoch that a state in Ignite's form counts as done
+        self._has_completed = self._is_interrupted = False
+        self._run_started = self._epoch_started = 0.0
 
-    def register_events(self, *events: Hashable) -> None:
-        """Add `events` of your own, for `fire_event` to fire."""
-        for event in events:
-            self._handlers.setdefault(event, [])
+    def _hook(self, name: str) -> Any:
+        """Return an attribute of the process function, or None. One that a mock would make up does not count."""
+        is_defined = inspect.getattr_static(self.process_function, name, None) is not None
+        return getattr(self.process_function, name) if is_defined else None
 
-    def add_event_handler(self, event_name: Any, handler: Callable, *args: Any, **kwargs: Any) -> Handle:
-        """Attach a handler to an event, and return a `Handle` that removes it.
+    def terminate(self, skip_completed: bool = False) -> None:
+        """End the run after this iteration, with `TERMINATE` and, unless skipped, `COMPLETED`. `run` carries it on."""
+        self.should_terminate = _SKIP_COMPLETED if skip_completed else True
 
-        Args:
-            event_name: An event, perhaps filtered or joined with others.
-            handler: Is called as `handler(engine, *args, **kwargs)`. It may leave out the engine. At
-                `EXCEPTION_RAISED` it gets the error before `args`.
-        """
-        for event, passes in Trigger.of(event_name).parts:
-            if event not in self._handlers:
-                raise InputError(f"{event!r} is not an event of this engine. See Events and register_events.")
-            example_args = (None, *args) if event is Events.EXCEPTION_RAISED else args
-            first = (self,) if _takes_engine(handler, example_args, kwargs) else ()
-            call = functools.partial(_call, handler, first, args, kwargs)
-            self._handlers[event] = [*self._handlers[event], (handler, call, passes)]  # the old list may be firing
-        return Handle(lambda: self.remove_event_handler(handler, event_name))
+    def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
+        """End the epoch after this iteration, with `TERMINATE_SINGLE_EPOCH` and, unless skipped, `EPOCH_COMPLETED`."""
+        self.should_terminate_single_epoch = _SKIP_EPOCH_COMPLETED if skip_epoch_completed else True
 
-    def on(self, event_name: Any, *args: Any, **kwargs: Any) -> Callable[[Handler], Handler]:
-        """Return a decorator that passes a function to `add_event_handler`, with these arguments."""
-
-        def decorate(handler: Handler) -> Handler:
-            self.add_event_handler(event_name, handler, *args, **kwargs)
-            return handler
-
-        return decorate
-
-    def remove_event_handler(self, handler: Callable, event_name: Any) -> None:
-        """Detach `handler` from the event `event_name`."""
-        for event, _ in Trigger.of(event_name).parts:
-            self._handlers[event] = [entry for entry in self._handlers[event] if entry[0] != handler]
-
-    def has_event_handler(self, handler: Callable, event_name: Any = None) -> bool:
-        """Return whether `handler` is attached to `event_name` or, by default, to any event."""
-        events = self._handlers if event_name is None else dict(Trigger.of(event_name).parts)
-        return any(entry[0] == handler for event in events for entry in self._handlers.get(event, []))
-
-    def fire_event(self, event_name: Hashable, *details: Any) -> None:
-        """Call the handlers of `event_name` whose filters pass. They get `details` before their own arguments."""
-        for _, call, passes in self._handlers[event_name]:
-            if passes is None or passes(self, self._count_for(event_name)):
-                call(*details)
-
-    def _count_for(self, event: Hashable) -> int:
-        if event is Events.GET_BATCH_STARTED:  # its iteration has not been counted yet
-            return self.state.iteration + 1
-        return self.state.epoch if event in _BY_EPOCH else self.state.iteration
-
-    def terminate(self) -> None:
-        """End the run after this iteration. A later `run` carries on from there."""
-        self.should_terminate = True
-
-    def terminate_epoch(self) -> None:
-        """End the epoch after this iteration, and go on with the next."""
-        self.should_terminate_single_epoch = True
+    def interrupt(self) -> None:
+        """Return from `run` after this iteration, with `INTERRUPT`. The next `run` goes on as if nothing had been."""
+        self.should_interrupt = True
 
     def set_data(self, data: Iterable[Any]) -> None:
-        """Take the next batches from the start of `data`."""
+        """Take the next batches from the start of `data`. The length of an epoch stays."""
         self.state.dataloader = data
-        self._drop_iterator()
-        self._size = self._exact_length(data)
-        if self._sharing:
-            self._sharing.data, self._sharing.same_data = data, None
+        self._cursor.rewind()
+        self._cursor.measure(data)
+        if sharing := self._cursor.sharing:
+            sharing.data, sharing.same_data = data, None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counts, the position in the data, and the state of the process function."""
-        data = self.state.dataloader
-        cursor = {
-            "in_epoch": self._in_epoch,
-            "taken": self._consumed,
-            "shuffle": self._shuffle_state,
-            "generators": {name: generator.get_state() for name, generator in _generators(data).items()},
-            "size": self._size,
-            "estimate": self._estimate,
-            "sampler_epoch": getattr(sampler_of(data), "epoch", None),
+        limit = "max_epochs" if self.state.max_iters is None else "max_iters"
+        names = ("iteration", "epoch", "epoch_length", limit, *self.state_dict_user_keys)
+        place = {"in_epoch": self._in_epoch, "head_start": self._head_start}
+        save_step = self._hook("state_dict")
+        return {
+            **{name: getattr(self.state, name) for name in names},
+            "cursor": self._cursor.state_dict(self.state.dataloader) | place,
+            "step": save_step() if save_step else None,
         }
-        step = self.process_function.state_dict() if hasattr(self.process_function, "state_dict") else None
-        return {name: getattr(self.state, name) for name in _SAVED} | {"cursor": cursor, "step": step}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Make the next `run` carry on from `saved`, a `state_dict()`, with the batches that were still to come."""
-        for name in _SAVED:
-            setattr(self.state, name, saved[name])
-        self._pending_cursor = cursor = saved["cursor"]
-        self._in_epoch = cursor["in_epoch"]
-        self._consumed = cursor["taken"]
-        self._shuffle_state = cursor["shuffle"]
-        self._estimate = cursor.get("estimate")
-        self._batches = None
-        self._restart = False
-        if saved["step"] is not None:
-            self.process_function.load_state_dict(saved["step"])  # type: ignore[attr-defined]
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Make the next `run` carry on from `saved`, a `state_dict()`, with the batches that were still to come.
+
+        It may also be in Ignite's form, such as `{"epoch": 3, "max_epochs": 10, "epoch_length": 50}`. That does not
+        say where the data stood, so the data starts from its beginning.
+        """
+        if missing := [name for name in self.state_dict_user_keys if name not in saved]:
+            raise InputError(f"The saved state lacks {missing[0]!r}, which is among state_dict_user_keys.")
+        state = self.state
+        self._saved_cursor = cursor = saved.get("cursor")
+        if cursor:
+            state.iteration, state.epoch = saved["iteration"], saved["epoch"]
+            self._in_epoch, self._head_start = cursor["in_epoch"], cursor.get("head_start", 0)
+            self._cursor.load_state_dict(cursor)
+        else:
+            state.iteration, state.epoch = ignite.counts_of(saved)
+            self._in_epoch, self._head_start = None, state.iteration % (saved.get("epoch_length") or 1)
+            self._cursor = Cursor(self._cursor.sharing)
+        for name in ("epoch_length", "max_epochs", "max_iters", *self.state_dict_user_keys):
+            setattr(state, name, saved.get(name))
+        self._has_completed = self._is_interrupted = False
+        if saved.get("step") is not None:
+            self._hook("load_state_dict")(saved["step"])
 
     def run(
         self,
@@ -186,31 +124,26 @@ class Engine:
     ) -> State:
         """Run, and return the state. A run that was stopped or loaded carries on, and one that ended starts afresh.
 
+        To start a stopped run afresh, set its `state.max_epochs` (or `max_iters`) to None. To lengthen one that has
+        ended, raise that.
+
         Args:
-            data: The batches. By default they are those of the last run.
+            data: The batches. By default they are those of the last run. Without any, each batch is None.
             max_epochs: The number of epochs, by default one.
             max_iters: The number of iterations, in place of `max_epochs`.
             epoch_length: The iterations of an epoch, by default one pass over `data`.
         """
         self._prepare(data, max_epochs, max_iters, epoch_length)
-        started = time.perf_counter()
         try:
             with self._running():
-                self.fire_event(Events.STARTED)
-                while not (self.should_terminate or self._finished()):
-                    self._run_epoch()
-                if self.should_terminate:
-                    self.fire_event(Events.TERMINATE)
-                self.state.times["COMPLETED"] = time.perf_counter() - started
-                self._restart = self._finished()
-                self.fire_event(Events.COMPLETED)
+                self._run()
         except BaseException as error:
             if not self._handlers[Events.EXCEPTION_RAISED]:
                 raise
             self.fire_event(Events.EXCEPTION_RAISED, error)
         finally:
-            if not isinstance(self.state.dataloader, Iterator):
-                self._batches = None  # lets a loader's workers go
+            if not (self._is_interrupted or isinstance(self.state.dataloader, Iterator)):
+                self._cursor.close()
         return self.state
 
     @contextmanager
@@ -228,86 +161,65 @@ class Engine:
     def _step(self, batch: Any) -> Any:
         self.state.batch = batch
         self.state.iteration += 1
-        self.fire_event(Events.ITERATION_STARTED)
+        self._fire(Events.ITERATION_STARTED)
         self.state.output = self.process_function(self, batch)
-        self.fire_event(Events.ITERATION_COMPLETED)
+        self._fire(Events.ITERATION_COMPLETED)
         return self.state.output
 
     def _running(self) -> AbstractContextManager:
-        return getattr(self.process_function, "running", nullcontext)(self)
-
-    def _drop_iterator(self) -> None:
-        self._batches = None
-        self._consumed = 0
+        return (self._hook("running") or nullcontext)(self)
 
     def _prepare(self, data: Any, max_epochs: int | None, max_iters: int | None, length: int | None) -> None:
         if max_epochs is not None and max_iters is not None:
             raise InputError("Pass max_epochs or max_iters, not both.")
         state = self.state
-        if self._restart:
-            state.iteration = state.epoch = 0
-            state.epoch_length = self._in_epoch = self._estimate = None
-            state.max_epochs, state.max_iters = 1, None
-            self._drop_iterator()
+        if data is not None and data is not state.dataloader:
+            state.dataloader = data
+            self._cursor.close()
+        if state.dataloader is None:
+            length = length or state.epoch_length
+            if not length:
+                raise InputError("run needs data, or an epoch_length to run without any.")
+        has_limit = state.max_epochs is not None or state.max_iters is not None
+        if not has_limit or (self._has_completed and self._finished()):
+            self._start_afresh(max_epochs)
         if max_epochs is not None or max_iters is not None:
             state.max_epochs, state.max_iters = max_epochs, max_iters
-        if data is not None and data is not state.dataloader:
-            state.dataloader, self._batches = data, None
-        if state.dataloader is None:
-            if not (length or state.epoch_length):
-                raise InputError("run needs data, or an epoch_length to run without any.")
-            state.dataloader = itertools.repeat(None)
-        self._size = self._exact_length(state.dataloader)
-        if self._pending_cursor:
-            self._restore(self._pending_cursor)
+        cursor = self._cursor
+        cursor.measure(state.dataloader)
+        if self._saved_cursor:
+            self._restore(self._saved_cursor)
         if length:
-            self._estimate = None
-        elif state.epoch_length is None and _is_stream(state.dataloader):
-            self._estimate = self._shared_length(state.dataloader)
-        state.epoch_length = length or state.epoch_length or self._size or self._estimate
-        self.should_terminate = self.should_terminate_single_epoch = self._restart = False
+            cursor.estimate = None
+        elif state.epoch_length is None:
+            cursor.estimate_from(state.dataloader)
+        state.epoch_length = length or state.epoch_length or cursor.size or cursor.estimate
+        self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
+        self._has_completed = False
 
-    def _restore(self, cursor: dict[str, Any]) -> None:
-        self._pending_cursor = None
-        for name, generator in _generators(self.state.dataloader).items():
-            if name in cursor["generators"]:
-                generator.set_state(cursor["generators"][name])
-        sampler = sampler_of(self.state.dataloader)
-        if sampler is not None and cursor["sampler_epoch"] is not None:
-            sampler.set_epoch(cursor["sampler_epoch"])
-        old_size = cursor["size"]
-        if self._size and old_size and old_size == self.state.epoch_length:  # fewer processes change the size
-            self.state.epoch_length = self._size
-            self._consumed = self._consumed * self._size // old_size
+    def _start_afresh(self, max_epochs: int | None) -> None:
+        state = self.state
+        if state.max_epochs and max_epochs and max_epochs > state.max_epochs:
+            log.warning(
+                "This engine has ended, so it starts again at epoch 1, where Ignite's would go on from epoch %d. "
+                "To go on, raise state.max_epochs before the run. To start again quietly, set it to None.",
+                state.epoch + 1,
+            )
+        state.iteration = state.epoch = self._head_start = 0
+        state.epoch_length = self._in_epoch = self._saved_cursor = None
+        state.max_epochs, state.max_iters = 1, None
+        self._cursor = Cursor(self._cursor.sharing)
+        self._is_interrupted = False
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self._saved_cursor = None
+        restore_shuffling(self.state.dataloader, saved)
+        size, old_size = self._cursor.size, saved["size"]
+        if size and old_size and old_size == self.state.epoch_length:  # fewer processes change the size
+            self.state.epoch_length = size
+            self._cursor.taken = self._cursor.taken * size // old_size
             if self._in_epoch:
-                self._in_epoch = self._in_epoch * self._size // old_size
-
-    def _shared_length(self, data: Any) -> int | None:
-        return self._sharing.length(_length(data)) if self._sharing else _length(data)
-
-    def _exact_length(self, data: Any) -> int | None:
-        return None if _is_stream(data) else self._shared_length(data)
-
-    def _ends_with_data(self) -> bool:
-        """Return whether an epoch lasts until the data ends, and not for a number of batches."""
-        return self.state.epoch_length in (None, self._estimate)
-
-    def _epoch_is_full(self) -> bool:
-        if not self._ends_with_data():
-            return self._in_epoch == self.state.epoch_length
-        if self._estimate is None or self._consumed < max(_ENDLESS_FACTOR * self._estimate, _ENDLESS_BATCHES):
-            return False
-        log.warning(
-            "The data has not ended after %d batches, though its len() is %d. Further epochs have that length. "
-            "Pass epoch_length for data without an end.",
-            self._consumed,
-            self._estimate,
-        )
-        self._estimate = None
-        return True
-
-    def _iterate(self, data: Any) -> Iterator[Any]:
-        return self._sharing.batches(iter(data)) if self._sharing else iter(data)
+                self._in_epoch = self._in_epoch * size // old_size
 
     def _finished(self) -> bool:
         state = self.state
@@ -315,112 +227,111 @@ class Engine:
             return state.iteration >= state.max_iters
         return self._in_epoch is None and state.epoch >= (state.max_epochs or 0)
 
+    def _run(self) -> None:
+        was_interrupted, self._is_interrupted = self._is_interrupted, False
+        if not was_interrupted:
+            self._run_started = self._epoch_started = time.perf_counter()
+            self.logger.info("The run starts after %d iterations.", self.state.iteration)
+            self._fire(Events.STARTED)
+        elif self._in_epoch is not None:
+            self._run_epoch()  # even after the last of `max_iters`, its events are still to come
+        while not (self.should_terminate or self.should_interrupt or self._finished()):
+            self._run_epoch()
+        if self.should_terminate:
+            self._fire(Events.TERMINATE)
+        elif self.should_interrupt:
+            self._fire(Events.INTERRUPT)
+            self.should_interrupt, self._is_interrupted = False, True
+            return
+        self._has_completed = True
+        self._complete(Events.COMPLETED, self._run_started, is_skipped=self.should_terminate == _SKIP_COMPLETED)
+
+    def _complete(self, event: Events, started: float, is_skipped: bool) -> None:
+        """End an epoch or the run. Its handlers see the time so far, and afterwards their own time counts too."""
+        self.state.times[event.name] = time.perf_counter() - started
+        if not is_skipped:
+            self._fire(event)
+        self.state.times[event.name] = seconds = time.perf_counter() - started
+        self.logger.info("%s: epoch %d, in %.3f seconds.", event.name, self.state.epoch, seconds)
+
     def _run_epoch(self) -> None:
-        state, fire = self.state, self.fire_event
-        started = time.perf_counter()
+        state = self.state
         if self._in_epoch is None:
             state.epoch += 1
-            self._in_epoch = 0
-            fire(Events.EPOCH_STARTED)
-        while not (self._epoch_is_full() or self.should_terminate_single_epoch):
+            self._in_epoch, self._head_start = self._head_start, 0
+            self._epoch_started = time.perf_counter()
+            self._fire(Events.EPOCH_STARTED)
+        while not (self.should_interrupt or self._epoch_is_full() or self.should_terminate_single_epoch):
             if self.should_terminate:
                 return
-            if state.iteration == state.max_iters:
+            if state.iteration == state.max_iters or not self._run_iteration():
                 break
-            fire(Events.GET_BATCH_STARTED)
-            state.batch = None
-            batch = self._next_batch()
-            if batch is _END:
-                break
-            state.batch = batch
-            state.iteration += 1
-            try:
-                fire(Events.GET_BATCH_COMPLETED)
-                fire(Events.ITERATION_STARTED)
-                state.output = self.process_function(self, state.batch)
-            except BaseException:
-                state.iteration -= 1  # so that a resumed run does this batch again
-                raise
-            self._in_epoch += 1
-            self._consumed += 1
-            fire(Events.ITERATION_COMPLETED)
-        if self.should_terminate_single_epoch:
-            self.should_terminate_single_epoch = False
-            fire(Events.TERMINATE_SINGLE_EPOCH)
-        starts_anew = self._estimate is not None and self._ends_with_data()  # also after `terminate_epoch`
-        if starts_anew or self._consumed == self._size:
-            self._drop_iterator()
+        if not self.should_interrupt:
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        cursor = self._cursor
+        is_one_pass = self._ends_with_data() or self.state.epoch_length == cursor.size
+        request, self.should_terminate_single_epoch = self.should_terminate_single_epoch, False
+        if request:
+            self._fire(Events.TERMINATE_SINGLE_EPOCH, iter_counter=self._in_epoch)
+        if cursor.taken == cursor.size:
+            cursor.rewind(has_run_out=True)
+        elif request and is_one_pass and not isinstance(self.state.dataloader, Iterator):
+            cursor.rewind()
         self._in_epoch = None
-        state.times["EPOCH_COMPLETED"] = time.perf_counter() - started
-        fire(Events.EPOCH_COMPLETED)
+        self._complete(Events.EPOCH_COMPLETED, self._epoch_started, is_skipped=request == _SKIP_EPOCH_COMPLETED)
+
+    def _ends_with_data(self) -> bool:
+        """Return whether an epoch lasts until the data ends, and not for a number of batches."""
+        return self.state.epoch_length in (None, self._cursor.estimate)
+
+    def _epoch_is_full(self) -> bool:
+        if self._ends_with_data():
+            return self._cursor.gives_up_on_end(self.state.dataloader)
+        return self._in_epoch == self.state.epoch_length
+
+    def _run_iteration(self) -> bool:
+        """Process the next batch. Return False if the data has ended instead, and with it the epoch."""
+        state = self.state
+        has_data = state.dataloader is not None
+        if has_data:
+            self._fire(Events.GET_BATCH_STARTED)
+        state.batch = None
+        batch = self._next_batch()
+        if batch is END:
+            return False
+        state.batch = batch
+        state.iteration += 1
+        try:
+            if has_data:
+                self._fire(Events.GET_BATCH_COMPLETED)
+            self._fire(Events.ITERATION_STARTED)
+            state.output = self.process_function(self, state.batch)
+        except BaseException:
+            state.iteration -= 1  # so that a resumed run does this batch again
+            raise
+        self._in_epoch = (self._in_epoch or 0) + 1
+        self._cursor.advance()
+        self._fire(Events.ITERATION_COMPLETED)
+        return True
 
     def _next_batch(self) -> Any:
-        if self._batches is None:
-            self._batches = self._open()
-        batch = next(self._batches, _END)
-        if batch is not _END:
+        state, cursor = self.state, self._cursor
+        if cursor.has_run_out:
+            cursor.has_run_out = False
+            self._fire(Events.DATALOADER_STOP_ITERATION)
+        batch = cursor.fetch(state.dataloader)
+        if batch is not END:
             return batch
-        self.fire_event(Events.DATALOADER_STOP_ITERATION)
-        if self._consumed == 0:
+        was_empty = cursor.taken == 0
+        self._fire(Events.DATALOADER_STOP_ITERATION)
+        if was_empty:
             raise InputError(
                 "The data gave no batch. If it is an iterator or a generator, it can be read only once: "
                 "pass a list or a DataLoader to run several epochs."
             )
-        self._drop_iterator()
-        return _END if self._ends_with_data() else self._next_batch()
-
-    def _open(self) -> Iterator[Any]:
-        data = self.state.dataloader
-        if self._sharing and self._sharing.team.size > 1:
-            self._sharing.agree([])  # a handler may have drawn random numbers in one process alone
-        generators = {"global": torch.default_generator, **_generators(data)}
-        current = {name: generator.get_state() for name, generator in generators.items()}
-        if self._consumed == 0:
-            self._shuffle_state = current
-            return self._iterate(data)
-        if isinstance(data, Iterator):
-            return self._iterate(data)  # it cannot be replayed: the caller gives what is still to come
-        # Shuffle as before, and pass over the batches that are done.
-        for name, generator in generators.items():
-            generator.set_state(self._shuffle_state.get(name, current[name]))
-        batches = self._iterate(data)
-        for _ in itertools.islice(batches, self._consumed):
-            pass
-        for name, generator in generators.items():
-            generator.set_state(current[name])
-        return batches
-
-
-def _generators(data: Any) -> dict[str, torch.Generator]:
-    """Return the generators that a DataLoader shuffles with, if it does not use the global one."""
-    owners = {"loader": data, "sampler": getattr(data, "sampler", None)}
-    generators = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
-    return {name: generator for name, generator in generators.items() if isinstance(generator, torch.Generator)}
-
-
-def _call(handler: Callable, first: tuple, args: tuple, kwargs: dict, *details: Any) -> None:
-    handler(*first, *details, *args, **kwargs)
-
-
-def _takes_engine(handler: Callable, args: tuple, kwargs: dict) -> bool:
-    for first in ((None,), ()):
-        try:
-            inspect.signature(handler).bind(*first, *args, **kwargs)
-            return bool(first)
-        except TypeError:
-            continue
-        except ValueError:  # a builtin without a signature
-            return True
-    raise InputError(f"{handler!r} cannot be called with the arguments given, with or without the engine.")
-
-
-def _is_stream(data: Any) -> bool:
-    """Return whether the batches come from an IterableDataset. Each worker batches its own share, so len() may err."""
-    return isinstance(data, IterableDataset) or isinstance(getattr(data, "dataset", None), IterableDataset)
-
-
-def _length(data: Any) -> int | None:
-    try:
-        return (len(data) or None) if isinstance(data, Sized) else None
-    except TypeError:  # a DataLoader over a stream
-        return None
+        cursor.rewind()
+        if state.epoch_length is None:
+            state.epoch_length = cursor.estimate = self._in_epoch or None
+        return END if self._ends_with_data() else self._next_batch()

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from netcarve.engine import host, nested
 from netcarve.engine.devices import free_memory
+from netcarve.engine.finite import copies_for_skipping
 from netcarve.engine.forward import Forward
 from netcarve.engine.placement import mode, own_device, own_loss
 from netcarve.engine.recompute import can_recompute, recomputing
@@ -63,6 +64,7 @@ def plan_memory(
     *,
     amp_mode: str | None = None,
     reserve: int = 0,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> MemoryPlan:
     """Choose the micro-batch and recomputation that train a model within `memory`, or raise `InputError`.
 
@@ -74,6 +76,8 @@ def plan_memory(
         loss_fn: Gives the loss of `(predictions, targets)`. By default the model's own `loss` is used.
         amp_mode: As for `create_supervised_trainer`.
         reserve: The bytes that the run needs besides. Two optimizer states per weight are already allowed for.
+        optimizer: On a card, one that is not fused needs room to undo an update that is not finite. Without an
+            optimizer, that room is kept.
     """
     device = own_device(model)
     forward = Forward(model, amp_mode=amp_mode)
@@ -83,6 +87,8 @@ def plan_memory(
     weights = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     whole_batch = sum(x.nbytes for x in nested.tensors_in(example)) * batch_size // nested.batch_size(example)
     overhead = reserve + 2 * weights + whole_batch + WORKSPACE
+    if copies_for_skipping(device, optimizer):
+        overhead += 6 * weights  # two copies of the weights and of both states
     peaks: dict[bool, Callable[[int], int]] = {}  # a step's bytes by its size, without and with recomputing
 
     with mode(model, training=True), scratch_buffers(model), scratch_random(device), torch.enable_grad():

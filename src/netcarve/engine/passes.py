@@ -52,8 +52,13 @@ class Passes:
         self.forward.start(self.loss_fn, self.model_loss, self.transform)
         self._slots = buffer_slots(self.forward.model)
 
-    def snapshot_buffers(self) -> Snapshot | None:
-        return Snapshot(table[name] for table, name in self._slots) if self._slots else None
+    def snapshot_buffers(self, earlier: Snapshot | None) -> Snapshot | None:
+        """Return a snapshot of the model's buffers: the `earlier` one, taken anew, if they are the same tensors."""
+        buffers = [table[name] for table, name in self._slots]
+        if earlier and earlier.is_of(buffers):
+            earlier.take()
+            return earlier
+        return Snapshot(buffers) if buffers else None
 
     @contextmanager
     def keeping_buffers(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from netcarve.engine.devices import Device, named
 from netcarve.engine.snapshots import Slot
 from netcarve.errors import InputError
+from netcarve.kernels import layout
 from netcarve.wrappers import unwrapped, wrappers
 
 
@@ -38,8 +39,10 @@ def own_device(model: nn.Module) -> torch.device:
 
 
 def to_channels_last(model: nn.Module, device: torch.device) -> nn.Module:
-    """Move a model to a device, in channels-last. `Module.to` alone would fail on a tensor of five axes."""
-    return model.to(device)._apply(lambda x: x.to(memory_format=torch.channels_last) if x.ndim == 4 else x)
+    """Move a model to a device, in channels-last unless the runtime has the plain form."""
+    form = torch.contiguous_format if layout.is_contiguous() else torch.channels_last
+    # `Module.to` alone would fail on a tensor of five axes.
+    return model.to(device)._apply(lambda x: x.to(memory_format=form) if x.ndim == 4 else x)
 
 
 class Placement:

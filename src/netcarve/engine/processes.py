@@ -7,6 +7,7 @@ CUDA cards go by NCCL.
 import atexit
 import contextvars
 import os
+import socket
 import sys
 import threading
 import time
@@ -19,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from netcarve.batch_parts import Place
 from netcarve.errors import InputError, NetcarveError, ProcessLost, first_line
 from netcarve.units import format_seconds, parse_seconds
 
@@ -37,12 +39,18 @@ class Team:
 
     def __init__(self, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
         self.rank, self.size = rank, size
+        self.ranks_on_this_machine = [rank]
         self._host_group = host_group
         self._card_group: Any = None
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    @property
+    def part(self) -> Place:
+        """Which part of a shared batch this process takes."""
+        return Place(self.rank, self.size)
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:
@@ -157,11 +165,17 @@ _teams: dict[Any, Team] = {}
 
 
 def place() -> tuple[int, int]:
-    """Return this process's number among those of its machine, and their count."""
+    """Return this process's number among those of its machine, and their count.
+
+    torchrun states both. With other launchers they follow from the processes' host names, once `team` has joined them.
+    """
     rank, size = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
     if rank.isdigit() and size.isdigit():
         return int(rank), int(size)
-    return 0, 1
+    for joined in _teams.values() if _teams and distributed.is_initialized() else ():
+        neighbours = joined.ranks_on_this_machine
+        return int(rank) if rank.isdigit() else neighbours.index(joined.rank), len(neighbours)
+    return (int(rank), int(rank) + 1) if rank.isdigit() else (0, 1)
 
 
 def team() -> Team:
@@ -181,7 +195,9 @@ def team() -> Team:
         _deprioritise_gloo()
         atexit.unregister(_linger)
         atexit.register(_linger)
-        _teams[world] = Team(distributed.get_rank(), size, host_group)
+        _teams[world] = joined = Team(distributed.get_rank(), size, host_group)
+        hosts = joined.gather(socket.gethostname())
+        joined.ranks_on_this_machine = [rank for rank, host in enumerate(hosts) if host == hosts[joined.rank]]
     return _teams[world]
 
 

@@ -27,6 +27,8 @@ _SIGNS = (
     "CUBLAS_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_NOT_SUPPORTED",  # cuDNN says this when no algorithm fits its workspace
+    "unable to find an engine",  # and so does PyTorch, of cuDNN
+    "Unable to find a valid cuDNN algorithm",
     _ONEDNN,
 )
 

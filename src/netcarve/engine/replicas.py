@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from netcarve.batch_parts import FEW, BatchPart
 from netcarve.engine import nested
 from netcarve.engine.passes import Passes, return_gradients, take_gradients
 from netcarve.engine.recovery import smallest_batch
@@ -20,7 +21,6 @@ from netcarve.errors import InputError
 
 _UNUSED, _DENSE, _SPARSE = range(3)  # the layouts of a gradient; the processes agree on the highest
 _MAX_VALUES = 16_000_000  # in a message, whose memory is needed when it is too late to retry
-_FEW = 2  # samples for each process, below which it matters whether batch norm needs two
 
 
 def _communicate(tensors: Iterable[Tensor], collective: Callable[[Tensor], None]) -> None:
@@ -51,6 +51,7 @@ class Replicas:
         self.sharing, self.team = sharing, sharing.team
         self.passes = passes
         self.parameters = parameters
+        self._buffers: Snapshot | None = None
         if any(map(nn.parameter.is_lazy, parameters)):
             raise InputError(
                 "The model has lazy layers. Call it once on a batch before it trains on several processes."
@@ -65,7 +66,7 @@ class Replicas:
         """Do as `Passes.backward_batch` does, for the samples of all the processes."""
         self.sharing.detect_same_data(batch)
         held = take_gradients(self.parameters)
-        buffers = self.passes.snapshot_buffers()
+        self._buffers = buffers = self.passes.snapshot_buffers(self._buffers)
         try:
             return self._backward_and_sum(batch, buffers)
         except BaseException:
@@ -92,12 +93,17 @@ class Replicas:
 
         if batch is not NO_BATCH:
             x, y = attempt(lambda: passes.forward.prepare(batch, passes.device), nested.batch_size(batch), NO_BATCH)
-        rows, counted, size, total_weight = self._local_share(x, y)
+        is_part = isinstance(batch, BatchPart)
+        if is_part:
+            rows, counted, size = batch.rows, True, len(batch.labels)
+            total_weight = passes.loss_weight(batch.labels, batch.labels)
+        else:
+            rows, counted, size, total_weight = self._local_share(x, y)
         row_count = rows.stop - rows.start
         if x is not None:
 
             def backward() -> tuple[Tensor, Any]:
-                local_x, local_y = passes.forward.for_one_pass(nested.rows((x, y), rows))
+                local_x, local_y = passes.forward.for_one_pass((x, y) if is_part else nested.rows((x, y), rows))
                 return passes.backward_rows(local_x, local_y, total_weight)
 
             with passes.keeping_buffers():
@@ -120,14 +126,16 @@ class Replicas:
             buffers.restore_changed(changes)
         if not passes.transform:
             return loss, loss
-        return loss, NO_BATCH if batch is NO_BATCH else passes.transform(x, y, y_pred, loss)
+        return loss, NO_BATCH if batch is NO_BATCH else passes.transform(
+            x, batch.labels if is_part else y, y_pred, loss
+        )
 
     def _local_share(self, x: Any, y: Any) -> tuple[slice, bool, int, Any]:
         """Return this process's rows and whether they count, and the size and the loss weight of the global batch."""
         size = 0 if x is None else nested.batch_size((x, y))
         weight = self.passes.loss_weight(x, y) if size else 0
         if self.sharing.same_data:
-            smallest = smallest_batch(self.sharing.model) if size < _FEW * self.team.size else 1
+            smallest = smallest_batch(self.sharing.model) if size < FEW * self.team.size else 1
             rows, counted = self.sharing.local_rows(size, smallest)
             return rows, counted, size, weight
         sizes, weights = zip(*self.team.gather((size, float(weight))))

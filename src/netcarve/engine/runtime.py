@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from netcarve import kernels
 from netcarve.engine.snapshots import scratch_random
+from netcarve.kernels import layout
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,15 @@ class Runtime:
     kernels: str
     deterministic: bool
     processes: int = 1
+    contiguous: bool = False  # whether to do without channels-last, and without the fused form of a cell
 
     @property
     def amp_mode(self) -> str | None:
         return "bf16" if self.precision == "bf16" else None
+
+    def in_plain_form(self) -> "Runtime":
+        """Return this runtime with nothing but PyTorch's own operations, in their usual layout."""
+        return replace(self, kernels="plain", contiguous=True)
 
     def share(self, batch_size: int) -> int:
         """Return the most samples that one process takes of a batch."""
@@ -51,14 +57,37 @@ class Runtime:
                 stack.enter_context(torch.cuda.device(device))
                 change(torch.backends.cudnn, "benchmark", False)  # a supernet has too many shapes to tune
                 change(torch.backends.cudnn, "deterministic", self.deterministic)
-                change(torch.backends.cudnn, "allow_tf32", self.precision != "fp32")
+                stack.enter_context(cudnn_tf32(self.precision != "fp32"))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             for device_type in {"cpu", device.type} & {"cpu", "cuda"}:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
             stack.enter_context(scratch_random(device))
             stack.enter_context(kernels.using(self.kernels))
+            if self.contiguous:
+                stack.enter_context(layout.contiguous())
             yield
+
+
+@contextmanager
+def cudnn_tf32(is_allowed: bool) -> Iterator[None]:
+    """Allow or forbid TF32 in cuDNN within a block.
+
+    PyTorch has an old setting for this and two new ones. Reading the old one raises unless all three agree, and
+    PyTorch's own exporters read it. So all three are set.
+    """
+    cudnn: Any = torch.backends.cudnn
+    was_allowed = True
+    with suppress(RuntimeError):
+        was_allowed = cudnn.allow_tf32
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = is_allowed
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32" if is_allowed else "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = was_allowed
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

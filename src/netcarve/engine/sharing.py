@@ -1,7 +1,8 @@
 """Which samples each of several processes takes.
 
 If all have the same first batch, they read the same data, and each takes its part of every batch. Otherwise each
-has data of its own, as under a DistributedSampler, and one that runs out waits on the others' steps.
+has data of its own, as under a DistributedSampler, and one that runs out waits on the others' steps. netcarve's own
+feeds count as the same data, but make only a process's `BatchPart`.
 """
 
 import functools
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 from torch.utils.data import DistributedSampler
 
+from netcarve.batch_parts import BatchPart
 from netcarve.engine import nested, processes
 from netcarve.engine.snapshots import all_random_state, random_state, set_all_random_state
 from netcarve.patching import patch_forward
@@ -98,7 +100,8 @@ class Sharing:
     def detect_same_data(self, batch: Any) -> None:
         """Set `same_data` by comparing the processes' first batches."""
         if self.same_data is None:
-            batches = self.team.gather((0, 0) if batch is NO_BATCH else (nested.batch_size(batch), _checksum(batch)))
+            shown = batch.labels if isinstance(batch, BatchPart) else batch
+            batches = self.team.gather((0, 0) if batch is NO_BATCH else (nested.batch_size(shown), _checksum(shown)))
             self.same_data = len(set(batches)) == 1 and self._sampler is None
             count = batches[0][0] if self.same_data else sum(size for size, _ in batches)
             log.info("%d processes on %s devices share a global batch of %d.", self.team.size, self.device.type, count)

@@ -1,5 +1,7 @@
 """Copies of the state that a failed or non-finite step must not leave changed."""
 
+import functools
+import operator
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch._utils import _unflatten_dense_tensors
 
 Slot = tuple[dict[str, Any], str]
 
@@ -18,41 +20,65 @@ def buffer_slots(model: nn.Module) -> list[Slot]:
     return [(m._buffers, name) for m in model.modules() for name, x in m._buffers.items() if x is not None]
 
 
+class _Copy:
+    """Flat memory for some tensors of one device and dtype, with a view of it in the shape of each."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.flat = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors))
+        self.views = _unflatten_dense_tensors(self.flat, tensors)
+
+
 class Snapshot:
-    """The values of some tensors, in one flat copy per device and dtype so that a GPU needs few launches."""
+    """The values of some tensors. Once it is made, taking and restoring them costs a GPU only a few launches."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.tensors = list(tensors)
         groups: dict[tuple, list[Tensor]] = {}
-        for tensor in tensors:
+        for tensor in self.tensors:
             groups.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach())
-        self._groups = [
-            (group, _flatten_dense_tensors(group) if len(group) > 1 else group[0].flatten().clone())
-            for group in groups.values()
-        ]
+        self._groups = list(groups.values())
+        self._saved = list(map(_Copy, self._groups))
+        self.take()
 
-    def restore(self, where: Tensor | None = None) -> None:
-        """Put the values back; with a flag on their device, only if it is set, and without reading it."""
-        for group, flat in self._groups:
-            if where is not None:
-                if flat.device != where.device:
-                    continue
-                flat = torch.where(where, flat, _flatten_dense_tensors(group))
-            torch._foreach_copy_(group, _unflatten_dense_tensors(flat, group))
+    @functools.cached_property
+    def _scratch(self) -> list[_Copy]:
+        return list(map(_Copy, self._groups))
+
+    def is_of(self, tensors: list[Tensor]) -> bool:
+        return len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors))
+
+    def take(self) -> None:
+        """Save the values that the tensors have now."""
+        for group, saved in zip(self._groups, self._saved):
+            torch._foreach_copy_(saved.views, group)
+
+    def restore(self) -> None:
+        for group, saved in zip(self._groups, self._saved):
+            torch._foreach_copy_(group, saved.views)
+
+    def restore_if(self, flag: Tensor) -> None:
+        """Put the values back if a flag on their device is set, without reading it."""
+        for group, saved, now in zip(self._groups, self._saved, self._scratch):
+            if saved.flat.device == flag.device:
+                torch._foreach_copy_(now.views, group)
+                torch.where(flag, saved.flat, now.flat, out=now.flat)
+                torch._foreach_copy_(group, now.views)
 
     def changes(self) -> list[Tensor]:
         """Return how far the tensors have moved since the snapshot, as flat floats."""
         changes = []
-        for group, before in self._groups:
-            now = _flatten_dense_tensors(group)
+        for group, saved, scratch in zip(self._groups, self._saved, self._scratch):
+            torch._foreach_copy_(scratch.views, group)
+            before, now = saved.flat, scratch.flat
             difference = now - before if before.is_floating_point() else now.long() - before.long()
             changes.append(torch.where(now == before, 0, difference) * 1.0)  # an infinity less itself would be NaN
         return changes
 
     def restore_changed(self, changes: list[Tensor]) -> None:
         """Set the tensors to their saved values plus `changes`."""
-        for (group, flat), change in zip(self._groups, changes):
-            moved = flat + (change if flat.is_floating_point() else change.round().long())
-            torch._foreach_copy_(group, _unflatten_dense_tensors(moved.to(flat.dtype), group))
+        for group, saved, scratch, change in zip(self._groups, self._saved, self._scratch, changes):
+            scratch.flat.copy_(saved.flat + (change if saved.flat.is_floating_point() else change.round().long()))
+            torch._foreach_copy_(group, scratch.views)
 
 
 @contextmanager

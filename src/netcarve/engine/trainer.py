@@ -22,6 +22,7 @@ from netcarve.engine.rates import Rates
 from netcarve.engine.recovery import Recovery, is_out_of_memory
 from netcarve.engine.replicas import Replicas
 from netcarve.engine.sharing import NO_BATCH, Sharing
+from netcarve.engine.snapshots import Snapshot
 from netcarve.errors import InputError, NetcarveError
 from netcarve.kernels.in_place import is_foreign
 from netcarve.schedules import Schedule
@@ -104,6 +105,7 @@ class _TrainingStep:
         self.guard = FiniteGuard()
         self.sharing = Sharing(self.model)
         self.replicas: Replicas | None = None
+        self._buffers: Snapshot | None = None
 
     @contextmanager
     def running(self, engine: Engine) -> Iterator[None]:
@@ -113,7 +115,7 @@ class _TrainingStep:
         self.passes.start(device)
         self.model.train()
         with torch.enable_grad(), self.sharing.running(device, engine.state.dataloader):
-            self.replicas = None
+            self.replicas = self._buffers = None
             if self.sharing.team.size > 1:  # keep all parameters equal, also those that another optimizer steps
                 others = (parameter for module in self.placement.modules for parameter in module.parameters())
                 self.replicas = Replicas(self.sharing, self.passes, list(dict.fromkeys([*self.parameters(), *others])))
@@ -132,7 +134,7 @@ class _TrainingStep:
         held = take_gradients(parameters)
         if accumulated == 0:  # they belong to the last update
             held.clear()
-        buffers = passes.snapshot_buffers()
+        self._buffers = buffers = passes.snapshot_buffers(self._buffers)
         try:
             if self.replicas:  # they retry each pass, since the others cannot go back over one that is done
                 loss, output = self._backward(batch)
@@ -163,7 +165,7 @@ class _TrainingStep:
     def _update(self, device: torch.device) -> None:
         try:
             if self.max_grad_norm is not None:
-                foreach = True if device.type == "cpu" else None
+                foreach = None if device.type == "mps" else True
                 nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm, foreach=foreach)
             self.guard.step(self.optimizer)
         except (RuntimeError, MemoryError) as error:

@@ -15,13 +15,14 @@ from netcarve.engine import host, processes
 from netcarve.engine.checkpoints import save_state
 from netcarve.engine.runtime import seed_torch
 from netcarve.errors import OutOfMemory, ProcessLost, StorageError
-from netcarve.job import latency_checks, resources
+from netcarve.job import latency_checks, proving, resources
 from netcarve.job.components import Components, create_context
 from netcarve.job.delivery import deliver
 from netcarve.job.folder import RunFolder
 from netcarve.job.interrupts import deferred_stop
 from netcarve.job.journal import Journal
 from netcarve.job.paper_log import PaperLog
+from netcarve.job.planner import plan_memory
 from netcarve.job.selecting import AutoPlanner, create_selection
 from netcarve.job.settings import Settings
 from netcarve.job.sheets import draw_inputs
@@ -56,12 +57,32 @@ class Execution:
             raise type(error)(f"{error} The run is safe. {way_back}") from error
 
     def _run(self, data: Dataset, feeds: Sequence[Feed], audit: bool) -> None:
-        with deferred_stop() as stop, ExitStack() as logs:
-            self._open_logs(logs)
+        with deferred_stop() as stop, ExitStack() as stack:
+            self._open_logs(stack)
             if self.settings.method == AUTO:
+                self._prove_runtime(feeds[0], stack)
                 self._select(data, feeds, self._supervisor(stop, audit))
                 feeds = [feed.with_normalisation(self.settings.data.mean, self.settings.data.std) for feed in feeds]
+            self._prove_runtime(feeds[0], stack)
             self._train(data, feeds, self._supervisor(stop, audit))
+
+    def _prove_runtime(self, train: Feed, stack: ExitStack) -> None:
+        """Give up what this machine computes wrongly, for the rest of the run."""
+        before = self.settings
+        verdict = proving.verdict_for(before, self.components)
+        for warning in verdict.warnings:
+            self.journal.warn(warning)
+        runtime = verdict.applied_to(before.runtime)
+        if runtime != before.runtime:
+            stack.enter_context(runtime.applied())
+            planned = processes.team().first(lambda: self._replan_and_save(replace(before, runtime=runtime), train))
+            self.settings = planned.for_this_process(before.request, runtime)
+
+    def _replan_and_save(self, settings: Settings, train: Feed) -> Settings:
+        if settings.method != AUTO:
+            settings = settings.with_memory(plan_memory(self.components, settings, train))
+        settings.save(self.folder.settings)
+        return settings.without_objects()
 
     def _supervisor(self, stop: threading.Event, audit: bool) -> RunSupervisor:
         settings = self.settings

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import filelock
 
+from netcarve import shell
 from netcarve.errors import InputError
 from netcarve.files import storing
 
@@ -76,7 +76,7 @@ class RunFolder:
 
     @property
     def quoted(self) -> str:
-        return shlex.quote(str(self.path))
+        return shell.quote(str(self.path))
 
     @property
     def _contents(self) -> list[Path]:

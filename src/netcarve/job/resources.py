@@ -49,6 +49,7 @@ def choose_runtime(device: str, deterministic: bool) -> Runtime:
         threads=min(own_cores(), torch.get_num_threads(), _MOST_THREADS),
         kernels=kernels.instruction_set(),
         deterministic=deterministic,
+        contiguous=chosen.device.type == "mps",
     )
 
 

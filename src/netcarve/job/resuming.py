@@ -42,10 +42,10 @@ def nearest_runtime(settings: Settings, device: str | None, process_count: int, 
     runtime = resources.choose_runtime(device or settings.request.device, stored.deterministic)
     runtime = replace(runtime, processes=process_count)
     if stored_type == "cpu" and device in (None, "auto"):
-        runtime = replace(runtime, device="cpu")
+        runtime = replace(runtime, device="cpu", contiguous=False)
     if torch.device(runtime.device).type == stored_type:
         precision = stored.precision if devices.has_bfloat16(torch.device(runtime.device)) else "fp32"
-        runtime = replace(runtime, precision=precision)
+        runtime = replace(runtime, precision=precision, contiguous=runtime.contiguous or stored.contiguous)
         if runtime.processes == stored.processes:
             runtime = replace(runtime, threads=min(stored.threads, resources.own_cores()))
         with kernels.using(stored.kernels):

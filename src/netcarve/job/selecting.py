@@ -67,7 +67,7 @@ class AutoPlanner(Planner):
             selection = {"tried": [], "reasons": reasons, "teacher": None, "weights": [], "lacking": plan.lacking}
             return self._from_scratch(data, facts, train, selection, plan.seconds)
         if not plan.scratch and self.request.arch is None:  # no network from scratch will stand in, so refuse now
-            _cut_space(self.components, plan.backbones[0], facts, self._hopeful_limits()).baseline()
+            cut_space(self.components, plan.backbones[0], facts, self._hopeful_limits()).baseline()
         seconds_left = plan.seconds and plan.seconds - self.stopwatch.spent
         return Settings(
             request=self.request,
@@ -191,7 +191,7 @@ def _int8(request: Request, is_needed: bool) -> bool | None:
     return None if request.max_params and not request.max_latency else False
 
 
-def _cut_space(components: Components, source: str, facts: DataFacts, limits: Limits) -> CutSpace:
+def cut_space(components: Components, source: str, facts: DataFacts, limits: Limits) -> CutSpace:
     return CutSpace(facts.shapes, limits, None, components.backbone(source, facts.input_shape[0]))
 
 
@@ -213,7 +213,7 @@ def create_selection(settings: Settings, components: Components, context: Contex
         epochs=request.epochs,
         memory=request.memory,
     )
-    spaces = [_cut_space(components, source, facts, settings.limits) for source in options["backbones"]]
+    spaces = [cut_space(components, source, facts, settings.limits) for source in options["backbones"]]
     return Selection(
         context,
         asked,

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from netcarve.kernels.convolution import conv2d, is_unsafe, safe_forward
+from netcarve.kernels.layout import padded_average_pool
 from netcarve.kernels.library import is_cpu_float32, suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.norm import batch_norm
@@ -37,6 +38,8 @@ def accelerated(model: nn.Module) -> Iterator[None]:
             forwards[module] = functools.partial(_run_sequential, module)
         elif type(module) is nn.Conv2d and is_unsafe(module):
             forwards[module] = functools.partial(safe_forward, module)
+        elif type(module) is nn.AvgPool2d and square_size(module.padding) != 0:
+            forwards[module] = functools.partial(padded_average_pool, module.forward)
     with patch_forward(forwards), lenient_views(model):
         yield
 

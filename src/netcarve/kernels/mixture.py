@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from netcarve.kernels import layout
 from netcarve.kernels.in_place import run_sparing_inputs
 from netcarve.kernels.layers import Zero
 from netcarve.kernels.library import suits
@@ -64,6 +65,6 @@ def _fuse(chains: Sequence[Chain], weights: Tensor, dropout: float) -> Tensor | 
     if batch * height * width < 2:  # batch norm refuses to train on that
         return None
     if not chains[0].x.is_cpu:
-        return stacked_mixture(chains, weights, dropout)
+        return None if layout.is_contiguous() else stacked_mixture(chains, weights, dropout)
     inputs = {id(chain.x): chain.x for chain in chains}.values()
     return native_mixture(chains, weights, dropout) if suits(*inputs, weights) else None

@@ -15,7 +15,7 @@ from netcarve.patching import patch_forward
 _thread = threading.local()
 
 
-class _CopyingViews(TorchFunctionMode):
+class CopyingViews(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if function in (Tensor.view, Tensor.view_as) and not args[0].is_contiguous():
             try:
@@ -25,12 +25,13 @@ class _CopyingViews(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _run_leniently(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def run_leniently(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    """Call a function within which a `view` copies where it must."""
     if getattr(_thread, "lenient", False):
         return forward(*inputs, **options)
     _thread.lenient = True
     try:
-        with _CopyingViews():
+        with CopyingViews():
             return forward(*inputs, **options)
     finally:
         _thread.lenient = False
@@ -45,5 +46,5 @@ def strict_views() -> AbstractContextManager:
 def lenient_views(model: nn.Module) -> Iterator[None]:
     """Within this block, a `view` in the forward of a user's module copies where it must."""
     foreign = [m for m in model.modules() if not type(m).__module__.startswith(("torch.", "netcarve."))]
-    with patch_forward({module: functools.partial(_run_leniently, module.forward) for module in foreign}):
+    with patch_forward({module: functools.partial(run_leniently, module.forward) for module in foreign}):
         yield

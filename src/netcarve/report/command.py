@@ -1,10 +1,10 @@
 """The command line that repeats a run, from its stored request."""
 
 import json
-import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from netcarve import shell
 from netcarve.flags import SEARCH_FLAGS
 from netcarve.models.catalogue import NAMED
 from netcarve.own_code import IN_PYTHON
@@ -24,7 +24,7 @@ def repeat(record: Record) -> Repeat:
     request = record.settings["request"]
     if request.get("parent") is not None:
         words = ["netcarve", "export", as_argument(request["parent"]), "--pick", str(request["pick"])]
-        return Repeat(shlex.join(words), [])
+        return Repeat(shell.join(words), [])
     in_python = [what for what in _MAY_BE_OBJECTS if str(request.get(what)).startswith(IN_PYTHON)]
     request = request | {what: what.upper() for what in in_python}
     verb = "search" if request["arch"] is None else "train"
@@ -35,7 +35,7 @@ def repeat(record: Record) -> Repeat:
         words += _option_words(request.get("options", {}))
     if verb == "train":
         words += ["--arch", _architecture(record)]
-    return Repeat(shlex.join(words), list(_remarks(record, in_python)))
+    return Repeat(shell.join(words), list(_remarks(record, in_python)))
 
 
 def _words(spelling: str, value: Any) -> list[str]:

@@ -3,11 +3,11 @@
 import base64
 import functools
 import hashlib
-import shlex
 from importlib import resources
 
 import jinja2
 
+from netcarve import shell
 from netcarve.report import overview
 from netcarve.report.charts import printable
 from netcarve.report.choices import choices
@@ -76,6 +76,6 @@ def _state(record: Record, history: History) -> tuple[str, str] | None:
         reached = f" It had reached the {phase} phase, after {duration(history.seconds)}." if phase else ""
         return f"This run has not finished.{reached} If it has stopped, carry on with:", record.command("resume")
     if not record.result.get("trained", True):
-        train = f"netcarve train DATA --arch {shlex.quote(record.path)}"
+        train = f"netcarve train DATA --arch {shell.quote(record.path)}"
         return "This run only searched, so it has no model. Train its architecture with:", train
     return None

@@ -1,9 +1,10 @@
 """What a run's files say, as plain JSON values. A file that is not there is empty."""
 
 import functools
-import shlex
 from dataclasses import dataclass
 from typing import Any
+
+from netcarve import shell
 
 Json = dict[str, Any]
 
@@ -23,7 +24,7 @@ class Record:
     picks: dict[str, Json]  # the results of the front's other points that were finished, by id
 
     def command(self, name: str, *arguments: object) -> str:
-        return shlex.join(["netcarve", name, as_argument(self.path), *map(str, arguments)])
+        return shell.join(["netcarve", name, as_argument(self.path), *map(str, arguments)])
 
     def all(self, *kinds: str) -> list[Json]:
         return [event for event in self.events if event["event"] in kinds]

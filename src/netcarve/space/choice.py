@@ -60,6 +60,12 @@ class Mixable(Choice):
             raise InputError(f"{self.label!r} needs {count} mixture weights, not {tuple(weights.shape)}.")
         vars(self)["selection"] = weights  # not through setattr, which would adopt a Parameter
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Take the mixture's weights along to another device."""
+        if self.mixed:
+            vars(self)["selection"] = fn(self.selection)
+        return super()._apply(fn, recurse)
+
     @property
     def mixed(self) -> bool:
         return isinstance(self.selection, Tensor)

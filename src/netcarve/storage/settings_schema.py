@@ -126,6 +126,7 @@ class Runtime(_Closed):
     kernels: str
     deterministic: bool
     processes: Threads
+    contiguous: bool = False
 
 
 class MemoryPlan(_Closed):

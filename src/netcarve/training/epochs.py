@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from netcarve.batch_parts import all_labels
 from netcarve.data.batches import Batch, Feed
-from netcarve.engine import Accuracy, Loss, TopKCategoricalAccuracy, create_supervised_evaluator
+from netcarve.engine import Accuracy, Loss, TopKCategoricalAccuracy, create_supervised_evaluator, processes
 from netcarve.kernels import accelerated
 from netcarve.outputs import class_scores
 from netcarve.training.context import Context
@@ -81,7 +82,8 @@ class EpochLoop:
         """Return this step's batch of a feed. Feeds of different `stream` numbers are shuffled independently."""
         recipe = self.context.recipe
         epoch, index = divmod(self.step, self._steps_per_epoch)
-        return feed.of_epoch(recipe.batch_size, recipe.augmentation, (self.context.seed, stream), epoch, index)
+        seed = (self.context.seed, stream)
+        return feed.of_epoch(recipe.batch_size, recipe.augmentation, seed, epoch, index, processes.team().part)
 
     @property
     def _steps_per_epoch(self) -> int:
@@ -116,7 +118,7 @@ class EpochLoop:
     def _after_step(self) -> None:
         state = self.trainer.engine.state
         self.sums = self.sums + state.output
-        self.seen += len(state.batch[1])
+        self.seen += len(all_labels(state.batch))
         report_every = self.options["report_every"]
         index = (self.step - 1) % self._steps_per_epoch
         if report_every and index % report_every == 0:

@@ -20,6 +20,7 @@ QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's Newton-Schulz coefficients
 FILTERS = 3.0
 NORMS = 0.6
 OTHERS = 0.15
+_MOST_PADDED = 2_000_000  # values in a stack of filters of several shapes
 _NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -52,14 +53,57 @@ def _orthogonalise_filters(filters: Sequence[Tensor]) -> list[Tensor]:
     for index, tensor in enumerate(filters):
         by_shape.setdefault(tensor.shape, []).append(index)
     results: dict[int, Tensor] = {}
-    for shape, indices in by_shape.items():
-        stack = torch.stack([filters[index] for index in indices]).flatten(2)
-        results |= zip(indices, orthogonalise(stack).reshape(-1, *shape))
+    if filters[0].is_cpu:
+        for shape, indices in by_shape.items():
+            stack = torch.stack([filters[index] for index in indices]).flatten(2)
+            results |= zip(indices, orthogonalise(stack).reshape(-1, *shape))
+    else:
+        for indices in _joined_groups(by_shape):
+            results |= zip(indices, _orthogonalise_padded([filters[index] for index in indices]))
     return [results[index] for index in range(len(filters))]
+
+
+def _joined_groups(by_shape: dict[torch.Size, list[int]]) -> list[list[int]]:
+    """Join the groups of small filters, as long as they fit one stack. On a card, launches cost more than padding."""
+    groups: list[list[int]] = [[]]
+    columns = 0
+    for shape in sorted(by_shape, key=_sides):
+        rows, own_columns = _sides(shape)
+        columns = max(columns, own_columns)
+        if groups[-1] and (len(groups[-1]) + len(by_shape[shape])) * rows * columns > _MOST_PADDED:
+            groups.append([])
+            columns = own_columns
+        groups[-1] += by_shape[shape]
+    return groups
+
+
+def _sides(shape: torch.Size) -> list[int]:
+    """Return the shorter and the longer side of a filter as a matrix."""
+    return sorted([shape[0], shape[1:].numel()])
+
+
+def _orthogonalise_padded(filters: list[Tensor]) -> list[Tensor]:
+    """Orthogonalise filters of several shapes in one stack. Rows and columns of zeros change nothing."""
+    rows, columns = map(max, zip(*(_sides(tensor.shape) for tensor in filters)))
+
+    def places_in(stack: Tensor) -> list[Tensor]:
+        places = []
+        for matrix, tensor in zip(stack, filters):
+            outputs, inputs = len(tensor), tensor.shape[1:].numel()
+            upright = matrix if outputs <= inputs else matrix.T
+            places.append(upright[:outputs, :inputs].unflatten(1, tensor.shape[1:]))
+        return places
+
+    stack = filters[0].new_zeros(len(filters), rows, columns)
+    torch._foreach_copy_(places_in(stack), filters)
+    return places_in(orthogonalise(stack))
 
 
 class Muon(torch.optim.Optimizer):
     """Optimizes all of a model's parameters. Of a supernet's filter, it updates only what the active path used."""
+
+    # As PyTorch's fused optimizers do, it changes nothing while its attribute `found_inf` holds a 1.
+    _step_supports_amp_scaling = True
 
     def __init__(self, model: nn.Module) -> None:
         by_scale: dict[float, list[nn.Parameter]] = {FILTERS: [], NORMS: [], OTHERS: []}
@@ -96,7 +140,7 @@ class Muon(torch.optim.Optimizer):
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if parameters:
                 update = self._adam if group["fused"] else self._muon
-                update(parameters, group["lr"])
+                update(parameters, group["lr"], getattr(self, "found_inf", None))
         self._used.clear()
 
     def _state(self, parameters: Iterable[Tensor], key: str) -> list[Tensor]:
@@ -105,7 +149,7 @@ class Muon(torch.optim.Optimizer):
                 self.state[parameter][key] = parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
         return [self.state[parameter][key] for parameter in parameters]
 
-    def _adam(self, parameters: list[Any], rate: float) -> None:
+    def _adam(self, parameters: list[Any], rate: float, skip: Tensor | None) -> None:
         means, squares, steps = (self._state(parameters, key) for key in ("mean", "square", "step"))
         adam(
             params=parameters,
@@ -115,6 +159,7 @@ class Muon(torch.optim.Optimizer):
             max_exp_avg_sqs=[],
             state_steps=steps,
             fused=True,
+            found_inf=skip,
             amsgrad=False,
             maximize=False,
             weight_decay=0.0,
@@ -129,16 +174,26 @@ class Muon(torch.optim.Optimizer):
             return ()
         return self._used.get(parameter) or self._owners[parameter].form()[1]["weight"]
 
-    def _muon(self, parameters: list[Any], rate: float) -> None:
+    def _muon(self, parameters: list[Any], rate: float, skip: Tensor | None) -> None:
         regions = [self._region(parameter) for parameter in parameters]
         weights = _views(parameters, regions)
         gradients = _views([parameter.grad for parameter in parameters], regions)
         momenta = _views(self._state(parameters, "momentum"), regions)
-        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        step: Any = rate
+        if skip is None:
+            torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        else:  # a branch on it would wait for the device, so a skipped update is one of size zero
+            is_skipped = skip > 0
+            for gradient in gradients:
+                gradient.masked_fill_(is_skipped, 0)
+            changes = torch._foreach_sub(gradients, momenta)
+            torch._foreach_mul_(changes, 1 - skip)
+            torch._foreach_add_(momenta, changes, alpha=1 - MOMENTUM)
+            step = rate * (1 - skip)
         ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov
         updates = _orthogonalise_filters(ahead)
         norms = _norms(weights)
-        torch._foreach_mul_(updates, (rate * norms / _norms(updates)).unbind())
+        torch._foreach_mul_(updates, (step * norms / _norms(updates)).unbind())
         torch._foreach_sub_(weights, updates)
         torch._foreach_mul_(weights, (norms / _norms(weights)).unbind())
 

@@ -16,7 +16,7 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
 
 def can_fuse(parameters: list[nn.Parameter]) -> bool:
     """Return whether to use PyTorch's fused optimizers on the device of these parameters."""
-    return parameters[0].device.type in ("cpu", "cuda")
+    return parameters[0].device.type != "mps"
 
 
 def _muon(model: nn.Module, recipe: Recipe) -> Optimizer:
@@ -35,9 +35,13 @@ def _sgd(model: nn.Module, recipe: Recipe) -> Optimizer:
     optimizer = torch.optim.SGD(
         weights, recipe.rate, recipe.momentum, weight_decay=recipe.weight_decay, fused=can_fuse(weights)
     )
+    return _with_momentum(optimizer, weights)
+
+
+def _with_momentum(sgd: Optimizer, weights: list[nn.Parameter]) -> Optimizer:
     for weight in weights:  # the fused form needs a buffer for all or for none
-        optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-    return optimizer
+        sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return sgd
 
 
 def _sgd_no_bias_decay(model: nn.Module, recipe: Recipe) -> Optimizer:
@@ -46,7 +50,10 @@ def _sgd_no_bias_decay(model: nn.Module, recipe: Recipe) -> Optimizer:
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": recipe.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.SGD(groups, recipe.rate, recipe.momentum)
+    weights = list(model.parameters())
+    if weights[0].is_cpu or not can_fuse(weights):  # on a card, only the fused form can skip an update without a copy
+        return torch.optim.SGD(groups, recipe.rate, recipe.momentum)
+    return _with_momentum(torch.optim.SGD(groups, recipe.rate, recipe.momentum, fused=True), weights)
 
 
 OPTIMIZERS: dict[str, Callable[[nn.Module, Recipe], Optimizer]] = {

@@ -1,8 +1,8 @@
 """Measures what a network needs of this machine: its memory plan and its real speed."""
 
-import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from netcarve.outputs import class_scores
 from netcarve.tasks import Task
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context
+from netcarve.training.muon import Muon
 from netcarve.training.recipe import Recipe
 from netcarve.training.trainer import Trainer, loss_for
 
@@ -46,14 +47,15 @@ class Profiler:
         reserve = extra + _LIBRARY_BYTES
         if runtime.device == "cpu":  # a Winograd filter is four times the filter, and each thread sums its own
             reserve += 4 * runtime.threads * max((p.nbytes for p in network.parameters() if p.ndim == 4), default=0)
-        if runtime.processes > 1:  # the others' part of each batch, and the message that carries the gradients
-            reserve += 4 * (batch_size - own_pictures) * math.prod(self.train.split.store.shape[1:])
+        if runtime.processes > 1:  # the message that carries the gradients
             reserve += weight_bytes(network)
         # A heap that grew here would be refilled by training, and its pages never returned.
         with kernels.accelerated(network), host.keeping_memory(False):
             example = self.train.plain(np.arange(2) % len(self.train))
             loss = loss_for(network, self.task)
-            return plan_memory(network, example, own_pictures, most, loss, amp_mode=runtime.amp_mode, reserve=reserve)
+            options: dict[str, Any] = {"amp_mode": runtime.amp_mode, "reserve": reserve}
+            optimizer = Muon(network)  # like every recipe's, it needs no copy to skip an update
+            return plan_memory(network, example, own_pictures, most, loss, optimizer=optimizer, **options)
 
     def training_speed(self, network: nn.Module, batch_size: int, memory: MemoryPlan, seconds: float) -> float:
         """Return the pictures that one process trains in a second, measured over a few steps or `seconds`."""

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from netcarve.batch_parts import BatchPart
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Split
+from netcarve.engine import processes
 from netcarve.engine.placement import mode
 from netcarve.tasks.base import LossFunction
 from netcarve.training.recipe import Recipe
@@ -92,12 +94,15 @@ def taught_batches(
     rows = np.full(len(pool), len(lessons.maps))
     rows[lessons.positions.numpy()] = np.arange(len(lessons.maps))
     maps = torch.cat([lessons.maps, torch.zeros_like(lessons.maps[:1])]).to(pool.device)
-    pictures = pool.take(positions).training(recipe.batch_size, recipe.augmentation, seed, step)
+    place = processes.team().part
+    pictures = pool.take(positions).training(recipe.batch_size, recipe.augmentation, seed, step, place)
     # The same seed gives the same order and the same crops. Colour and mixup are drawn last, and move nothing.
     geometry = replace(recipe.augmentation, colour=0.0, mixup=0.0)
-    origins = _coordinate_feed(pool, rows[positions]).training(recipe.batch_size, geometry, seed, step)
-    for (x, labels), (grid, map_rows) in zip(pictures, origins):
-        yield x, (labels, maps[map_rows].float(), grid)
+    origins = _coordinate_feed(pool, rows[positions]).training(recipe.batch_size, geometry, seed, step, place)
+    for batch, (grid, map_rows) in zip(pictures, origins):
+        x, labels = batch
+        taught = x, (labels, maps[map_rows].float(), grid)
+        yield batch._make(taught) if isinstance(batch, BatchPart) else taught
 
 
 def _coordinate_feed(like: Feed, labels: np.ndarray) -> Feed:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from netcarve.data.batches import Batch
-from netcarve.engine import Engine, Events, create_supervised_trainer
+from netcarve.engine import Engine, Events, create_supervised_trainer, processes
 from netcarve.engine.placement import to_channels_last
 from netcarve.engine.snapshots import random_state, set_random_state
 from netcarve.kernels import accelerated
@@ -69,9 +69,10 @@ class Trainer:
         return self.context.clock.fraction(self.step)
 
     def batches(self) -> Iterator[Batch]:
-        """Return the endless augmented batches from the current step on."""
+        """Return the endless augmented batches from the current step on, or this process's part of each."""
         recipe = self.context.recipe
-        return self.context.train.training(recipe.batch_size, recipe.augmentation, self.context.seed, self.step)
+        feed, seed = self.context.train, self.context.seed
+        return feed.training(recipe.batch_size, recipe.augmentation, seed, self.step, processes.team().part)
 
     def train(
         self,

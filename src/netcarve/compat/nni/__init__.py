@@ -7,9 +7,11 @@ from netcarve.compat.nni.classic_nas import (
     report_intermediate_result,
 )
 from netcarve.compat.nni.darts import DartsMutator, DartsTrainer
+from netcarve.compat.nni.enas import EnasMutator, EnasTrainer
 from netcarve.compat.nni.fixed import FixedArchitecture, apply_fixed_architecture
 from netcarve.compat.nni.mutables import InputChoice, LayerChoice, MutableScope
 from netcarve.compat.nni.mutator import Mutator
+from netcarve.compat.nni.pdarts import PdartsMutator, PdartsTrainer
 from netcarve.compat.nni.random import RandomMutator
 from netcarve.compat.nni.spos import SPOSEvolution, SPOSSupernetTrainer, SPOSSupernetTrainingMutator
 from netcarve.compat.nni.trainer import Trainer
@@ -22,6 +24,8 @@ __all__ = [
     "Callback",
     "DartsMutator",
     "DartsTrainer",
+    "EnasMutator",
+    "EnasTrainer",
     "FixedArchitecture",
     "InputChoice",
     "LRSchedulerCallback",
@@ -29,6 +33,8 @@ __all__ = [
     "ModelCheckpoint",
     "MutableScope",
     "Mutator",
+    "PdartsMutator",
+    "PdartsTrainer",
     "RandomMutator",
     "SPOSEvolution",
     "SPOSSupernetTrainer",

@@ -85,7 +85,9 @@ class DartsTrainer(Trainer):
             model, mutator, loss, metrics, optimizer, num_epochs, dataset_train, dataset_valid, batch_size, workers,
             device, log_frequency, callbacks
         )  # fmt: skip
-        self.ctrl_optim = torch.optim.Adam(mutator.parameters(), arc_learning_rate, (0.5, 0.999), weight_decay=1e-3)
+        self.ctrl_optim = torch.optim.Adam(
+            mutator.parameters(), arc_learning_rate, (0.5, 0.999), weight_decay=1e-3, fused=self.device.type == "cuda"
+        )
         self.unrolled = unrolled
         middle = len(dataset_train) // 2
         self.train_loader, self.valid_loader = (

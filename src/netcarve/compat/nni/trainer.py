@@ -17,6 +17,7 @@ from netcarve.engine import Engine, create_supervised_evaluator, create_supervis
 from netcarve.engine.processes import team
 from netcarve.files import write_json
 from netcarve.kernels import accelerated
+from netcarve.kernels.views import run_leniently
 
 log = logging.getLogger(__package__)
 
@@ -120,11 +121,11 @@ class Trainer:
     def enable_visualization(self) -> None:
         log.warning("There is no graph for NNI's viewer here. Training goes on without it.")
 
-    def _weights_engine(self, max_grad_norm: float | None, **options: Any) -> Engine:
+    def _weights_engine(self, max_grad_norm: float | None, loss: Any = None, **options: Any) -> Engine:
         return create_supervised_trainer(
             self.model,
             self.optimizer,
-            self.loss,
+            loss or self.loss,
             self.device,
             output_transform=lambda x, y, outputs, loss: (outputs, y, loss),
             model_transform=to_contiguous,
@@ -140,7 +141,8 @@ class Trainer:
                 result = step(batch)
                 parts = result if isinstance(result, list) else [result]
                 for outputs, targets, loss in parts:
-                    meters.update({**self.metrics(outputs, targets), "loss": loss.item()})
+                    # Most old scripts' top-5 accuracy has a `view` that today's PyTorch refuses.
+                    meters.update({**run_leniently(self.metrics, outputs, targets), "loss": loss.item()})
                 if self.log_frequency and index % self.log_frequency == 0:
                     log.info(
                         "Epoch [%s/%s] %s [%s/%s]  %s", epoch + 1, self.num_epochs, title, index + 1, count, meters

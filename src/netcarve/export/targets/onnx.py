@@ -1,7 +1,9 @@
 """The model as one ONNX file, with the script that runs it."""
 
+import functools
 import io
 import json
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,6 +21,8 @@ from netcarve.storage.schemas import MODEL
 OPSET = 17  # ONNX Runtime has read it since 1.13
 INPUT = "pictures"
 OUTPUT = "scores"
+_NEWER_OPSET = 18  # the lowest that the exporter based on torch.export writes
+_NAMES: dict[str, Any] = {"input_names": [INPUT], "output_names": [OUTPUT]}
 
 
 class Onnx(Target):
@@ -70,26 +74,52 @@ class _Scores(nn.Module):
 
 def to_onnx(network: nn.Module, input_shape: Sequence[int]) -> bytes:
     """Convert a network for any batch size, and leave it in eval mode."""
-    file = io.BytesIO()
+    export = _by_tracing if _can_trace() else _by_torch_export
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
-            # The tracing exporter takes milliseconds where the newer one takes seconds, and a profile needs hundreds.
-            torch.onnx.export(
-                _Scores(network).eval(),
-                (torch.zeros(2, *input_shape),),
-                file,  # type: ignore[arg-type]
-                dynamo=False,
-                opset_version=OPSET,
-                input_names=[INPUT],
-                output_names=[OUTPUT],
-                dynamic_axes={INPUT: {0: "batch"}, OUTPUT: {0: "batch"}},
-            )
+            content = export(_Scores(network).eval(), torch.zeros(2, *input_shape))
     except Exception as error:  # it runs the user's code, and fails in many ways
         raise InputError(
             f"The network has no ONNX form ({short_cause(error)}). Replace that layer, or deploy model.py."
         ) from error
-    return _without_negative_axes(file.getvalue())
+    return _without_negative_axes(content)
+
+
+def _by_tracing(network: nn.Module, example: Tensor) -> bytes:
+    """Use the deprecated exporter. It takes milliseconds where the newer takes seconds, and a run exports dozens."""
+    file: Any = io.BytesIO()
+    axes = {INPUT: {0: "batch"}, OUTPUT: {0: "batch"}}
+    torch.onnx.export(network, (example,), file, dynamo=False, opset_version=OPSET, dynamic_axes=axes, **_NAMES)
+    return file.getvalue()
+
+
+@functools.cache
+def _can_trace() -> bool:
+    """Return whether this PyTorch still has the tracing exporter."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return bool(_by_tracing(nn.ReLU(), torch.zeros(2, 1)))
+    except Exception:  # nobody knows yet how its absence will show
+        return False
+
+
+def _by_torch_export(network: nn.Module, example: Tensor) -> bytes:
+    logger = logging.getLogger("torch.onnx")  # it lists every optional library that is absent
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        shapes = ({0: torch.export.Dim("batch")},)
+        program: Any = torch.onnx.export(
+            network, (example,), opset_version=_NEWER_OPSET, dynamic_shapes=shapes, verbose=False, **_NAMES
+        )
+    finally:
+        logger.setLevel(level)
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # they hold stack traces, with this machine's paths
+    return model.SerializeToString()
 
 
 def _without_negative_axes(content: bytes) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from netcarve.batch_parts import with_labels
 from netcarve.data.batches import Batch
 from netcarve.methods.oneshot.several_paths import SeveralPaths
 from netcarve.models.hooks import heaviest_choices
@@ -68,7 +69,7 @@ class Sandwich(SeveralPaths):
         largest, smallest = self._largest_and_smallest
         yield largest, batch
         if not has_own_loss(self.model):  # which may need the true labels
-            batch = (batch[0], self.context.task.probabilities(self._outputs.float()))
+            batch = with_labels(batch, self.context.task.probabilities(self._outputs.float()))
         yield smallest, batch
         for _ in range(self.options["random_paths"]):
             yield self.path(rng), batch
