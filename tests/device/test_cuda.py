@@ -72,3 +72,7 @@ def test_the_plan_bounds_the_peak(device):
         model, sgd(model), F.cross_entropy, micro_batch=plan.micro_batch, recompute=plan.recompute
     ).run([data] * 2)
     assert plan.micro_batch < 256 and torch.cuda.max_memory_allocated() <= 1e9
+
+
+def test_doctor_proves_the_card():
+    assert netcarve.doctor(check=True, quick=True, device="cuda", progress=False)["passed"]

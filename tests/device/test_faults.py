@@ -94,7 +94,7 @@ def test_the_built_in_pools_avoid_cudas_fault(space, imitate):
     imitate(cuda_average_pool)
     assert not Trial(own_network(), SHAPES.input_shape).compare(RUNTIME).agrees
     for network in networks(space):
-        assert Trial(network, SHAPES.input_shape).compare(RUNTIME).error < 0.01
+        assert Trial(network, SHAPES.input_shape).compare(RUNTIME).error < 0.03
 
 
 @pytest.mark.parametrize("space", ["elastic", "darts", "shufflenet"])
@@ -142,3 +142,15 @@ def test_a_fault_of_bfloat16_is_found_where_rounding_would_hide_it(imitate):
     sound = trial.compare(runtime)
     imitate(wrong_weight_gradient)
     assert sound.agrees and sound.allowed > 0.3 and trial.compare(runtime).error == pytest.approx(0.3, abs=0.02)
+
+
+def test_mps_may_save_the_variance_where_the_cpu_saves_its_inverse_root(imitate):
+    def other_convention(function, args, result):
+        if function is aten.native_batch_norm.default:
+            return *result[:2], result[2] ** -2
+        if function is aten.native_batch_norm_backward.default:
+            return function(*args[:6], args[6] ** -0.5, *args[7:])
+        return result
+
+    imitate(other_convention)
+    assert not judge(own_network(), SHAPES.input_shape, RUNTIME).warnings

@@ -7,6 +7,7 @@ import torch
 from support import context_for, same_state, shapes, small_net
 from torch.nn import functional as F
 
+from netcarve.training.optimizers import OPTIMIZERS, load_part
 from netcarve.training.recipe import Recipe
 from netcarve.training.trainer import Trainer
 
@@ -38,3 +39,23 @@ def test_sgd_by_a_recipe_is_pytorchs(schedule):
         scheduler.step()
     trainer.train()
     same_state(model, reference, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizer_takes_a_state_from_another_layout(name):
+    def step(model, optimizer):
+        torch.manual_seed(1)
+        for group in optimizer.param_groups:
+            group["lr"] = 0.1
+        for weight in model.parameters():
+            weight.grad = torch.empty_like(weight).copy_(torch.randn(weight.shape))
+        optimizer.step()
+
+    model = small_net()
+    step(model, optimizer := OPTIMIZERS[name](model, Recipe(1, 2)))
+    moved = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    successor = OPTIMIZERS[name](moved, Recipe(1, 2))
+    load_part(successor, copy.deepcopy(optimizer.state_dict()))
+    step(model, optimizer)
+    step(moved, successor)
+    same_state(moved, model, atol=1e-5, rtol=1e-4)

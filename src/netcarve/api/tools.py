@@ -41,8 +41,8 @@ def doctor(
         progress: Show each check's result as it ends.
     """
     if not check:
-        if quick or device != "auto":
-            raise InputError("--device and --quick belong to --check. Add that, or leave them out.")
+        if quick or device != "auto" or out != "netcarve-check.json":
+            raise InputError("--device, --out and --quick belong to --check. Add that, or leave them out.")
         return examine_machine()
     require_not_empty(out, "--out")
     show = printer(progress)

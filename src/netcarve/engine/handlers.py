@@ -1,6 +1,7 @@
 """Attaches functions to events, and calls them."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -51,6 +52,7 @@ class EventSource:
     def __init__(self) -> None:
         self.state = State()
         self.last_event_name: Hashable = None
+        self._in_epoch: int | None = None  # batches done in the open epoch
         self._handlers: dict[Hashable, list[_Attached]] = {event: [] for event in Events}
 
     def register_events(self, *events: Hashable, event_to_attr: Mapping[Any, str] | None = None) -> None:
@@ -66,7 +68,8 @@ class EventSource:
         for event in events:
             self._handlers.setdefault(event, [])
             if event_to_attr and event in event_to_attr:
-                State.event_to_attr[event] = event_to_attr[event]
+                for known in (State, getattr(sys.modules.get("ignite.engine"), "State", State)):
+                    known.event_to_attr[event] = event_to_attr[event]  # Ignite's loggers look in its own table
                 vars(self.state).setdefault(event_to_attr[event], 0)
 
     def has_registered_events(self, event: Hashable) -> bool:
@@ -114,15 +117,12 @@ class EventSource:
 
     def fire_event(self, event_name: Hashable, *details: Any) -> None:
         """Call the handlers of `event_name` whose filters pass. They get `details` before their own arguments."""
-        self._fire(event_name, details)
-
-    def _fire(self, event: Hashable, details: tuple = (), iter_counter: int | None = None) -> None:
-        attached = self._handlers_of(event)
-        self.last_event_name = event
+        attached = self._handlers_of(event_name)
+        self.last_event_name = event_name
         for handler, passes, takes_engine, takes_counter, args, kwargs in attached:
-            if passes is None or passes(self, self._count_for(event)):
+            if passes is None or passes(self, self._count_for(event_name)):
                 first = (self,) if takes_engine else ()
-                keywords = kwargs | {_ITER_COUNTER: iter_counter} if takes_counter else kwargs
+                keywords = kwargs | {_ITER_COUNTER: self._in_epoch} if takes_counter else kwargs
                 handler(*first, *details, *args, **keywords)
 
     def _handlers_of(self, event: Hashable) -> list[_Attached]:

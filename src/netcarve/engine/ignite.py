@@ -16,7 +16,7 @@ class PassesForIgnite(EventSource):
     def __class__(self) -> type:
         """`isinstance` falls back on this, so the engine counts as one of Ignite's once a program has imported that."""
         theirs = getattr(sys.modules.get("ignite.engine"), "Engine", object)
-        ours: type = type(self)
+        ours: Any = type(self)
         return ours if issubclass(ours, theirs) else _subclass_of(ours, theirs)
 
     @property

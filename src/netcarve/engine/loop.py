@@ -49,7 +49,6 @@ class Engine(ignite.PassesForIgnite):
         sharing = self._hook("sharing")
         self._cursor = Cursor(sharing if isinstance(sharing, Sharing) else None)
         self._saved_cursor: dict[str, Any] | None = None  # a checkpoint's, until there is data for it
-        self._in_epoch: int | None = None  # batches done in the open epoch
         self._head_start = 0  # batches of the next epoch that a state in Ignite's form counts as done
         self._has_completed = self._is_interrupted = False
         self._run_started = self._epoch_started = 0.0
@@ -64,7 +63,10 @@ class Engine(ignite.PassesForIgnite):
         self.should_terminate = _SKIP_COMPLETED if skip_completed else True
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
-        """End the epoch after this iteration, with `TERMINATE_SINGLE_EPOCH` and, unless skipped, `EPOCH_COMPLETED`."""
+        """End the epoch after this iteration, with `TERMINATE_SINGLE_EPOCH` and, unless skipped, `EPOCH_COMPLETED`.
+
+        If an epoch is one pass over the data, the next one begins at its start.
+        """
         self.should_terminate_single_epoch = _SKIP_EPOCH_COMPLETED if skip_epoch_completed else True
 
     def interrupt(self) -> None:
@@ -161,9 +163,9 @@ class Engine(ignite.PassesForIgnite):
     def _step(self, batch: Any) -> Any:
         self.state.batch = batch
         self.state.iteration += 1
-        self._fire(Events.ITERATION_STARTED)
+        self.fire_event(Events.ITERATION_STARTED)
         self.state.output = self.process_function(self, batch)
-        self._fire(Events.ITERATION_COMPLETED)
+        self.fire_event(Events.ITERATION_COMPLETED)
         return self.state.output
 
     def _running(self) -> AbstractContextManager:
@@ -194,7 +196,8 @@ class Engine(ignite.PassesForIgnite):
         elif state.epoch_length is None:
             cursor.estimate_from(state.dataloader)
         state.epoch_length = length or state.epoch_length or cursor.size or cursor.estimate
-        self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
+        if not self._is_interrupted:
+            self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
         self._has_completed = False
 
     def _start_afresh(self, max_epochs: int | None) -> None:
@@ -232,15 +235,15 @@ class Engine(ignite.PassesForIgnite):
         if not was_interrupted:
             self._run_started = self._epoch_started = time.perf_counter()
             self.logger.info("The run starts after %d iterations.", self.state.iteration)
-            self._fire(Events.STARTED)
+            self.fire_event(Events.STARTED)
         elif self._in_epoch is not None:
             self._run_epoch()  # even after the last of `max_iters`, its events are still to come
         while not (self.should_terminate or self.should_interrupt or self._finished()):
             self._run_epoch()
         if self.should_terminate:
-            self._fire(Events.TERMINATE)
+            self.fire_event(Events.TERMINATE)
         elif self.should_interrupt:
-            self._fire(Events.INTERRUPT)
+            self.fire_event(Events.INTERRUPT)
             self.should_interrupt, self._is_interrupted = False, True
             return
         self._has_completed = True
@@ -250,7 +253,7 @@ class Engine(ignite.PassesForIgnite):
         """End an epoch or the run. Its handlers see the time so far, and afterwards their own time counts too."""
         self.state.times[event.name] = time.perf_counter() - started
         if not is_skipped:
-            self._fire(event)
+            self.fire_event(event)
         self.state.times[event.name] = seconds = time.perf_counter() - started
         self.logger.info("%s: epoch %d, in %.3f seconds.", event.name, self.state.epoch, seconds)
 
@@ -260,7 +263,7 @@ class Engine(ignite.PassesForIgnite):
             state.epoch += 1
             self._in_epoch, self._head_start = self._head_start, 0
             self._epoch_started = time.perf_counter()
-            self._fire(Events.EPOCH_STARTED)
+            self.fire_event(Events.EPOCH_STARTED)
         while not (self.should_interrupt or self._epoch_is_full() or self.should_terminate_single_epoch):
             if self.should_terminate:
                 return
@@ -274,7 +277,7 @@ class Engine(ignite.PassesForIgnite):
         is_one_pass = self._ends_with_data() or self.state.epoch_length == cursor.size
         request, self.should_terminate_single_epoch = self.should_terminate_single_epoch, False
         if request:
-            self._fire(Events.TERMINATE_SINGLE_EPOCH, iter_counter=self._in_epoch)
+            self.fire_event(Events.TERMINATE_SINGLE_EPOCH)
         if cursor.taken == cursor.size:
             cursor.rewind(has_run_out=True)
         elif request and is_one_pass and not isinstance(self.state.dataloader, Iterator):
@@ -296,7 +299,7 @@ class Engine(ignite.PassesForIgnite):
         state = self.state
         has_data = state.dataloader is not None
         if has_data:
-            self._fire(Events.GET_BATCH_STARTED)
+            self.fire_event(Events.GET_BATCH_STARTED)
         state.batch = None
         batch = self._next_batch()
         if batch is END:
@@ -305,27 +308,27 @@ class Engine(ignite.PassesForIgnite):
         state.iteration += 1
         try:
             if has_data:
-                self._fire(Events.GET_BATCH_COMPLETED)
-            self._fire(Events.ITERATION_STARTED)
+                self.fire_event(Events.GET_BATCH_COMPLETED)
+            self.fire_event(Events.ITERATION_STARTED)
             state.output = self.process_function(self, state.batch)
         except BaseException:
             state.iteration -= 1  # so that a resumed run does this batch again
             raise
         self._in_epoch = (self._in_epoch or 0) + 1
         self._cursor.advance()
-        self._fire(Events.ITERATION_COMPLETED)
+        self.fire_event(Events.ITERATION_COMPLETED)
         return True
 
     def _next_batch(self) -> Any:
         state, cursor = self.state, self._cursor
         if cursor.has_run_out:
             cursor.has_run_out = False
-            self._fire(Events.DATALOADER_STOP_ITERATION)
+            self.fire_event(Events.DATALOADER_STOP_ITERATION)
         batch = cursor.fetch(state.dataloader)
         if batch is not END:
             return batch
         was_empty = cursor.taken == 0
-        self._fire(Events.DATALOADER_STOP_ITERATION)
+        self.fire_event(Events.DATALOADER_STOP_ITERATION)
         if was_empty:
             raise InputError(
                 "The data gave no batch. If it is an iterator or a generator, it can be read only once: "

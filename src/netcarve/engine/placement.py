@@ -38,7 +38,7 @@ def own_device(model: nn.Module) -> torch.device:
     return next(iter(examples), torch.device("cpu"))
 
 
-def to_channels_last(model: nn.Module, device: torch.device) -> nn.Module:
+def to_training_layout(model: nn.Module, device: torch.device) -> nn.Module:
     """Move a model to a device, in channels-last unless the runtime has the plain form."""
     form = torch.contiguous_format if layout.is_contiguous() else torch.channels_last
     # `Module.to` alone would fail on a tensor of five axes.

@@ -126,6 +126,7 @@ class Replicas:
             buffers.restore_changed(changes)
         if not passes.transform:
             return loss, loss
+        # Of a part, the transform gets this process's inputs, with the labels and predictions of the whole batch.
         return loss, NO_BATCH if batch is NO_BATCH else passes.transform(
             x, batch.labels if is_part else y, y_pred, loss
         )

@@ -1,7 +1,6 @@
 """Copies of the state that a failed or non-finite step must not leave changed."""
 
 import functools
-import operator
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,10 @@ def buffer_slots(model: nn.Module) -> list[Slot]:
     return [(m._buffers, name) for m in model.modules() for name, x in m._buffers.items() if x is not None]
 
 
+def _places(tensors: list[Tensor]) -> list[tuple]:
+    return [(id(tensor), tensor.data_ptr(), tensor.shape) for tensor in tensors]
+
+
 class _Copy:
     """Flat memory for some tensors of one device and dtype, with a view of it in the shape of each."""
 
@@ -32,9 +35,10 @@ class Snapshot:
     """The values of some tensors. Once it is made, taking and restoring them costs a GPU only a few launches."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.tensors = list(tensors)
+        tensors = list(tensors)
+        self._places = _places(tensors)
         groups: dict[tuple, list[Tensor]] = {}
-        for tensor in self.tensors:
+        for tensor in tensors:
             groups.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach())
         self._groups = list(groups.values())
         self._saved = list(map(_Copy, self._groups))
@@ -45,7 +49,8 @@ class Snapshot:
         return list(map(_Copy, self._groups))
 
     def is_of(self, tensors: list[Tensor]) -> bool:
-        return len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors))
+        """Return whether these are still the tensors, in the same memory, that the snapshot follows."""
+        return _places(tensors) == self._places
 
     def take(self) -> None:
         """Save the values that the tensors have now."""

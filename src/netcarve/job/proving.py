@@ -10,16 +10,19 @@ from torch import nn
 
 from netcarve.data import cache
 from netcarve.engine import devices, processes
+from netcarve.engine.runtime import seed_torch
 from netcarve.engine.snapshots import scratch_random
-from netcarve.errors import StorageError
+from netcarve.errors import StorageError, short_cause
 from netcarve.files import checksum, write_json
 from netcarve.job.components import Components
 from netcarve.job.selecting import cut_space
 from netcarve.job.settings import Settings, versions
 from netcarve.methods.catalogue import AUTO
+from netcarve.space import LayerChoice, activate, choices
 from netcarve.training.first_contact import Verdict, judge
 
 _AMPLE_BATCH = 16  # where the plan has room for fewer pictures, even a small plain pass must spare memory
+_FURTHER_PATHS = 2
 _FORMAT = 1  # part of the name of a verdict in the cache
 
 
@@ -40,25 +43,55 @@ def _remembered_verdict(settings: Settings, components: Components) -> Verdict:
     device = torch.device(runtime.device)
     machine = (platform.platform(), devices.model_name(device), versions(), torch.backends.cudnn.version())
     form = replace(runtime, device=device.type, threads=0, processes=0, deterministic=False)
-    key = ascii((_FORMAT, machine, form, _kind_of_network(settings)))
-    path = cache.writable("proofs") / f"{checksum(key.encode())[:24]}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return Verdict(**json.loads(path.read_bytes()))
     with scratch_random(device):
-        is_lean = settings.heaviest.micro_batch < _AMPLE_BATCH or settings.heaviest.recompute
-        verdict = judge(_own_network(settings, components), settings.data.input_shape, runtime, is_lean)
+        seed_torch(0, device)
+        network = _own_network(settings, components)
+        key = ascii((_FORMAT, machine, form, _kinds_of_layers(network)))
+        path = cache.writable("proofs") / f"{checksum(key.encode())[:24]}.json"
+        with suppress(OSError, ValueError, TypeError):
+            return Verdict(**json.loads(path.read_bytes()))
+        try:
+            verdict = _first_complaint(network, settings)
+        except Exception as error:  # a user's network may refuse to be copied, and a device may be full
+            return Verdict(warnings=[f"This network could not be checked on {device} ({short_cause(error)})."])
     with suppress(StorageError):
         write_json(path, verdict._asdict())
     return verdict
 
 
-def _kind_of_network(settings: Settings) -> tuple:
-    """Return what decides the layers of the run's first network, without building it."""
-    if settings.method == AUTO:
-        return ("weights", *settings.options["backbones"][:1])
-    if settings.pretrained:
-        return ("weights", settings.pretrained["source"])
-    return (settings.space, settings.method, settings.space_options)
+def _kinds_of_layers(network: nn.Module) -> list[str]:
+    """Describe what a network computes, but for its sizes: its layers' classes and geometry, and a user's code."""
+    kinds = set()
+    for module in network.modules():
+        geometry = [getattr(module, name, None) for name in ("kernel_size", "stride", "padding", "dilation")]
+        code = getattr(type(module).forward, "__code__", None)
+        kinds.add(
+            (
+                type(module).__qualname__,
+                *(size for size in geometry if isinstance(size, int | tuple)),
+                getattr(module, "groups", 1) == 1,
+                _is_mixed(module),
+                code and (code.co_code, code.co_names),
+            )
+        )
+    return sorted(map(ascii, kinds))
+
+
+def _is_mixed(module: nn.Module) -> bool:
+    return isinstance(module, LayerChoice) and module.mixed
+
+
+def _first_complaint(network: nn.Module, settings: Settings) -> Verdict:
+    """Judge a network. One that runs a path at a time is also judged on paths that take its candidates in turn."""
+    is_lean = settings.heaviest.micro_batch < _AMPLE_BATCH or settings.heaviest.recompute
+    verdict = judge(network, settings.data.input_shape, settings.runtime, is_lean)
+    options = {} if any(map(_is_mixed, network.modules())) else choices(network)
+    for shift in range(_FURTHER_PATHS if options else 0):
+        if not verdict.warnings:
+            turns = enumerate(options.items(), shift)
+            activate(network, {label: values[turn % len(values)] for turn, (label, values) in turns})
+            verdict = judge(network, settings.data.input_shape, settings.runtime, is_lean)
+    return verdict
 
 
 def _own_network(settings: Settings, components: Components) -> nn.Module:

@@ -43,14 +43,14 @@ def choose_runtime(device: str, deterministic: bool) -> Runtime:
         raise InputError("The meta device cannot train. Choose another with --device.")
     for card in passed_over:
         log.warning("Passed over %s, which %s.", card.device, card.problem)
-    return Runtime(
+    runtime = Runtime(
         device=str(chosen.device),
         precision="bf16" if on_card and devices.has_bfloat16(chosen.device) else "fp32",
         threads=min(own_cores(), torch.get_num_threads(), _MOST_THREADS),
         kernels=kernels.instruction_set(),
         deterministic=deterministic,
-        contiguous=chosen.device.type == "mps",
     )
+    return runtime.in_plain_form() if chosen.device.type == "mps" else runtime  # see kernels/layout.py
 
 
 def room_for_data(runtime: Runtime, memory: int | None) -> int:

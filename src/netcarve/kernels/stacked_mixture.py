@@ -149,7 +149,7 @@ def _convolve(x: Tensor, units: Sequence[Unit], dropout: float) -> Tensor:
 
 def _filters(units: Sequence[Unit], side: int) -> Tensor:
     """Join the units' depthwise filters, padded with zeros to one side."""
-    parts = []
+    parts: list[Tensor] = []
     for kernel, alike in itertools.groupby(units, lambda unit: unit.kernel):
         filters = [unit.filter for unit in alike]
         parts += filters if kernel == side else [F.pad(_cat(filters), [(side - kernel) // 2] * 4)]

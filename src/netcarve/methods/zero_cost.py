@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netcarve.engine.placement import to_channels_last
+from netcarve.engine.placement import to_training_layout
 from netcarve.kernels.views import lenient_views
 from netcarve.methods import proxies
 from netcarve.methods.base import Method
@@ -23,7 +23,7 @@ class ZeroCost(Method):
 
 class Naswot(ZeroCost):
     def score(self, candidate: Architecture) -> float:
-        network = to_channels_last(self.space.network(self.space.resolve(candidate)), self.context.train.device)
+        network = to_training_layout(self.space.network(self.space.resolve(candidate)), self.context.train.device)
         with lenient_views(network):
             return proxies.naswot(network, self._distinct_pictures())
 

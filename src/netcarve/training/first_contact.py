@@ -1,13 +1,12 @@
 """Compares a network's gradients under a runtime with those of plain float32 on the CPU, and finds a runtime to trust.
 
 Deep networks with batch norm magnify rounding, some by a great deal. So an error counts only if it is well above that
-of a second plain pass, into which as much noise is put as the precision itself must bring. In bfloat16 that allows
-nearly any error, so each operation is also checked by itself.
+of a second plain pass, into which as much noise is put as the precision itself must bring. That may allow
+nearly any error, above all in bfloat16, so each of PyTorch's operations is also checked by itself.
 """
 
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,8 +16,7 @@ from torch import Tensor, nn
 from netcarve import kernels
 from netcarve.engine import nested
 from netcarve.engine.forward import Forward
-from netcarve.engine.placement import to_channels_last
-from netcarve.engine.recovery import is_out_of_memory
+from netcarve.engine.placement import to_training_layout
 from netcarve.engine.runtime import Runtime
 from netcarve.engine.snapshots import scratch_random
 from netcarve.errors import short_cause
@@ -26,7 +24,7 @@ from netcarve.space import LayerChoice
 from netcarve.training.operation_check import OperationCheck
 
 _PICTURES, _SIDE = 4, 96
-_LEAN_PICTURES, _LEAN_SIDE = 2, 64
+_LEAN_PICTURES, _LEAN_SIDE = 3, 48
 _ALWAYS_ALLOWED = {"fp32": 0.03, "bf16": 0.1}
 _ROUNDING = {"fp32": 2.0**-18, "bf16": 2.0**-8}  # in each layer's output. The first is that of Winograd's form.
 _TIMES_THE_NOISE = 3
@@ -125,13 +123,13 @@ class Trial:
     def _compare(self, runtime: Runtime) -> Comparison:
         allowed = _ALWAYS_ALLOWED[runtime.precision]
         try:
-            with OperationCheck() if runtime.amp_mode else nullcontext() as operations:
+            with OperationCheck() as operations:
                 found = self._pass_under(runtime)
-        except RuntimeError as failure:
-            if is_out_of_memory(failure):
-                raise
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as failure:  # a device refuses what it lacks in many ways
             return Comparison(torch.inf, allowed, short_cause(failure))
-        if operations and operations.worst > allowed:
+        if operations.worst > allowed:
             return Comparison(operations.worst, allowed)
         error = _distance(found, self.expected)
         if allowed < error < torch.inf:
@@ -142,7 +140,7 @@ class Trial:
     def _pass_under(self, runtime: Runtime) -> list[Tensor]:
         device = torch.device(runtime.device)
         with runtime.applied():
-            network = to_channels_last(copy.deepcopy(self.network), device)
+            network = to_training_layout(copy.deepcopy(self.network), device)
             x = self.x.clone(memory_format=torch.channels_last).to(device)
             with kernels.accelerated(network):
                 with Forward(network, amp_mode=runtime.amp_mode).precision(device):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from netcarve.data.batches import Feed
 from netcarve.engine import processes
-from netcarve.engine.placement import to_channels_last
+from netcarve.engine.placement import to_training_layout
 from netcarve.engine.snapshots import scratch_buffers
 from netcarve.training.averaging import WeightAverage
 from netcarve.training.context import Context
@@ -70,7 +70,7 @@ class JoiningTraining(FinalTraining):
         model = layers or network
         if self.lessons:
             example, _ = self.pool.feed.plain(self.pool.train[:1])
-            model = Student(to_channels_last(model, example.device), example, self.lessons.maps.shape[1])
+            model = Student(to_training_layout(model, example.device), example, self.lessons.maps.shape[1])
             options["loss_fn"] = functools.partial(student_loss, context.task.loss(context.recipe.label_smoothing))
             guesses = torch.stack([self.lessons.positions, self.lessons.labels])
             self._guesses = guesses[:, self.lessons.positions >= len(self.pool.labelled)]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from netcarve.kernels import layout
 from netcarve.space.layers import Elastic, Region
 
 MOMENTUM, ITERATIONS = 0.8, 4
@@ -199,8 +200,9 @@ class Muon(torch.optim.Optimizer):
 
 
 def _views(filters: list[Tensor], regions: list[Region]) -> list[Tensor]:
-    """Return a region of each filter, with its axes in the order of channels-last memory."""
-    return [tensor[region].permute(0, 2, 3, 1) for tensor, region in zip(filters, regions)]
+    """Return a region of each filter, with its axes in the order of its memory."""
+    axes = (0, 1, 2, 3) if layout.is_contiguous() else (0, 2, 3, 1)
+    return [tensor[region].permute(axes) for tensor, region in zip(filters, regions)]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:

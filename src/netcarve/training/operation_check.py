@@ -11,11 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from netcarve.engine import nested
 
-_CHECKED = ("aten::convolution", "aten::native_batch_norm", "pool2d", "aten::mm", "aten::addmm", "aten::bmm")
+aten = torch.ops.aten
+_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+_CHECKED = (*_NORMS, "aten::convolution", "pool2d", "aten::mm", "aten::addmm", "aten::bmm")
+_NEGLIGIBLE = 0.01  # of an operation's largest result. The gradient of a bias before a batch norm is only rounding.
 
 
 class OperationCheck(TorchDispatchMode):
-    """Within its block, `worst` is the largest relative error of an operation in bfloat16. Each form is tried once."""
+    """Within its block, `worst` is the largest relative error of an operation. Each form is tried once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,21 +29,40 @@ class OperationCheck(TorchDispatchMode):
         kwargs = kwargs or {}
         if not (any(part in function.name() for part in _CHECKED) and self._is_new(function, args)):
             return function(*args, **kwargs)
-        expected = function(*nested.map_tensors(_plain_copy, args), **kwargs)
+        plain_args = nested.map_tensors(_plain_copy, args)
+        is_norm = "batch_norm" in function.name()
+        expected = _plain_batch_norm(function, plain_args) if is_norm else function(*plain_args, **kwargs)
         result = function(*args, **kwargs)
-        for found, right in zip(nested.tensors_in(result), nested.tensors_in(expected)):
-            if found.dtype == torch.bfloat16 and found.shape == right.shape:
-                error = (_plain_copy(found) - right).norm() / right.norm().clamp(min=1e-6)
-                self.worst = max(self.worst, float(error.nan_to_num(torch.inf, torch.inf)))
+        pairs = [
+            (_plain_copy(found), right)
+            for found, right in zip(nested.tensors_in(result), nested.tensors_in(expected))
+            if found.is_floating_point() and found.shape == right.shape
+        ]
+        for found, right in pairs:
+            least = _NEGLIGIBLE * max(float(other.norm()) for _, other in pairs) + 1e-20
+            error = (found - right).norm() / right.norm().clamp(min=least)
+            self.worst = max(self.worst, float(error.nan_to_num(torch.inf, torch.inf)))
         return result
 
     def _is_new(self, function: Any, args: tuple) -> bool:
-        if not any(x.dtype == torch.bfloat16 for x in nested.tensors_in(args)):
-            return False
-        form = repr((function, nested.map_tensors(lambda x: (x.shape, x.stride()), args)))
+        form = repr((function, nested.map_tensors(lambda x: (x.shape, x.stride(), x.dtype), args)))
         is_new = form not in self._tried
         self._tried.add(form)
         return is_new
+
+
+def _plain_batch_norm(function: Any, args: tuple) -> tuple:
+    """Return a batch norm's output or its gradients, whichever library computes it. Each saves other statistics."""
+    named = dict(zip((argument.name for argument in function._schema.arguments), args))
+    x, weight, eps = named["input"], named["weight"], named.get("eps", named.get("epsilon"))
+    is_training = named.get("training", named.get("train", True))
+    running = (None, None) if is_training else (named["running_mean"], named["running_var"])
+    y, mean, inverse_deviation = aten.native_batch_norm(x, weight, named.get("bias"), *running, is_training, 0, eps)
+    if "backward" not in function.name():
+        return (y,)
+    dy = named.get("grad_out", named.get("grad_output"))
+    wanted = named.get("output_mask", [True] * 3)
+    return aten.native_batch_norm_backward(dy, x, weight, *running, mean, inverse_deviation, is_training, eps, wanted)
 
 
 def _plain_copy(x: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """The optimizers that a recipe can name. The trainer sets their learning rate before every step."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from netcarve.training.muon import Muon
@@ -54,6 +55,30 @@ def _sgd_no_bias_decay(model: nn.Module, recipe: Recipe) -> Optimizer:
     if weights[0].is_cpu or not can_fuse(weights):  # on a card, only the fused form can skip an update without a copy
         return torch.optim.SGD(groups, recipe.rate, recipe.momentum)
     return _with_momentum(torch.optim.SGD(groups, recipe.rate, recipe.momentum, fused=True), weights)
+
+
+def load_part(part: Any, saved: dict[str, Any]) -> None:
+    """Load the state of a module, an optimizer or anything else that has one."""
+    if isinstance(part, Optimizer):
+        _load_optimizer(part, saved)
+    else:
+        part.load_state_dict(saved)
+
+
+def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Load a state that may come from another device, where the optimizer was fused or not, or the layout differed."""
+    made = {parameter: state for parameter, state in optimizer.state.items() if state}
+    groups = [
+        stored | {key: own[key] for key in ("fused", "foreach") if key in own}
+        for stored, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    optimizer.load_state_dict(saved | {"param_groups": groups})
+    for parameter, state in made.items():
+        optimizer.state[parameter] = state | optimizer.state[parameter]
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if parameter.ndim == 4 and isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter).copy_(value)  # a fused step pairs values by their address
 
 
 OPTIMIZERS: dict[str, Callable[[nn.Module, Recipe], Optimizer]] = {

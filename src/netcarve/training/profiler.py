@@ -12,7 +12,7 @@ from netcarve import kernels
 from netcarve.data.batches import Feed
 from netcarve.engine import MemoryPlan, devices, host, plan_memory
 from netcarve.engine.forward import Forward
-from netcarve.engine.placement import to_channels_last
+from netcarve.engine.placement import to_training_layout
 from netcarve.engine.runtime import Runtime
 from netcarve.kernels.views import lenient_views
 from netcarve.outputs import class_scores
@@ -43,7 +43,7 @@ class Profiler:
         """Return the fastest way to train a network within `most` bytes, of which other things need `extra`."""
         runtime = self.runtime
         own_pictures = runtime.share(batch_size)
-        to_channels_last(network, self.train.device)
+        to_training_layout(network, self.train.device)
         reserve = extra + _LIBRARY_BYTES
         if runtime.device == "cpu":  # a Winograd filter is four times the filter, and each thread sums its own
             reserve += 4 * runtime.threads * max((p.nbytes for p in network.parameters() if p.ndim == 4), default=0)
@@ -75,7 +75,7 @@ class Profiler:
         """Time a forward and backward pass with the kernels or, without `backward`, a plain network's inference."""
         device = self.train.device
         x, _ = self.train.plain(np.arange(batch_size) % len(self.train))
-        to_channels_last(network, device).train(backward)
+        to_training_layout(network, device).train(backward)
         precision = Forward(network, amp_mode=self.runtime.amp_mode if backward else None).precision(device)
         routing = kernels.accelerated if backward else lenient_views
         times = []

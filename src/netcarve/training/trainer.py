@@ -9,12 +9,12 @@ from torch import nn
 
 from netcarve.data.batches import Batch
 from netcarve.engine import Engine, Events, create_supervised_trainer, processes
-from netcarve.engine.placement import to_channels_last
+from netcarve.engine.placement import to_training_layout
 from netcarve.engine.snapshots import random_state, set_random_state
 from netcarve.kernels import accelerated
 from netcarve.tasks.base import LossFunction, Task
 from netcarve.training.context import Context
-from netcarve.training.optimizers import OPTIMIZERS
+from netcarve.training.optimizers import OPTIMIZERS, load_part
 
 
 def has_own_loss(model: nn.Module) -> bool:
@@ -54,7 +54,7 @@ class Trainer:
         recipe = context.recipe
         self.context = context
         self.step = step
-        self.model = to_channels_last(model, context.train.device)
+        self.model = to_training_layout(model, context.train.device)
         self.optimizer = OPTIMIZERS[recipe.optimizer](model, recipe)
         from_recipe = {
             "loss_fn": loss_for(model, context.task, recipe.label_smoothing),
@@ -118,6 +118,6 @@ class Trainer:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, part in self._parts().items():
-            part.load_state_dict(saved[name])
+            load_part(part, saved[name])
         self.step = saved["step"]
         set_random_state(saved["random"], self.context.train.device)

@@ -20,7 +20,7 @@ def test_the_quick_check_passes_here_and_writes_its_report():
     report = json.loads(Path("netcarve-check.json").read_text())
     statuses = {row["name"].partition(":")[0]: row["status"] for row in report["checks"]}
     recovery = "passed" if sys.platform == "linux" else "noted"
-    proved = dict.fromkeys(["gradients", "search", "exact resume", "waits", "memory plan"], "passed")
+    proved = dict.fromkeys(["gradients", "optimizers", "search", "exact resume", "waits", "memory plan"], "passed")
     assert statuses == proved | {"speed": "noted", "out of memory": recovery}
     assert report["passed"] and report["format"] == 1 and report["versions"]["torch"] == torch.__version__
 

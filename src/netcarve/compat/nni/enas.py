@@ -155,8 +155,9 @@ class EnasTrainer(Trainer):
         self.child_steps, self.test_arc_per_epoch = child_steps, test_arc_per_epoch
         self.mutator_steps, self.mutator_steps_aggregate = mutator_steps, mutator_steps_aggregate
         border = len(dataset_train) - len(dataset_train) // 10
+        loading: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0}
         self.train_loader, self.valid_loader = (
-            _endless(DataLoader(dataset_train, batch_size, sampler=SubsetRandomSampler(part), num_workers=workers))
+            _endless(DataLoader(dataset_train, batch_size, sampler=SubsetRandomSampler(part), **loading))
             for part in (range(border), range(border, len(dataset_train)))
         )
         self.test_loader = DataLoader(dataset_valid, batch_size, num_workers=workers)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from netcarve.data.batches import Feed
 from netcarve.engine import devices
-from netcarve.engine.placement import to_channels_last
+from netcarve.engine.placement import to_training_layout
 from netcarve.limits import Limits
 from netcarve.methods.auto.candidate import Candidate
 from netcarve.methods.auto.portfolio import SIDES
@@ -201,7 +201,7 @@ class Backbone:
     def build_to_train(self, architecture: Architecture) -> tuple[nn.Sequential, Builder]:
         """Build a cut whose batch norms, in training mode, leave its features as they were."""
         network, builder = self.build(architecture)
-        to_channels_last(network, self.feed.device)
+        to_training_layout(network, self.feed.device)
         if self.is_uncut(architecture):  # pruning has done this already
             sample = self.context.train.some(_STATISTICS_PICTURES)
             adapt_batch_norms(network, inference_batches(sample, architecture[RESOLUTION]))
@@ -214,7 +214,7 @@ class Backbone:
         device = self.feed.device
         dtype = torch.bfloat16 if devices.has_bfloat16(device) else torch.float32
         parts = Frozen(*list(network)[:-2], *stages[:_LAYOUT_STAGE]), Frozen(*stages[_LAYOUT_STAGE:], pooling)
-        first, rest = (to_channels_last(part, device).to(dtype) for part in parts)
+        first, rest = (to_training_layout(part, device).to(dtype) for part in parts)
 
         def features(x: Tensor) -> Features:
             middle = first(x.to(dtype))

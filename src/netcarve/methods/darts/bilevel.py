@@ -14,7 +14,7 @@ from netcarve.models.space import Values
 from netcarve.training.context import Context
 from netcarve.training.epochs import EpochLoop
 from netcarve.training.evaluation import CURVE_PICTURES, CurveTimer, evaluate_with_batch_stats, fixed_batches
-from netcarve.training.optimizers import can_fuse, trainable
+from netcarve.training.optimizers import can_fuse, load_part, trainable
 from netcarve.training.trainer import create_engine, loss_for
 
 _LOGGED_PERIODS = 4  # the paper's log validates only a stage's last epochs
@@ -128,6 +128,6 @@ class Bilevel(EpochLoop):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
         for name, part in self._parts().items():
-            part.load_state_dict(saved[name])
+            load_part(part, saved[name])
         self.tuned_at = saved["tuned_at"]
         self.accuracy = saved["accuracy"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.engine import create_supervised_evaluator, single_process
-from netcarve.engine.placement import to_channels_last
+from netcarve.engine.placement import to_training_layout
 from netcarve.kernels import accelerated
 from netcarve.tasks import Task
 from netcarve.training.context import Context
@@ -117,7 +117,7 @@ def features_of(body: nn.Module, context: Context, count: int, batch_stats: bool
     order = np.argsort(first_positions)
     positions = first_positions[order]
     pieces = max(1, len(positions) // (2 * context.memory.micro_batch))
-    to_channels_last(body, feed.device)
+    to_training_layout(body, feed.device)
     evaluator = create_supervised_evaluator(body, amp_mode=context.runtime.amp_mode)
     with single_process(), accelerated(body), evaluator.stepping() as step:
         for norm in batch_norms(body):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from netcarve.engine import processes
-from netcarve.engine.placement import to_channels_last
+from netcarve.engine.placement import to_training_layout
 from netcarve.methods.transfer import head
 from netcarve.methods.transfer.head import HeadDecision
 from netcarve.methods.transfer.probe import features_of, probe_pictures, ridge
@@ -44,7 +44,7 @@ def create_teacher(space: CutSpace, architecture: Architecture, context: Context
     """Build the uncut network. Its head is put in the order of the classes, or else replaced by a linear probe."""
     builder = space.builder(architecture)
     network = space.assemble(builder).requires_grad_(False)
-    to_channels_last(network, context.train.device).eval()
+    to_training_layout(network, context.train.device).eval()
     layer = cast(nn.Linear, network[-1])
     classes = context.task.classes
     decision = head.by_names(space.outputs, space.pretrained.classes, classes)

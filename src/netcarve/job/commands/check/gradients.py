@@ -1,12 +1,15 @@
-"""Compares the gradients of every built-in space and family of backbones with those of plain PyTorch on the CPU."""
+"""Holds the gradients of every built-in space and family of backbones, and the optimizers, to those of the CPU."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from netcarve.engine import devices
+from netcarve.engine.placement import to_training_layout
 from netcarve.engine.runtime import Runtime
 from netcarve.job.commands.check.base import Bench, Check, Outcome
 from netcarve.limits import Limits
@@ -16,6 +19,8 @@ from netcarve.models.catalogue import SPACES
 from netcarve.models.space import Shapes
 from netcarve.space import activate, sample
 from netcarve.training.first_contact import Trial
+from netcarve.training.optimizers import OPTIMIZERS
+from netcarve.training.recipe import Recipe
 
 _SHAPES = Shapes((3, 32, 32), 10)
 _LIMITS = {"elastic": Limits(macs=10_000_000), "capsnet": Limits(macs=50_000_000)}
@@ -24,6 +29,7 @@ _BACKBONES = ("resnet18", "tf_efficientnet_lite0", "mobilenetv3_small_100", "mob
 _BACKBONE_SHAPE = (3, 96, 96)
 _IN_BFLOAT16_ON_A_CPU = ("elastic", "resnet", *_BACKBONES)
 _PATHS = 3
+_SAME_UPDATE = 0.02
 
 
 def checks(bench: Bench) -> Iterator[Check]:
@@ -33,6 +39,34 @@ def checks(bench: Bench) -> Iterator[Check]:
     for name in () if bench.is_quick else _BACKBONES:
         networks = functools.partial(_backbone, name)
         yield f"gradients: {name}", functools.partial(_compare, networks, _BACKBONE_SHAPE, _runtimes(bench, name))
+    yield "optimizers", functools.partial(_updates_agree, bench)
+
+
+def _updates_agree(bench: Bench) -> Outcome:
+    network = next(_networks_of("elastic", 0))
+    reference = replace(bench.runtime, device="cpu").in_plain_form()
+    errors = {}
+    for name in OPTIMIZERS:
+        found, expected = (_update(network, name, runtime) for runtime in (bench.runtime, reference))
+        errors[name] = float((found - expected).norm() / expected.norm())
+    passed = all(error < _SAME_UPDATE for error in errors.values())
+    return Outcome(passed, f"updates at most {max(errors.values()):.2%} off", errors)
+
+
+def _update(network: nn.Module, name: str, runtime: Runtime) -> Tensor:
+    """Return what two steps of an optimizer, on random gradients, add to the weights."""
+    generator = torch.Generator().manual_seed(0)
+    with runtime.applied():
+        model = to_training_layout(copy.deepcopy(network), torch.device(runtime.device))
+        optimizer = OPTIMIZERS[name](model, Recipe(1, 2))
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01
+        for _ in range(2):
+            for weight in model.parameters():
+                weight.grad = torch.empty_like(weight).copy_(torch.randn(weight.shape, generator=generator))
+            optimizer.step()
+    pairs = zip(model.parameters(), network.parameters())
+    return torch.cat([(after.detach().cpu() - before.detach()).flatten() for after, before in pairs])
 
 
 def _networks_of(name: str, paths: int) -> Iterator[nn.Module]:

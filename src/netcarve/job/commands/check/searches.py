@@ -20,7 +20,7 @@ _SIDE, _CLASSES, _PICTURES = 16, 3, 600
 _LEAST_ACCURACY = 0.8  # every method gets nearly all right, and guessing a third
 _STOPS = (3, 30)  # the pauses, from the start and from each resumption, at which the run is interrupted
 _CELLS = {"layers": 3, "channels": 4, "nodes": 2}
-_NB201 = {"space": "nb201", "options": {"channels": 8, "cells": 1, "search_cells": 1}}
+_NB201 = {"space": "nb201", "options": {"channels": 8, "cells": 1, "search_channels": 8, "search_cells": 1}}
 _SEARCHES: dict[str, dict[str, Any]] = {
     "carve": {"max_macs": "500k"},
     "spos": {"space": "macro", "max_macs": "5M"},
@@ -77,9 +77,12 @@ def _resumes(bench: Bench) -> Outcome:
         return Outcome(None, "only the main thread can be interrupted", {})
     interruptions = 0
     for stop in _STOPS:
+        pauses: list[Any] = []
         try:
-            _search("carve", bench, "interrupted", _interrupting_at(stop))
+            _search("carve", bench, "interrupted", functools.partial(_interrupt_at, stop, pauses))
         except KeyboardInterrupt:
+            if len(pauses) < stop:  # it was the user's
+                raise
             interruptions += 1
     runs = _search("carve", bench, "carve"), _search("carve", bench, "interrupted")
     whole, resumed = ((run.path / "model" / "model.safetensors").read_bytes() for run in runs)
@@ -87,13 +90,8 @@ def _resumes(bench: Bench) -> Outcome:
     return Outcome(whole == resumed and interruptions == len(_STOPS), summary, {"interruptions": interruptions})
 
 
-def _interrupting_at(stop: int) -> Listener:
-    pauses = []
-
-    def listen(event: dict[str, Any]) -> None:
-        if event["event"] == "progress":
-            pauses.append(event)
-            if len(pauses) == stop:
-                signal.raise_signal(signal.SIGINT)
-
-    return listen
+def _interrupt_at(stop: int, pauses: list[Any], event: dict[str, Any]) -> None:
+    if event["event"] == "progress":
+        pauses.append(event)
+        if len(pauses) == stop:
+            signal.raise_signal(signal.SIGINT)
