@@ -29,7 +29,7 @@ from netcarve.data.known import DEMO
 from netcarve.models.backbones.catalogue import ARCHITECTURES
 
 LAUNCH = "import netcarve.cli, netcarve.job.supervisor as s; s.CHECKPOINT_SECONDS = 0.2; netcarve.cli.main()"
-MACRO = "--space macro --max-macs 3M --epochs 3"
+MACRO = "--space macro --set channels=8 --max-macs 2M --epochs 4"
 CELLS = "--max-macs 1M --epochs 2 --set layers=3 --set channels=4 --set nodes=2"
 SEARCHES = {
     "auto": "--epochs 1 --teacher none --pretrained WEIGHTS --method auto",

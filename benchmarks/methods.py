@@ -13,9 +13,16 @@ import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-from measuring import measure
+from measuring import measure, print_row
 
 METHODS = "spos fairnas sandwich enas darts betadarts dartspt drnas gdas proxyless naswot synflow params"
+
+
+def with_error(values: list[float]) -> str:
+    """Return the mean, and its standard error over the seeds."""
+    if len(values) < 2:
+        return "".join(f"{value:.2f}" for value in values)
+    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values) / len(values) ** 0.5:.2f}"
 
 
 def main() -> None:
@@ -27,7 +34,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--methods", nargs="+", default=METHODS.split())
-    parser.add_argument("--samples", type=int, nargs="+", default=[100], help="networks to rank, for the first seeds")
+    parser.add_argument("--samples", type=int, default=100, help="networks that each search ranks")
     parser.add_argument("--set", action="append", default=[], help="an option of the space")
     parser.add_argument("--workers", type=int, default=1)
     args = parser.parse_args()
@@ -41,8 +48,7 @@ def main() -> None:
         flags += ["--max-macs", int(args.macs)] if args.macs else []
         with tempfile.TemporaryDirectory() as out:
             wall = measure("-m", "netcarve", "search", args.data, *flags, "--out", out).seconds
-            samples = dict(zip(args.seeds, args.samples)).get(seed, 0)
-            scored = measure("-m", "netcarve", "bench", args.table, "--run", out, "--samples", samples, "--json")
+            scored = measure("-m", "netcarve", "bench", args.table, "--run", out, "--samples", args.samples, "--json")
         print(json.dumps(row := {"seed": seed, "wall": round(wall), **json.loads(scored.output)}), flush=True)
         return row
 
@@ -50,9 +56,8 @@ def main() -> None:
         rows = list(pool.map(run, [(seed, method) for seed in args.seeds for method in args.methods]))
     for method in args.methods:
         own = [row for row in rows if row["method"] == method]
-        each = ", ".join(f"{row['accuracy']:.2f} ({row['code']}, top {row['better']:.1%})" for row in own)
-        taus = ", ".join(f"{row['tau']:.2f}" for row in own if row["tau"] is not None)
-        print(f"{method:10} {statistics.mean(row['accuracy'] for row in own):.2f}: {each}; tau {taus or '-'}")
+        picks, taus = ([row[key] for row in own if row[key] is not None] for key in ("accuracy", "tau"))
+        print_row(method, with_error(picks), with_error(taus), " ".join(row["code"] for row in own))
     print({key: rows[0][key] for key in ("best", "largest", "random", "macs_tau")})
 
 

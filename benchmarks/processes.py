@@ -4,6 +4,9 @@
 
 Both run `netcarve train --arch default` at the same global batch, and are stopped after some steps. Those steps are
 timed whole, with their batches, updates, progress scores and checkpoints.
+
+It also times the host's work on one batch in each of several processes that have 1,024 pictures each. The meta device
+stands in for a card, so that only the host works.
 """
 
 import argparse
@@ -11,9 +14,17 @@ import json
 import os
 import statistics
 import tempfile
+import timeit
 from pathlib import Path
 
+import numpy as np
+import torch
 from measuring import measure
+
+from netcarve.batch_parts import Place
+from netcarve.data.augmentation import Augmentation
+from netcarve.data.batches import Feed
+from netcarve.data.dataset import Split
 
 RUN = """
 import contextlib, sys, time, netcarve
@@ -37,6 +48,16 @@ print((ends[-1] - ends[0]) / (len(ends) - 1), sum(sent) / len(ends))
 """
 
 
+def host_seconds(processes: int) -> float:
+    count = 200_000
+    split = Split(np.zeros((64, 32, 32, 3), np.uint8), np.arange(count) % 64, np.zeros(count, int))
+    feed = Feed(split.take(slice(64)), torch.device("meta"), [0.5] * 3, [0.25] * 3, resident=True)
+    feed.split = split
+    batches = feed.training(1024 * processes, Augmentation(True, 2, 0.5), 0, 0, Place(0, processes))
+    next(batches)
+    return timeit.timeit(lambda: next(batches), number=50) / 50
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
@@ -47,6 +68,8 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
+    for count in (1, 8, 64):
+        print(f"{count} processes: the host plans a batch in {1000 * host_seconds(count):.1f} ms")
     speeds: dict[int, list[float]] = {1: [], 2: []}
     for _ in range(args.rounds):
         for count, found in speeds.items():
