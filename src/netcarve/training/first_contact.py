@@ -37,6 +37,7 @@ class Comparison(NamedTuple):
     error: float
     allowed: float
     failure: str = ""  # what the pass raised, if it did
+    worst_operation: float = 0  # the largest error of an operation by itself
 
     @property
     def agrees(self) -> bool:
@@ -130,12 +131,12 @@ class Trial:
         except Exception as failure:  # a device refuses what it lacks in many ways
             return Comparison(torch.inf, allowed, short_cause(failure))
         if operations.worst > allowed:
-            return Comparison(operations.worst, allowed)
+            return Comparison(operations.worst, allowed, worst_operation=operations.worst)
         error = _distance(found, self.expected)
         if allowed < error < torch.inf:
             noise = _distance(self._plain_pass(_ROUNDING[runtime.precision]), self.expected)
             allowed = max(allowed, _TIMES_THE_NOISE * noise)
-        return Comparison(error, allowed)
+        return Comparison(error, allowed, worst_operation=operations.worst)
 
     def _pass_under(self, runtime: Runtime) -> list[Tensor]:
         device = torch.device(runtime.device)

@@ -18,7 +18,7 @@ from netcarve.models.backbones.catalogue import ARCHITECTURES
 from netcarve.models.catalogue import SPACES
 from netcarve.models.space import Shapes
 from netcarve.space import activate, sample
-from netcarve.training.first_contact import Trial
+from netcarve.training.first_contact import Comparison, Trial
 from netcarve.training.optimizers import OPTIMIZERS
 from netcarve.training.recipe import Recipe
 
@@ -99,6 +99,14 @@ def _compare(networks: Callable[[], Iterator[nn.Module]], shape: Sequence[int], 
         runtime.precision: max(column, key=lambda one: one.error / one.allowed)
         for runtime, column in zip(runtimes, zip(*rows))
     }
-    parts = [one.failure or f"{key} {one.error:.2%} off ({one.allowed:.0%} allowed)" for key, one in worst.items()]
+    parts = [f"{precision}: {_describe(one, precision)}" for precision, one in worst.items()]
     figures = {precision: one._asdict() for precision, one in worst.items()}
-    return Outcome(all(one.agrees for one in worst.values()), ", ".join(parts), figures)
+    return Outcome(all(one.agrees for one in worst.values()), "; ".join(parts), figures)
+
+
+def _describe(comparison: Comparison, precision: str) -> str:
+    if not comparison.agrees:
+        return str(comparison)
+    if precision == "fp32":
+        return f"{comparison.error:.2%} off"
+    return f"single operations {comparison.worst_operation:.2%} off"  # a whole pass is mostly rounding

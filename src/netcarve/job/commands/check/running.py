@@ -46,7 +46,8 @@ def check_device(device: str, out: Path, is_quick: bool, on_row: Callable[[Row],
     }
     with tempfile.TemporaryDirectory(prefix="netcarve-") as folder, single_process(), scratch_random(place):
         bench = Bench(runtime, Path(folder), is_quick)
-        for name, check in (one for module in (gradients, searches, steps, memory) for one in module.checks(bench)):
+        # Memory comes first: the holes that the others leave in the heap would hide from a limit on allocations.
+        for name, check in (one for module in (memory, gradients, searches, steps) for one in module.checks(bench)):
             rows.append({"name": name, "status": "unfinished"})
             write_json(out, _without_nan(report))
             seed_torch(0, place)
