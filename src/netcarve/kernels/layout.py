@@ -6,12 +6,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _SENSITIVE = ("convolution", "batch_norm", "pool", "softmax")  # parts of the names of ATen operators
 _is_contiguous = False
@@ -32,6 +32,11 @@ def contiguous() -> Iterator[None]:
             yield
     finally:
         _is_contiguous = before
+
+
+def unwatched() -> AbstractContextManager:
+    """Suspend what `contiguous` does to each operation, for a block that is timed on the CPU."""
+    return _disable_current_modes() if _is_contiguous else nullcontext()
 
 
 class _ContiguousInputs(TorchDispatchMode):

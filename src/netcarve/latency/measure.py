@@ -11,6 +11,7 @@ from torch import nn
 
 from netcarve.export.targets.base import TimedCall
 from netcarve.export.targets.catalogue import RUNTIME_TARGETS
+from netcarve.kernels import layout
 from netcarve.latency import timing
 
 RUNTIMES = tuple(RUNTIME_TARGETS)
@@ -73,7 +74,7 @@ def inference(threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), layout.unwatched():
             yield
     finally:
         torch.set_num_threads(before)

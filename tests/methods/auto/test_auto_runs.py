@@ -19,8 +19,11 @@ from support import photos, shapes, weights, write_dinov2, write_folders, write_
 import netcarve
 from netcarve.data.batches import Feed
 from netcarve.display import summaries
+from netcarve.job import resources
 from netcarve.job.latency_checks import Timer
+from netcarve.kernels import layout
 from netcarve.latency import samples, tables, timing
+from netcarve.latency.measure import inference
 from netcarve.methods.auto import checks, portfolio, recipes, trials
 from netcarve.space import cost
 from netcarve.space.blocks import traced
@@ -67,6 +70,15 @@ def write_unlabelled(count=40):
     for index, image in enumerate(images[120:]):
         Image.fromarray(image).save(f"unlabelled/{index}.png")
     return "unlabelled"
+
+
+def test_it_runs_in_the_plain_form_that_mps_gets(online, pictures, monkeypatch):
+    choose = resources.choose_runtime
+    monkeypatch.setattr(resources, "choose_runtime", lambda *args, **kwargs: choose(*args, **kwargs).in_plain_form())
+    run = netcarve.search(pictures, epochs=4, max_macs="6M", int8=True, **QUIET)
+    assert settings_of(run)["runtime"]["contiguous"] and run.accuracy["test"] > 0.8
+    with layout.contiguous(), inference(1):
+        assert not torch._C._len_torch_dispatch_stack()  # or a latency would include its work
 
 
 def test_it_is_the_default_and_says_what_it_tried_and_lacked(run, capsys):
