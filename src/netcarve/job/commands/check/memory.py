@@ -23,8 +23,8 @@ _SAME_UPDATE = 0.01
 
 
 def checks(bench: Bench) -> Iterator[Check]:
+    yield "memory plan", functools.partial(_plan_holds, bench)  # first, as in a run: a failure fragments the heap
     yield "out of memory", functools.partial(_recovers, bench)
-    yield "memory plan", functools.partial(_plan_holds, bench)
 
 
 def _problem(device: torch.device) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
