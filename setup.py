@@ -1,13 +1,13 @@
 """Builds the native CPU kernels. All other packaging is in pyproject.toml.
 
-The kernels are plain C libraries, one per instruction set, loaded with ctypes. They use neither
-Python's nor PyTorch's headers. A build that fails is skipped: netcarve then runs on plain PyTorch.
+The kernels are plain C libraries, one per instruction set, loaded with ctypes. They use neither Python's nor
+PyTorch's headers, and link only the C library. A build that fails is skipped: netcarve then runs on plain PyTorch.
 """
 
 import copy
 import os
-import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -15,17 +15,16 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("src/netcarve/kernels/csrc")
-FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
-FLAGS += ["-fno-strict-aliasing", "-fno-wrapv"]
-TARGETS = {"portable": []}
-if platform.machine() == "x86_64":
+FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS += ["-fno-strict-aliasing", "-fno-wrapv", "-Wno-psabi"]
+TARGETS = {"portable": []}  # which is NEON on aarch64
+if sysconfig.get_platform().endswith("x86_64"):
     TARGETS["avx2"] = ["-mavx2", "-mfma"]
-    TARGETS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma"]
+    # The bfloat16 instructions stand only where the source names them, and run only on a processor that has them.
+    TARGETS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mavx512bf16", "-mfma"]
 
 
 def kernels(target: str) -> Extension:
-    # No OpenMP library is linked, on purpose. The symbols resolve to the runtime that PyTorch has
-    # loaded, because a second runtime would fight the first for the cores.
     return Extension(
         f"netcarve.kernels.lib{target}",
         sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
@@ -55,6 +54,6 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[kernels(target) for target in TARGETS] if sys.platform == "linux" else [],
+    ext_modules=[kernels(target) for target in TARGETS] if sys.platform in ("linux", "darwin") else [],
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
 )

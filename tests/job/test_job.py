@@ -203,7 +203,7 @@ def test_a_notebook_gets_one_status_that_updates_in_place(shapes_npz, quick, mon
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize("depth", [3, 8])  # at 8, three pictures without recomputation would break the limit
+@pytest.mark.parametrize("depth", [5, 8])  # at 8, three pictures without recomputation would break the limit
 def test_memory_bounds_the_whole_process(depth):
     write_npz(Path("d.npz"), *shapes(12, (170, 170), 3))
     done = fresh_python("-c", """

@@ -1,157 +1,184 @@
 """Every native kernel against plain PyTorch in float64, in value and gradient, on each instruction set."""
 
-import copy
-
 import pytest
 import torch
-from hypothesis import assume, given
+from comparing import agree
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 from netcarve import kernels
-from netcarve.kernels.library import runnable
+from netcarve.kernels import library, nodes, operations
+from netcarve.models.backbones.layers import InvertedResidual
+from netcarve.models.backbones.resnet import BasicBlock
 
-sides, batches, threads = st.integers(1, 13), st.integers(1, 5), st.integers(1, 3)
+ONLY_KERNELS = {"_Chain", "_Moments", "Clone", "Mul"}  # the last two are of copying the input and the weights
+ACTIVATIONS = [nn.Identity, nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish]
 
-
-def agree(fast, plain, tensors, kernel):
-    mine = fast(*tensors)
-    assert type(mine.grad_fn).__name__.startswith(f"{kernel}Backward")
-    upstream = torch.randn_like(mine)
-    found = [mine, *torch.autograd.grad(mine, [x for x in tensors if x.requires_grad], upstream)]
-    torch.set_num_threads(1)  # with more threads than free cores, the reference's many small steps mostly wait
-    exact = [x.detach().double().requires_grad_(x.requires_grad) for x in tensors]
-    theirs = plain(*exact)
-    wanted = [theirs, *torch.autograd.grad(theirs, [x for x in exact if x.requires_grad], upstream.double())]
-    for a, b in zip(found, wanted):
-        torch.testing.assert_close(a.double(), b, rtol=0, atol=1e-4 * max(1, b.abs().max().item()))
+batches, threads, channels = st.integers(1, 5), st.integers(1, 3), st.integers(1, 40)
+sides = st.integers(1, 13) | st.integers(17, 41)  # from 17 rows on, a picture may be cut into bands
+precisions = st.sampled_from(["float32", "float32", "bfloat16", "pairs"])
 
 
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
+@pytest.fixture
+def check(native, monkeypatch):
+    """check(module, shape, threads, precision) is `agree`. In "pairs", the products are of bfloat16 values too."""
+    has_pairs = kernels.instruction_set() != "avx512" or library.multiplies_pairs()  # the others emulate them
+    monkeypatch.setattr(nodes, "_FEWEST_VALUES_TO_REMAKE", 0)
+
+    def run(module, shape, threads, precision, cache=2**24, **options):
+        monkeypatch.setattr(nodes, "_CACHE_BYTES", cache)
+        monkeypatch.setattr(library, "multiplies_pairs", lambda: precision == "pairs" and has_pairs)
+        return set(agree(module, shape, threads, precision != "float32", **options))
+
+    return run
 
 
-@given(
-    st.integers(1, 20),
-    st.sampled_from([3, 4, 7, 8, 14]),
-    st.sampled_from([3, 4, 7, 11]),
-    st.integers(1, 90),
-    st.integers(1, 90),
-    threads,
-)
-def test_winograd(native, batch, height, width, inputs, outputs, threads):
-    torch.set_num_threads(threads)
-    tensors = [leaf(batch, inputs, height, width), leaf(outputs + 2, inputs + 1, 5, 5)[:outputs, :inputs, 1:4, 1:4]]
-    agree(lambda x, w: kernels.conv2d(x, w, 1, 1), lambda x, w: F.conv2d(x, w, None, 1, 1), tensors, "_Winograd")
+@given(batches, sides, sides, channels, channels, st.sampled_from([1, 1, 2, 3, 7]), st.data(), threads, precisions)
+def test_a_dense_convolution(check, batch, height, width, inputs, outputs, kernel, data, threads, precision):
+    stride, padding = data.draw(st.tuples(st.integers(1, 3), st.integers(0, kernel - 1)))
+    assume(kernel <= min(height, width) + 2 * padding and height * width > 1)
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=data.draw(st.booleans()))
+    assert check(conv, (batch, inputs, height, width), threads, precision) <= ONLY_KERNELS
 
 
-@given(
-    batches,
-    sides,
-    sides,
-    st.integers(1, 4),
-    st.integers(1, 50),
-    st.sampled_from([1, 3, 5, 9]),
-    st.integers(1, 4),
-    st.integers(1, 3),
-    threads,
-)
-def test_stem_with_its_pool(native, batch, height, width, inputs, outputs, kernel, stride, pool, threads):
-    torch.set_num_threads(threads)
-    agree(
-        lambda x, w: kernels.conv2d(x, w, stride, kernel // 2, pool=pool),
-        lambda x, w: F.max_pool2d(F.conv2d(x, w, None, stride, kernel // 2), pool, ceil_mode=True),
-        [torch.randn(batch, inputs, height, width), leaf(outputs, inputs, kernel, kernel)],
-        "_Stem",
-    )
+@settings(max_examples=20)
+@given(st.integers(1, 9), st.sampled_from([3, 4, 7, 8, 14, 23]), st.sampled_from([3, 4, 7, 11, 30]), st.data(), threads)
+def test_winograd(check, batch, height, width, data, threads):
+    inputs, outputs, precision = data.draw(st.tuples(st.integers(8, 90), st.integers(8, 90), precisions))
+    assert operations.winograd_pays(height, width, inputs, outputs)
+    row = nn.Sequential(nn.BatchNorm2d(inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
+    assert check(row, (batch, inputs, height, width), threads, precision) <= ONLY_KERNELS
 
 
-@given(
-    batches,
-    sides,
-    sides,
-    st.integers(2, 40),
-    st.sampled_from([1, 2, 3, 5, 7]),
-    st.integers(1, 3),
-    st.integers(1, 2),
-    st.booleans(),
-    threads,
-)
-def test_depthwise(native, batch, height, width, channels, kernel, stride, dilation, padded, threads):
-    torch.set_num_threads(threads)
-    geometry = (stride, kernel // 2 * dilation * padded, dilation, channels)
-    assume((kernel - 1) * dilation < min(height, width) + 2 * geometry[1])
-    tensors = [leaf(batch, channels, height, width), leaf(channels, 1, kernel, kernel)]
-    agree(
-        lambda x, w: kernels.conv2d(x, w, *geometry),
-        lambda x, w: F.conv2d(x, w, None, *geometry),
-        tensors,
-        "_Depthwise",
-    )
+@settings(max_examples=12)
+@given(batches, st.integers(1, 8), st.integers(1, 8), st.integers(129, 150), st.integers(129, 150), threads, precisions)
+def test_a_wide_convolution_on_small_maps(check, batch, height, width, inputs, outputs, threads, precision):
+    ran = check(nn.Conv2d(inputs, outputs, 3, padding=1), (batch, inputs, height, width), threads, precision)
+    assert "_SmallMaps" in ran
 
 
-@given(batches, sides, sides, st.integers(1, 40), st.tuples(sides, sides) | st.just((2, 2)), threads)
-def test_max_pool_with_ties(native, batch, height, width, channels, window, threads):
-    torch.set_num_threads(threads)
+@given(batches, sides, sides, channels, st.data(), threads, precisions)
+def test_a_depthwise_convolution_with_uneven_padding(check, batch, height, width, channels, data, threads, precision):
+    kernel, dilation = data.draw(st.sampled_from([(3, 1), (5, 1), (7, 1), (3, 2), (5, 2)]))
+    reach = (kernel - 1) * dilation + 1
+    left, right, top, bottom = data.draw(st.tuples(*[st.integers(0, reach - 1)] * 4))
+    assume(reach <= min(height + top + bottom, width + left + right))
+    conv = nn.Conv2d(channels, channels, kernel, data.draw(st.integers(1, 2)), dilation=dilation, groups=channels)
+    row = nn.Sequential(nn.ZeroPad2d((left, right, top, bottom)), conv)
+    assert check(row, (batch, channels, height, width), threads, precision) <= ONLY_KERNELS
+
+
+@given(batches, sides, sides, channels, st.data(), threads)
+def test_a_pool(check, batch, height, width, channels, data, threads):
+    kernel = data.draw(st.tuples(st.integers(1, min(height, 5)), st.integers(1, min(width, 5))))
+    stride, ceil_mode = data.draw(st.tuples(st.integers(1, 3), st.booleans()))
+    options = {"stride": stride, "padding": data.draw(st.integers(0, min(kernel) // 2)), "ceil_mode": ceil_mode}
+    pools = [nn.MaxPool2d(kernel, **options), nn.AvgPool2d(kernel, count_include_pad=False, **options)]
+    pool = data.draw(st.sampled_from([*pools, nn.AdaptiveAvgPool2d(1)]))
+    assert check(pool, (batch, channels, height, width), threads, "float32") <= ONLY_KERNELS
+
+
+@given(batches, sides, sides, channels, st.tuples(st.integers(1, 13), st.integers(1, 13)) | st.just((2, 2)))
+def test_a_max_pool_shares_ties_as_pytorch_does(native, batch, height, width, channels, window):
     x = torch.randint(-3, 3, (batch, channels, height, width)).float().requires_grad_()
-    agree(lambda x: kernels.max_pool(x, window), lambda x: F.max_pool2d(x, window, ceil_mode=True), [x], "_MaxPool")
+    mine, theirs = kernels.max_pool(x, window), F.max_pool2d(x, window, ceil_mode=True)
+    upstream = torch.randn_like(theirs)
+    assert type(mine.grad_fn).__name__ == "_ChainBackward" and torch.equal(mine, theirs)
+    assert torch.equal(*(torch.autograd.grad(y, x, upstream)[0] for y in (mine, theirs)))
 
 
-@given(
-    st.integers(4, 9),
-    sides,
-    sides,
-    st.integers(1, 40),
-    st.sampled_from(["identity", "relu", "silu", "relu6"]),
-    st.booleans(),
-    threads,
-)
-def test_batch_norm_and_its_statistics(native, batch, height, width, channels, activation, affine, threads):
-    torch.set_num_threads(threads)
-    mine = [torch.randn(channels), torch.rand(channels) + 0.5]
-    theirs = [statistic.double() for statistic in mine]
-    act = {"identity": nn.Identity(), "relu": F.relu, "silu": F.silu, "relu6": F.relu6}[activation]
-    x = (torch.randn(batch, channels, height, width) + 5).requires_grad_()
-    agree(
-        lambda x, w=None, b=None: kernels.batch_norm(x, *mine, w, b, True, 0.3, activation=activation),
-        lambda x, w=None, b=None: act(F.batch_norm(x, *theirs, w, b, True, 0.3)),
-        [x, leaf(channels), leaf(channels)] if affine else [x],
-        "_BatchNorm",
+@given(sides, sides, channels, st.sampled_from(ACTIVATIONS), st.data(), threads)
+def test_a_batch_norm_and_its_statistics(check, height, width, channels, activation, data, threads):
+    affine, tracks, training = data.draw(st.tuples(st.booleans(), st.booleans(), st.booleans()))
+    norm = nn.BatchNorm2d(channels, 0.01, data.draw(st.sampled_from([0.3, None])), affine, tracks).train(training)
+    assert check(nn.Sequential(norm, activation()), (4, channels, height, width), threads, "float32") <= ONLY_KERNELS
+
+
+@given(st.integers(2, 5), sides, sides, st.integers(2, 20), st.data(), threads, precisions)
+def test_an_inverted_bottleneck(check, batch, height, width, inputs, data, threads, precision):
+    assume(height * width > 4)
+    kernel, stride, outputs = data.draw(
+        st.tuples(st.sampled_from([3, 5]), st.integers(1, 2), st.sampled_from([inputs, 24]))
     )
-    torch.testing.assert_close(mine, [statistic.float() for statistic in theirs])
-    torch.set_num_threads(threads)
-    with torch.no_grad():
-        found = kernels.batch_norm(x * 50 - 250, *mine, None, None, False, activation=activation)
-        torch.testing.assert_close(found, act(F.batch_norm(x * 50 - 250, *mine)), atol=1e-4, rtol=1e-5)
+    activation, gated, tf = data.draw(st.tuples(st.sampled_from(ACTIVATIONS), st.booleans(), st.booleans()))
+    block = InvertedResidual(inputs, 3 * inputs, outputs, kernel, stride, activation, gated, tf)
+    block.train(data.draw(st.booleans()))
+    for parameter in block.parameters():
+        parameter.requires_grad_(data.draw(st.sampled_from([True, True, False])))
+    options = {"input_grad": data.draw(st.booleans()), "cache": data.draw(st.sampled_from([0, 2**24]))}
+    ran = check(block, (batch, inputs, height, width), threads, precision, **options)
+    assert not ran & {"Convolution", "NativeBatchNorm", "ConstantPadNd"}
 
 
-def test_a_nan_is_not_swallowed(native):
+@settings(max_examples=20)
+@given(st.integers(2, 5), sides, sides, st.integers(2, 30), st.integers(1, 2), st.booleans(), threads, precisions)
+def test_a_residual_block(check, batch, height, width, channels, stride, training, threads, precision):
+    assume(height * width > 4)
+    block = nn.Sequential(nn.Conv2d(3, channels, 1), BasicBlock(channels, 17, channels, stride)).train(training)
+    assert check(block, (batch, 3, height, width), threads, precision) <= ONLY_KERNELS
+
+
+@st.composite
+def rows_of_layers(draw):
+    layers, width = [], 3
+    for kind in draw(st.lists(st.sampled_from(["dense", "pointwise", "depthwise", "pool"]), min_size=2, max_size=5)):
+        outputs, stride, bias = draw(st.tuples(channels, st.sampled_from([1, 1, 2]), st.booleans()))
+        if kind == "pool":
+            layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        elif kind == "depthwise":
+            layers.append(nn.Conv2d(width, width, 5, stride, 2, groups=width, bias=bias))
+        else:
+            geometry = (3, stride, 1) if kind == "dense" else (1,)
+            layers.append(nn.Conv2d(width, outputs, *geometry, bias=bias))
+            width = outputs
+        if draw(st.booleans()):
+            layers.append(nn.BatchNorm2d(width, 0.1).train(draw(st.booleans())))
+        layers.append(draw(st.sampled_from(ACTIVATIONS))())
+    return nn.Sequential(*layers)
+
+
+@given(rows_of_layers(), sides, sides, st.booleans(), threads, precisions)
+def test_a_row_of_layers_trains_or_infers(check, row, height, width, infers, threads, precision):
+    with torch.set_grad_enabled(not infers):
+        assert "Convolution" not in check(
+            row, (4, 3, height, width), threads, precision, cache=0, input_grad=not infers
+        )
+
+
+def test_statistics_survive_a_large_mean(native, monkeypatch):
+    monkeypatch.setattr(nodes, "_FEWEST_VALUES_TO_REMAKE", 0)
+    x = torch.randn(4, 5, 30, 30) + 1000
+    for row in (nn.Sequential(nn.BatchNorm2d(5)), nn.Sequential(nn.Conv2d(5, 20, 1), nn.BatchNorm2d(20))):
+        with kernels.accelerated(row):
+            deviations = row(x).std((0, 2, 3))
+        torch.testing.assert_close(deviations, torch.ones_like(deviations), atol=2e-3, rtol=0)
+
+
+def test_the_single_operations_equal_pytorchs(native):
+    x, weight, mean, variance = (
+        torch.randn(3, 3, 9, 7),
+        torch.randn(6, 3, 5, 5)[..., 1:4, 1:4],
+        torch.randn(3),
+        torch.ones(3),
+    )
+    pooled = F.max_pool2d(F.conv2d(x, weight, None, 1, 1), 2, ceil_mode=True)
+    torch.testing.assert_close(kernels.conv2d(x, weight, 1, 1, pool=2), pooled, atol=1e-4, rtol=0)
+    normalised = kernels.batch_norm(x * 50, mean, variance, None, None, False, activation="silu")
+    torch.testing.assert_close(normalised, F.silu(F.batch_norm(x * 50, mean, variance)), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_is_not_swallowed(native, dtype):
     x = torch.randn(2, 3, 4, 4)
-    x[0, 1, 2, 2] = torch.nan
-    assert kernels.max_pool(x, (2, 2)).isnan().sum() == 1
-    for activation in ("relu", "silu", "relu6"):
-        y = kernels.batch_norm(x, torch.zeros(3), torch.ones(3), None, None, True, activation=activation)
+    x.view(torch.int32)[0, 1, 2, 2] = -1  # a NaN with every bit set, which rounding must not carry over into zero
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        assert kernels.conv2d(x, torch.randn(5, 3, 1, 1)).isnan().sum() == 5
+    assert kernels.max_pool(x.to(dtype), (2, 2)).isnan().sum() == 1
+    for activation in ("relu", "silu", "relu6", "hardswish"):
+        y = kernels.batch_norm(x.to(dtype), torch.zeros(3), torch.ones(3), None, None, True, activation=activation)
         assert y.isnan().all((0, 2, 3)).tolist() == [False, True, False]
-
-
-@pytest.mark.parametrize("instruction_set", [runnable()[0], "plain"])
-def test_an_accelerated_model_trains_as_the_plain_one(instruction_set):
-    plain = nn.Sequential(
-        *(nn.Conv2d(3, 12, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(12), nn.SiLU()),
-        *(nn.Conv2d(12, 20, 3, padding=1, bias=False), nn.BatchNorm2d(20, affine=False), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(20, 20, 5, padding=2, groups=20, bias=False), nn.Conv2d(20, 8, (1, 3), padding="same")),
-        *(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(8, 4)),
-    )
-    fast, x, seen = copy.deepcopy(plain), torch.randn(6, 3, 15, 13), []
-    fast[6].register_forward_hook(lambda *_: seen.append(1))
-    with kernels.using(instruction_set), kernels.accelerated(fast):
-        fast(x).square().sum().backward()
-    plain(x).square().sum().backward()
-    for a, b in zip(fast.parameters(), plain.parameters()):
-        torch.testing.assert_close(a.grad, b.grad, rtol=1e-3, atol=1e-3)
-    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
-    assert seen == [1] and "forward" not in vars(fast)
 
 
 def test_mismatched_shapes_get_pytorchs_error_and_never_reach_c():
@@ -159,39 +186,3 @@ def test_mismatched_shapes_get_pytorchs_error_and_never_reach_c():
         kernels.conv2d(torch.randn(2, 8, 8, 8), torch.randn(4, 6, 3, 3), 1, 1)
     with pytest.raises(RuntimeError, match="elements"):
         kernels.batch_norm(torch.randn(2, 8, 4, 4), torch.zeros(3), torch.ones(3), None, None, True)
-
-
-@given(
-    st.integers(2, 12),
-    sides,
-    sides,
-    st.integers(2, 30),
-    threads,
-    st.lists(
-        st.tuples(st.booleans(), st.sampled_from([0, 1, 3, 7]), st.integers(1, 2), st.sampled_from([0, 0, 1, 9, 16])),
-        min_size=1,
-        max_size=3,
-    ),
-    st.booleans(),
-)
-def test_a_row_of_units(native, batch, height, width, channels, threads, units, rectified):
-    """A unit is: a ReLU or not, a depthwise kernel, its stride, and new channels, the same (1) or no mixer."""
-    torch.set_num_threads(threads)
-    torch.manual_seed(0)
-    x, layers = leaf(batch + 4, channels, height, width), []
-    for relu, kernel, stride, outputs in units:
-        layers += [nn.ReLU()] * relu
-        if kernel:
-            layers.append(nn.Conv2d(channels, channels, kernel, stride, kernel // 2, groups=channels, bias=False))
-        if outputs or not kernel:
-            layers.append(nn.Conv2d(channels, channels := outputs if outputs > 1 else channels, 1, bias=False))
-        layers.append(nn.BatchNorm2d(channels, eps=0.1))
-    exact = copy.deepcopy(row := nn.Sequential(*layers, *[nn.ReLU()] * rectified)).double()
-    with kernels.accelerated(row):
-        agree(
-            lambda x, *_: row(x),
-            lambda x, *w: torch.func.functional_call(exact, dict(zip(dict(exact.named_parameters()), w)), x),
-            [x, *row.parameters()],
-            "_Mixture",
-        )
-    torch.testing.assert_close(row.state_dict(), exact.float().state_dict(), atol=1e-4, rtol=1e-4)

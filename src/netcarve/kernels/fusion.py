@@ -1,131 +1,138 @@
-"""Runs the layers of an ordinary model through the kernels, with no change to its structure.
+"""Runs an ordinary model through the kernels, with no change to its structure.
 
-A layer that uses only part of its tensors, as a supernet's do, takes part through a `live()` method
-that returns a plain `torch.nn` layer over views of that part. A container that stands for a list of
-layers takes part through `live_layers()`.
+A transparent module is given `Deferred` stand-ins for its inputs, and so is every transparent module inside it.
+Any other module, and any hook, sees only real tensors.
 """
 
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from netcarve.kernels.convolution import conv2d, is_unsafe, safe_forward
+from netcarve.kernels.convolution import is_unsafe, safe_forward
+from netcarve.kernels.deferred import Deferred, call_on_tensors, unwrapped, wrapped
 from netcarve.kernels.layout import padded_average_pool
-from netcarve.kernels.library import is_cpu_float32, suits
-from netcarve.kernels.native_mixture import Chain, native_mixture
-from netcarve.kernels.norm import batch_norm
-from netcarve.kernels.pool import max_pool
-from netcarve.kernels.units import SEPARABLE, chains_of, has_hooks, square_size
-from netcarve.kernels.views import lenient_views, strict_views
+from netcarve.kernels.library import PLAIN, instruction_set, is_readable
+from netcarve.kernels.transparency import is_transparent
+from netcarve.kernels.units import has_hooks, square_size
+from netcarve.kernels.views import lenient_forward
 from netcarve.patching import patch_forward
 
-_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.ReLU6: "relu6"}
-_KNOWN = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AdaptiveMaxPool2d)
+_NOTHING_TO_GAIN_ALONE = (nn.Identity, nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.ZeroPad2d)
 
 
 @contextmanager
 def accelerated(model: nn.Module) -> Iterator[None]:
-    """Within this block, every `nn.Sequential` in `model` runs on the kernels where they apply."""
+    """Run a model on netcarve's CPU kernels within a `with` block, forward and backward.
+
+    Convolutions, batch norms, activations, pools, gates and shortcuts are found as the model calls them, and run
+    together in cache. Results equal PyTorch's up to rounding, in float32 and under bfloat16 autocast. Feature maps
+    come out channels-last. Whatever the kernels cannot do, and all work on a GPU, runs in PyTorch. Second derivatives
+    are not supported.
+
+    Args:
+        model: Any module. Its layers, weights and state dict stay as they are.
+
+    Example:
+        >>> with accelerated(model):
+        ...     loss_fn(model(x), y).backward()
+    """
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         yield  # its replicas would call the original's layers
         return
-    forwards: dict[nn.Module, Any] = {}
-    for module in model.modules():
-        if type(module) is nn.Sequential:
-            forwards[module] = functools.partial(_run_sequential, module)
-        elif type(module) is nn.Conv2d and is_unsafe(module):
-            forwards[module] = functools.partial(safe_forward, module)
-        elif type(module) is nn.AvgPool2d and square_size(module.padding) != 0:
-            forwards[module] = functools.partial(padded_average_pool, module.forward)
-    with patch_forward(forwards), lenient_views(model):
+    routes: dict[nn.Module, Any] = {}
+    _add_routes(model, routes)
+    with patch_forward({module: route for module, route in routes.items() if route}):
         yield
 
 
-def _run_sequential(sequence: Any, x: Any) -> Any:
-    if not (isinstance(x, Tensor) and suits(x)):
-        return nn.Sequential.forward(sequence, x)
-    with strict_views():
-        fused = _run_as_units(list(sequence._modules.values()), x)
-    if fused is not None:
-        return fused
-    layers = list(_flatten(sequence))[::-1]
-    while layers:
-        layer = layers.pop()
-        recognised = (type(layer) in _KNOWN or hasattr(layer, "live")) and not has_hooks(layer)
-        if not (recognised and isinstance(x, Tensor) and x.ndim == 4):
-            x = layer(x)
-            continue
-        following = layers[-1] if layers and not has_hooks(layers[-1]) else None
-        with strict_views():
-            x, took_following = _run_layer(layer.live() if hasattr(layer, "live") else layer, following, x)
-        if took_following:
-            layers.pop()
-    return x
+def with_kernels(function: Callable[[Any], Any], x: Tensor) -> Tensor:
+    """Return `function(x)`, through the kernels where they apply. The function must be transparent."""
+    return unwrapped(function(wrapped(x))) if _suits_kernels((x,)) else function(x)
 
 
-def _run_as_units(layers: list[Any], x: Tensor) -> Tensor | None:
-    """Run a row of layers that is all units, but perhaps for a last ReLU. Return None for any other row."""
-    if len(x) < 2:  # batch norm might refuse a single picture
-        return None
-    ends_in_relu = len(layers) > 1 and type(layers[-1]) is nn.ReLU and not has_hooks(layers[-1])
-    chains = chains_of(layers[:-1] if ends_in_relu else layers, x.shape[1])
-    if not chains:
-        return None
-    parameters = (p for layer in layers for p in layer._parameters.values() if p is not None)
-    if not all(is_cpu_float32(p) and p.is_contiguous() for p in parameters):
-        return None
-    last = chains[-1][-1]
-    fuse_relu = ends_in_relu and last.kind == SEPARABLE and not isinstance(last.mixer, tuple)
-    for units in chains:
-        y = native_mixture([Chain(x, units, 0)], None, 0.0, fuse_relu and units is chains[-1])
-        if y is None:
-            return None
-        x = y
-    return x.relu_() if ends_in_relu and not fuse_relu else x
+def _add_routes(module: nn.Module, routes: dict[nn.Module, Any]) -> None:
+    """Give a module and those inside it their `_Route`, or None if they need none."""
+    if module in routes:
+        return
+    routes[module] = None
+    if isinstance(vars(module).get("forward"), _Route):  # this block is inside another
+        routes[module] = vars(module)["forward"]
+        return
+    children = [] if hasattr(type(module), "live") else list(module.children())  # that is a view of its child
+    for child in children:
+        _add_routes(child, routes)
+    if type(module) in _NOTHING_TO_GAIN_ALONE:
+        return
+    route = routes[module] = _Route(module)
+    for child in children:
+        route.reach.append((child, routes[child]))
+        is_container = type(child).forward is nn.Module.forward
+        if routes[child] and (routes[child].is_transparent or is_container):
+            route.reach += routes[child].reach
 
 
-def _flatten(layers: Iterable[Any]) -> Iterator[Any]:
-    for layer in layers:
-        inner = layer.live_layers() if hasattr(layer, "live_layers") and not has_hooks(layer) else None
-        if inner is not None:
-            yield from _flatten(inner)
-        elif type(layer) is not nn.Identity or has_hooks(layer):
-            yield layer
+def _plain_forward(module: nn.Module) -> Callable[..., Any]:
+    """Return a module's `forward` for real tensors, which may be channels-last."""
+    if type(module) is nn.Conv2d and is_unsafe(module):
+        return partial(safe_forward, module)
+    if type(module) is nn.AvgPool2d and square_size(module.padding) != 0:
+        return partial(padded_average_pool, module.forward)
+    return lenient_forward(module)
 
 
-def _run_layer(layer: Any, following: Any, x: Tensor) -> tuple[Tensor, bool]:
-    """Run one layer, and say whether the following one ran with it."""
-    if type(layer) is nn.Conv2d and layer.bias is None and layer.padding_mode == "zeros":
-        geometry = [square_size(pair) for pair in (layer.stride, layer.padding, layer.dilation)]
-        if min(geometry) >= 0:
-            stride, padding, dilation = geometry
-            window = _window(following)
-            return conv2d(x, layer.weight, stride, padding, dilation, layer.groups, window), window > 1
-    elif type(layer) is nn.BatchNorm2d and layer.momentum is not None and layer.track_running_stats:
-        return _normalise(layer, x, _ACTIVATIONS.get(type(following), "identity"))
-    elif type(layer) is nn.MaxPool2d:
-        window = _window(layer)
-        if window > 1:
-            return max_pool(x, (window, window)), False
-    elif type(layer) is nn.AdaptiveMaxPool2d and square_size(layer.output_size) == 1 and not layer.return_indices:
-        return max_pool(x, (x.shape[2], x.shape[3])), False
-    return safe_forward(layer, x) if is_unsafe(layer) and type(layer) is nn.Conv2d else layer(x), False
+def _suits_kernels(inputs: tuple) -> bool:
+    """Return whether the first input is pictures that the kernels can read, and there are only tensors and numbers."""
+    return (
+        bool(inputs)
+        and isinstance(inputs[0], Tensor)
+        and is_readable(inputs[0])
+        and all(x is None or isinstance(x, Tensor | int | float) for x in inputs)
+        and instruction_set() != PLAIN
+        and not torch.jit.is_tracing()
+    )
 
 
-def _normalise(norm: Any, x: Tensor, activation: str) -> tuple[Tensor, bool]:
-    if norm.training:
-        norm.num_batches_tracked.add_(1)
-    tensors = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    return batch_norm(x, *tensors, norm.training, norm.momentum, norm.eps, activation), activation != "identity"
+def _holds_deferred(values: Any) -> bool:
+    return any(
+        type(value) is Deferred
+        or (isinstance(value, tuple | list) and _holds_deferred(value))
+        or (isinstance(value, dict) and _holds_deferred(value.values()))
+        for value in values
+    )
 
 
-def _window(layer: Any) -> int:
-    """Return the window of a max pool that the kernels can run, or else 1."""
-    if type(layer) is not nn.MaxPool2d or not layer.ceil_mode or layer.return_indices:
-        return 1
-    size = square_size(layer.kernel_size)
-    tiles = (square_size(layer.stride), square_size(layer.padding), square_size(layer.dilation)) == (size, 0, 1)
-    return max(size, 1) if tiles else 1
+class _Route:
+    """A module's `forward` within `accelerated`.
+
+    Attributes:
+        reach: The modules that a stand-in may be handed to from here, each with its own route.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.is_transparent = is_transparent(module)
+        self.is_choice = hasattr(type(module), "live_layers")
+        self.own_forward = module.forward
+        self.plain_forward = _plain_forward(module)
+        self.reach: list[tuple[nn.Module, _Route | None]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        takes_deferred = self.is_transparent and not (self.is_choice and self.module.live_layers() is None)
+        if (args and type(args[0]) is Deferred) or _holds_deferred((args, kwargs)):
+            if takes_deferred:
+                return self.own_forward(*args, **kwargs)
+            return call_on_tensors(self.plain_forward, args, kwargs, may_change_them=True)
+        if takes_deferred and not kwargs and _suits_kernels(args) and self._is_undisturbed():
+            return unwrapped(self.own_forward(*map(wrapped, args)))
+        return self.plain_forward(*args, **kwargs)
+
+    def _is_undisturbed(self) -> bool:
+        """Return whether no hook and no other patch would be given a stand-in. They may come at any time."""
+        every = nn.modules.module
+        if every._global_forward_hooks or every._global_forward_pre_hooks or every._global_backward_hooks:
+            return False
+        return not any(has_hooks(module) or vars(module).get("forward") is not route for module, route in self.reach)

@@ -7,12 +7,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 PLAIN = "plain"
-Argument = Tensor | array.array | int | float | None
+Argument = Tensor | array.array | bytes | int | float | None
 _forced: str | None = None
 
 
@@ -29,11 +30,13 @@ def _load(name: str) -> ctypes.CDLL | str:
     if name not in runnable():
         return f"this processor cannot run {name!r}"
     if not path.exists():
-        return "they were not built; that needs Linux and GCC when netcarve is installed"
+        return "they were not built; that needs GCC or clang, on Linux or macOS, when netcarve is installed"
     try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
+        library = ctypes.CDLL(str(path))
+        library.use_threads(ctypes.CDLL(torch._C.__file__).torch_parallel_for)  # see csrc/threads.h
+    except (OSError, AttributeError) as error:
         return f"they do not load beside this PyTorch build: {error}"
+    return library
 
 
 def _requested() -> str:
@@ -66,51 +69,74 @@ def using(name: str) -> Iterator[None]:
         _forced = before
 
 
+def multiplies_pairs() -> bool:
+    """Return whether the kernels in use have an instruction for dot products of bfloat16 values."""
+    return instruction_set() == "avx512" and torch.cpu._is_avx512_bf16_supported()
+
+
+def computing_dtype() -> torch.dtype:
+    """Return the type that a convolution of float32 weights gives on a CPU: autocast's, if that is on."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+
+
+def is_readable(x: Tensor) -> bool:
+    """Return whether a tensor is pictures in plain memory, in one of the two types that the kernels read."""
+    return _is_plain(x) and x.ndim == 4 and x.dtype in (torch.float32, torch.bfloat16) and x.numel() > 0
+
+
+def is_cpu_float32(tensor: Tensor) -> bool:
+    return _is_plain(tensor) and tensor.dtype == torch.float32
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
+
+
 def suits(x: Tensor, *others: Tensor | None) -> bool:
-    """Return whether the kernels may read these tensors: plain float32 memory, with pictures in `x`."""
+    """Return whether the float32 kernels may read these tensors, with pictures in `x`."""
     return (
-        x.ndim == 4
-        and x.numel() > 0
+        is_readable(x)
         and all(is_cpu_float32(tensor) for tensor in (x, *others) if tensor is not None)
         and not torch.is_autocast_enabled("cpu")
         and instruction_set() != PLAIN
     )
 
 
-def is_cpu_float32(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
+def _function(name: str) -> Any:
+    return getattr(_load(instruction_set()), name)
 
 
-def constant(name: str) -> int:
-    return getattr(_load(instruction_set()), name)()
+def padded(count: int) -> int:
+    """Round a count of channels up to whole vectors."""
+    return count + -count % _function("lanes")()
 
 
-def padded(count: int, unit: str = "lanes") -> int:
-    """Round `count` up to whole vectors, or to whole tiles of the matrix product."""
-    return count + -count % constant(unit)
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def call(name: str, *arguments: Argument) -> None:
     """Run a kernel. Every kernel takes the thread count last."""
-    values = [_to_c(argument) for argument in (*arguments, torch.get_num_threads())]
-    if getattr(_load(instruction_set()), name)(*values):
+    if _function(name)(*map(_to_c, (*arguments, torch.get_num_threads()))):
         raise MemoryError(f"The {name} kernel could not allocate its scratch memory.")
 
 
 def _to_c(value: Argument) -> object:
+    if isinstance(value, bytes):
+        return value
     if isinstance(value, int):
         return ctypes.c_int64(value)
     if isinstance(value, float):
         return ctypes.c_double(value)
     if isinstance(value, array.array):
         return ctypes.c_void_p(value.buffer_info()[0])
-    return ctypes.c_void_p(None if value is None else value.data_ptr())
+    return ctypes.c_void_p(address(value))
 
 
 def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def empty(*shape: int) -> Tensor:
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return an N x C x H x W tensor as the kernels write it, whatever PyTorch's defaults are."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)
+    return torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from netcarve.kernels.library import call, channels_last, empty, is_cpu_float32
+from netcarve.kernels import library
+from netcarve.kernels.library import address, call, channels_last, empty, is_cpu_float32
 from netcarve.kernels.units import IDENTITY, SEPARABLE, Unit
 
-_RECORD = struct.Struct("21q3Q3d")  # the Unit of unit.h
+_RECORD = struct.Struct("20q3Q3d")  # the Unit of mixture.c
 _NO_NORM, _RUNNING, _BATCH = range(3)
 Shape = tuple[int, int, int, int]
 
@@ -35,14 +36,12 @@ class Chain(NamedTuple):
         return batch, channels, math.ceil(height / stride), math.ceil(width / stride)
 
 
-def native_mixture(
-    chains: Sequence[Chain], weights: Tensor | None, dropout: float, rectified: bool = False
-) -> Tensor | None:
+def native_mixture(chains: Sequence[Chain], weights: Tensor, dropout: float) -> Tensor | None:
     """Return the weighted sum of chains of one output shape, or None if the kernels cannot read some layer's tensors.
 
-    `rectified` puts a ReLU after a sum of one chain that ends in one separable unit.
+    The inputs have one type, in which everything but the weights is stored.
     """
-    encoder = _Encoder(chains[0].shape, dropout, rectified)
+    encoder = _Encoder(chains[0].shape, chains[0].x.dtype, dropout)
     for chain in chains:
         encoder.index(chain.x)
     sources = len(encoder.tensors)
@@ -51,18 +50,17 @@ def native_mixture(
     inputs, parameters = encoder.tensors[:sources], encoder.tensors[sources:]
     if not all(is_cpu_float32(x) and x.is_contiguous() for x in itertools.chain(parameters, encoder.buffers)):
         return None
-    plan = _Plan(array.array("B", b"".join(encoder.records)), len(encoder.records), encoder.kept, encoder.shape)
-    return _Mixture.apply(
-        plan, None if weights is None else weights.contiguous(), *map(channels_last, inputs), *parameters
-    )
+    in_pairs = encoder.dtype == torch.bfloat16 and library.multiplies_pairs()
+    plan = _Plan(b"".join(encoder.records), len(encoder.records), encoder.kept, encoder.shape, encoder.dtype, in_pairs)
+    return _Mixture.apply(plan, weights.contiguous(), *map(channels_last, inputs), *parameters)
 
 
 class _Encoder:
-    """Writes chains as the records of unit.h, and collects the tensors that the records refer to."""
+    """Writes chains as the records of mixture.c, and collects the tensors that the records refer to."""
 
-    def __init__(self, shape: Shape, dropout: float, rectified: bool) -> None:
-        self.shape = shape
-        self.dropout, self.rectified = dropout, rectified
+    def __init__(self, shape: Shape, dtype: torch.dtype, dropout: float) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.dropout = dropout
         self.seed = int(torch.randint(2**31, (), device="cpu")) if dropout else 0
         self.records: list[bytes] = []
         self.tensors: list[Tensor] = []
@@ -84,7 +82,7 @@ class _Encoder:
         seed = self.seed + chain.term * 0x5BD1E995
         for unit in chain.units:
             norm_fields, norm_pointers, norm_settings = self._encode_norm(unit.norm)
-            rectified, term = (self.rectified, chain.term) if unit is chain.units[-1] else (0, -1)
+            term = chain.term if unit is chain.units[-1] else -1
             dropout = self.dropout if unit.kind == IDENTITY else 0.0
             mixers = unit.mixer if isinstance(unit.mixer, tuple) else [unit.mixer]
             first_output = 0
@@ -92,13 +90,13 @@ class _Encoder:
                 outputs = channels if mixer is None else mixer.shape[0]
                 geometry = (unit.kind, unit.kernel, unit.stride, unit.padding - half, unit.dilation, unit.rectifies)
                 sizes = (height, width, inputs, outputs, first_output)
-                wiring = (source, rectified, term, self.index(unit.filter), self.index(mixer), *norm_fields)
+                wiring = (source, term, self.index(unit.filter), self.index(mixer), *norm_fields)
                 self.records.append(
                     _RECORD.pack(*geometry, *sizes, *wiring, self.kept, seed, *norm_pointers, *norm_settings, dropout)
                 )
                 self.kept += _whole_lines(2 * outputs)
                 if unit.kind == SEPARABLE:
-                    self.kept += _whole_lines(batch * down * across * outputs)
+                    self.kept += _whole_lines(math.ceil(batch * down * across * outputs * self.dtype.itemsize / 4))
                 first_output += outputs
             source = 0  # the next unit reads this one's output
             inputs = channels
@@ -124,23 +122,31 @@ def _whole_lines(floats: int) -> int:
 
 
 class _Plan(NamedTuple):
-    records: array.array
+    records: bytes
     units: int
     kept: int
     shape: Shape
+    dtype: torch.dtype
+    in_pairs: bool
+
+    def like_output(self) -> Tensor:
+        return empty(*self.shape, dtype=self.dtype)
+
+    def sizes(self) -> tuple[int, ...]:
+        return self.dtype == torch.bfloat16, self.in_pairs, self.units, *self.shape
 
 
 def _table(tensors: Sequence[Tensor | None]) -> array.array:
-    return array.array("Q", [0, *(0 if x is None else x.data_ptr() for x in tensors)])
+    return array.array("Q", [0, *map(address, tensors)])
 
 
 class _Mixture(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, weights: Tensor | None, *tensors: Tensor) -> Tensor:
-        y = empty(*plan.shape)
-        spare = empty(*plan.shape)
-        kept = tensors[0].new_empty(plan.kept)
-        call("mixture", plan.records, _table(tensors), weights, kept, spare, y, None, None, plan.units, *plan.shape)
+    def forward(ctx: Any, plan: _Plan, weights: Tensor, *tensors: Tensor) -> Tensor:
+        y = plan.like_output().zero_()
+        kept = weights.new_empty(plan.kept)
+        inputs = (plan.records, _table(tensors), weights, kept, plan.like_output(), None, y)
+        call("mixture", *inputs, None, None, *plan.sizes())
         ctx.plan = plan
         ctx.save_for_backward(weights, kept, *tensors)
         return y
@@ -152,6 +158,7 @@ class _Mixture(torch.autograd.Function):
         weights, kept, *tensors = ctx.saved_tensors
         needs_grad = zip((weights, *tensors), ctx.needs_input_grad[1:])
         dweights, *gradients = (torch.zeros_like(x) if needed else None for x, needed in needs_grad)
-        inputs = (plan.records, _table(tensors), weights, kept, empty(*plan.shape), channels_last(dy))
-        call("mixture", *inputs, _table(gradients), dweights, plan.units, *plan.shape)
+        spares = (plan.like_output(), plan.like_output())
+        inputs = (plan.records, _table(tensors), weights, kept, *spares, channels_last(dy))
+        call("mixture", *inputs, _table(gradients), dweights, *plan.sizes())
         return None, dweights, *gradients

@@ -1,4 +1,4 @@
-"""Recognises the operations of cell and ShuffleNet spaces in plain layers, as chains of units.
+"""Recognises the operations of cell spaces in plain layers, as chains of units.
 
 A unit is a 3x3 pool, or some of ReLU, a depthwise convolution and a 1x1 convolution. A batch norm follows it.
 """
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from netcarve.kernels.chain import DEPTHWISE_FORMS
 from netcarve.kernels.layers import Halve
 
-SEPARABLE, MAX_POOL, AVERAGE_POOL, IDENTITY = range(4)  # as in unit.h
+SEPARABLE, MAX_POOL, AVERAGE_POOL, IDENTITY = range(4)  # as in mixture.c
 _LARGEST_MIXER = 640 * 640  # beyond the cache, PyTorch's own product is the quicker
 _POINTWISE = ((1, 1), (1, 1), (0, 0))
 
@@ -44,33 +45,29 @@ def square_size(size: Any) -> int:
 
 
 def units_of(operation: nn.Module, channels: int) -> list[Unit] | None:
-    """Return the one chain that does what `operation` does to that many channels, or None if there is none."""
+    """Return the chain of units that does what `operation` does to that many channels, or None if there is none."""
     if type(operation) is nn.Identity and not has_hooks(operation):
         return [Unit(IDENTITY)]
     layers = list(operation._modules.values()) if type(operation) is nn.Sequential else [operation]
-    chains = None if has_hooks(operation) else chains_of(layers, channels)
-    return chains[0] if chains and len(chains) == 1 else None
-
-
-def chains_of(layers: Sequence[Any], channels: int) -> list[list[Unit]] | None:
-    """Return the chains that do what a row of layers does, or None. A new size or width begins a new chain."""
-    if not layers or any(map(has_hooks, layers)) or overwrites_input(layers[0]):  # others may count on that
+    if (
+        not layers or any(map(has_hooks, (operation, *layers))) or overwrites_input(layers[0])
+    ):  # others may count on that
         return None
     if type(layers[0]) in (nn.MaxPool2d, nn.AvgPool2d):
         pool = _pool(layers, channels)
-        return None if pool is None else [[pool]]
-    chains: list[list[Unit]] = []
+        return None if pool is None else [pool]
+    units: list[Unit] = []
     while layers:
         length = next((count for count, layer in enumerate(layers, 1) if type(layer) is nn.BatchNorm2d), 0)
         unit = _separable(layers[:length], channels)
         if unit is None:
             return None
         keeps_shape = unit.stride == 1 and unit.norm.num_features == channels
-        if not chains or not keeps_shape or isinstance(chains[-1][0].mixer, tuple):
-            chains.append([])
-        chains[-1].append(unit)
+        if units and (not keeps_shape or isinstance(units[0].mixer, tuple)):
+            return None
+        units.append(unit)
         layers, channels = layers[length:], unit.norm.num_features
-    return chains
+    return units
 
 
 def _is_norm(layer: Any, channels: int) -> bool:
@@ -115,7 +112,7 @@ def _separable(layers: Sequence[Any], channels: int) -> Unit | None:
         kernel, stride, padding, dilation = map(
             square_size, (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
         )
-        if min(kernel, stride, dilation) < 1 or 2 * padding != (kernel - 1) * dilation:
+        if (kernel, stride, dilation) not in DEPTHWISE_FORMS or 2 * padding != (kernel - 1) * dilation:
             return None
         geometry = (kernel, stride, padding, dilation)
         taps = conv.weight

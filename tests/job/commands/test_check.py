@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from netcarve.cli.commands import app
 from netcarve.job.commands.check import memory, searches, steps
-from netcarve.kernels import norm
+from netcarve.kernels import chain
 
 
 def test_the_quick_check_passes_here_and_writes_its_report():
@@ -27,8 +27,8 @@ def test_the_quick_check_passes_here_and_writes_its_report():
 
 @pytest.mark.parametrize("native", ["portable"], indirect=True)
 def test_a_wrong_kernel_and_a_crashing_check_are_reported(native, monkeypatch):
-    backward = norm._BatchNorm.backward
-    monkeypatch.setattr(norm._BatchNorm, "backward", lambda ctx, dy: backward(ctx, 1.2 * dy))
+    backward = chain._Chain.backward
+    monkeypatch.setattr(chain._Chain, "backward", lambda ctx, dy, dmoments: backward(ctx, 1.2 * dy, dmoments))
     monkeypatch.setattr(searches, "checks", lambda bench: [("crash", lambda: 1 / 0)])
     for module in (memory, steps):
         monkeypatch.setattr(module, "checks", lambda bench: [])

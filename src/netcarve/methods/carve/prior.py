@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
 from netcarve.engine.runtime import Runtime
-from netcarve.kernels.convolution import winograd_pays
+from netcarve.kernels.operations import winograd_pays
 from netcarve.models.elastic import Layer, shrunk, stages
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.models.space import Values
