@@ -29,6 +29,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(ROOT / "tests" / "no-weights"))  # no test has real ones
 os.environ.pop("NETCARVE_WEIGHTS", None)
+os.environ["NETCARVE_PRECISION"] = "fp32"  # or results would depend on a timing
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 # Their tests are long, and at the end one worker would wait for another.
 STARTED_FIRST = {"test_docs.py", "test_packaging.py", "test_runs_processes.py", "test_simulated.py"}

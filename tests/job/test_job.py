@@ -14,7 +14,6 @@ from support import count_by_hooks, fresh_python, python, shapes, simulate_time,
 import netcarve
 from netcarve import InputError
 from netcarve.data import pictures
-from netcarve.engine import devices
 from netcarve.export import bundle
 from netcarve.job.folder import RunFolder
 from netcarve.space import Architecture
@@ -156,13 +155,13 @@ def test_a_budget_too_short_to_search_says_so_or_is_refused(shapes_npz, quick, f
         netcarve.search(shapes_npz, **quick | {"epochs": None, "time": "1s"})
 
 
-@pytest.mark.parametrize("way", ["plain", "bf16"])
-def test_a_search_works_on_the_plain_twins_and_in_bfloat16(way, shapes_npz, quick, monkeypatch):
-    monkeypatch.setenv("NETCARVE_KERNELS", "plain")
-    monkeypatch.setattr(devices, "has_bfloat16", lambda device: way == "bf16")
+@pytest.mark.parametrize(("kernels", "precision"), [("plain", "fp32"), ("plain", "bf16"), ("", "bf16")])
+def test_a_search_works_on_the_plain_twins_and_in_bfloat16(kernels, precision, shapes_npz, quick, monkeypatch):
+    monkeypatch.setenv("NETCARVE_KERNELS", kernels)
+    monkeypatch.setenv("NETCARVE_PRECISION", precision)
     run = netcarve.search(shapes_npz, **quick)
     runtime = stored(run, "settings.json")["runtime"]
-    assert runtime["kernels"] == "plain" and (runtime["precision"] == "bf16") == (way == "bf16")
+    assert runtime["precision"] == precision and (runtime["kernels"] == "plain" or not kernels)
     assert run.accuracy["test"] > 0.9
 
 

@@ -33,11 +33,6 @@ class Augmentation:
     colour: float = 0.0  # how far the factors on brightness, contrast and saturation may lie from 1
     mixup: float = 0.0  # mixup's alpha
 
-    @property
-    def distorts(self) -> bool:
-        """Whether pixel values are computed anew, and not just moved or blanked."""
-        return any((self.scale, self.rotate, self.colour, self.mixup))
-
     def __str__(self) -> str:
         amounts = {
             "mirror": self.mirror,

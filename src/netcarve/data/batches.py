@@ -15,9 +15,10 @@ from torch import Tensor
 from netcarve.batch_parts import BatchPart, Place
 from netcarve.data.augmentation import ERASED_SIDE, Augmentation
 from netcarve.data.dataset import Split
-from netcarve.data.distortions import distort
+from netcarve.data.distortions import Distortion, blend, distort, draw_distortion
 from netcarve.data.draws import Draws
 from netcarve.data.stores import Mapped
+from netcarve.kernels.pictures import can_make_pictures, make_pictures
 
 Batch = tuple[Tensor, Tensor]
 _ALONE = Place()
@@ -162,9 +163,8 @@ class Feed:
         return BatchPart((x[extra:], y[extra:]), rows, labels)
 
     def _pictures(self, positions: np.ndarray, flips: np.ndarray, augmentation: Augmentation, draws: Draws) -> Batch:
-        """Shift, flip and erase by indexing, with all the indices in one upload. `distort` does the other kinds."""
+        """Draw each picture's changes, and make them: by the kernel if that can, and else in PyTorch."""
         store, rows = self._locate(positions)
-        count = len(positions)
         _, height, width, channels = store.shape
         erased = draws.uniform()[:, None] < augmentation.erase
         down = _shifted_coordinates(height, augmentation.shift, draws)
@@ -173,32 +173,53 @@ class Feed:
             across = np.where(flips[:, None], across[:, ::-1], across)
         if augmentation.vflip:
             down = np.where(draws.uniform()[:, None] < 0.5, down[:, ::-1], down)
-        # The store is read as lines of width * channels bytes.
-        lines = rows[:, None] * height + _reflect(down)
-        columns = (_reflect(across)[:, :, None] * channels + np.arange(channels)).reshape(count, -1)
-        parts = [self.split.labels[positions, None], lines, columns]
-        # Each mask is a rectangle, so it travels as its two sides.
-        if augmentation.classic:
-            parts += [down == _reflect(down), (across == _reflect(across)).repeat(channels, 1)]
-        if augmentation.erase or augmentation.cutout:
-            parts.append(_patch_side(erased, height, augmentation.cutout, draws))
-            parts.append(_patch_side(erased, width, augmentation.cutout, draws).repeat(channels, 1))
-        uploaded = self._upload(torch.from_numpy(np.concatenate(parts, 1, dtype=np.int64)))
-        labels, device_lines, device_columns, *sides = uploaded.split([part.shape[1] for part in parts], 1)
-        masks = [tall.float()[:, :, None] * wide.float()[:, None] for tall, wide in zip(sides[::2], sides[1::2])]
+        lines = rows[:, None] * height + _reflect(down)  # the store is read as lines of width * channels bytes
+        columns = _reflect(across)
+        is_native = self.device.type == "cpu" and not augmentation.classic and can_make_pictures(store)
 
-        selected = torch.from_numpy(lines).long() if store.is_cpu else device_lines
-        pixels = self._upload(store.view(-1, width * channels).index_select(0, selected.flatten()))
-        pixels = pixels.view(count, height, -1).gather(2, device_columns[:, None].expand(-1, height, -1))
+        # All the indices go up at once. Each mask is a rectangle, so it travels as its two sides.
+        parts = {"labels": self.split.labels[positions, None]}
+        if not is_native:
+            parts["lines"] = lines
+            parts["values"] = (columns[:, :, None] * channels + np.arange(channels)).reshape(len(rows), -1)
         if augmentation.classic:
-            pixels = masks[0].mul_(pixels)  # black, where the shift went past the edge
-        if augmentation.distorts:
-            distorted = distort(self._as_pictures(pixels), augmentation, draws, self._upload)
-            pixels = distorted.permute(0, 2, 3, 1).contiguous().flatten(2)
-        x = self._normalise(pixels)
+            parts["inside rows"] = down == _reflect(down)
+            parts["inside values"] = (across == columns).repeat(channels, 1)
         if augmentation.erase or augmentation.cutout:
-            x.mul_(masks[-1].neg_().add_(1))
-        return self._as_pictures(x), labels.flatten().contiguous()
+            parts["blank rows"] = _patch_side(erased, height, augmentation.cutout, draws)
+            parts["blank values"] = _patch_side(erased, width, augmentation.cutout, draws).repeat(channels, 1)
+        joined = self._upload(torch.from_numpy(np.concatenate(list(parts.values()), 1, dtype=np.int64)))
+        uploaded = dict(zip(parts, joined.split([part.shape[1] for part in parts.values()], 1)))
+
+        distortion = draw_distortion(height / width, augmentation, draws)
+        if is_native:
+            x = make_pictures(store, lines, columns, distortion.views, distortion.colours, (self._scale, self._offset))
+        else:
+            x = self._make_in_pytorch(store, torch.from_numpy(lines) if store.is_cpu else None, uploaded, distortion)
+        if distortion.own_shares is not None:
+            x = blend(x, distortion.own_shares, self._upload)
+        if "blank rows" in uploaded:
+            x.mul_(_rectangles(uploaded["blank rows"], uploaded["blank values"]).neg_().add_(1))
+        return self._as_pictures(x), uploaded["labels"].flatten().contiguous()
+
+    def _make_in_pytorch(
+        self, store: Tensor, host_lines: Tensor | None, uploaded: dict[str, Tensor], distortion: Distortion
+    ) -> Tensor:
+        """Do what `make_pictures` does. Shifts and flips are done by indexing."""
+        count, height = uploaded["lines"].shape
+        lines = uploaded["lines"] if host_lines is None else host_lines
+        pixels = self._upload(store.view(len(store) * height, -1).index_select(0, lines.flatten()))
+        pixels = pixels.view(count, height, -1).gather(2, uploaded["values"][:, None].expand(-1, height, -1))
+        if "inside rows" in uploaded:  # black, where the shift went past the edge
+            pixels = _rectangles(uploaded["inside rows"], uploaded["inside values"]).mul_(pixels)
+        if distortion.views is not None or distortion.colours is not None:
+            distorted = distort(self._as_pictures(pixels), distortion, self._upload)
+            pixels = distorted.permute(0, 2, 3, 1).contiguous().flatten(2)
+        return self._normalise(pixels)
+
+
+def _rectangles(rows: Tensor, values: Tensor) -> Tensor:
+    return rows.float()[:, :, None] * values.float()[:, None]
 
 
 def _shifted_coordinates(side: int, shift: int, draws: Draws) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The augmentations that compute new pixel values: scale, rotation, colour and mixup. Each works on a whole batch."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,28 +12,53 @@ from netcarve.data.augmentation import Augmentation
 from netcarve.data.draws import Draws
 
 
-def distort(pixels: Tensor, augmentation: Augmentation, draws: Draws, upload: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return N x C x H x W pictures, changed at random, as floats from 0 to 255.
+class Distortion(NamedTuple):
+    """The random numbers for one batch. Each part is None if that kind of change is not wanted.
 
-    The random numbers are drawn on the host, and `upload` takes them to the pictures' device.
+    Attributes:
+        views: The N x 2 x 3 matrices with which `affine_grid` crops and rotates.
+        colours: N x 3 factors on brightness, contrast and saturation.
+        own_shares: The share that each picture has in its blend with another.
     """
 
-    def on_device(values: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(values.astype(np.float32)))
+    views: np.ndarray | None
+    colours: np.ndarray | None
+    own_shares: np.ndarray | None
 
-    _, _, height, width = pixels.shape
-    x = pixels.to(torch.float32, memory_format=torch.contiguous_format)
+
+def draw_distortion(aspect: float, augmentation: Augmentation, draws: Draws) -> Distortion:
+    """Draw for pictures of this height over width."""
+    views = colours = own_shares = None
     if augmentation.scale or augmentation.rotate:
-        views = on_device(_draw_views(height / width, augmentation, draws))
-        grid = F.affine_grid(views, list(x.shape), align_corners=False)
-        x = F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+        views = _draw_views(aspect, augmentation, draws)
     if augmentation.colour:
-        factors = np.stack([draws.uniform(1 - augmentation.colour, 1 + augmentation.colour) for _ in range(3)])
-        x = _recolour(x, *on_device(factors.reshape(3, -1, 1, 1, 1)))
+        colours = np.stack([draws.uniform(1 - augmentation.colour, 1 + augmentation.colour) for _ in range(3)], 1)
     if augmentation.mixup:
-        own_shares = on_device(_draw_own_shares(augmentation.mixup, draws))
-        x = torch.lerp(x.roll(1, 0), x, own_shares)  # a batch is shuffled, so the neighbour is a random picture
+        own_shares = _draw_own_shares(augmentation.mixup, draws)
+    return Distortion(views, colours, own_shares)
+
+
+def distort(pixels: Tensor, distortion: Distortion, upload: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return N x C x H x W pictures, cropped, rotated and recoloured, as floats from 0 to 255.
+
+    `upload` takes the random numbers to the pictures' device.
+    """
+    x = pixels.to(torch.float32, memory_format=torch.contiguous_format)
+    if distortion.views is not None:
+        grid = F.affine_grid(upload(_as_tensor(distortion.views)), list(x.shape), align_corners=False)
+        x = F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+    if distortion.colours is not None:
+        x = _recolour(x, *upload(_as_tensor(distortion.colours.T.reshape(3, -1, 1, 1, 1))))
     return x
+
+
+def blend(x: Tensor, own_shares: np.ndarray, upload: Callable[[Tensor], Tensor]) -> Tensor:
+    """Blend each of N x H x (W C) pictures with the one before. A batch is shuffled, so that is a random one."""
+    return torch.lerp(x.roll(1, 0), x, upload(_as_tensor(own_shares.reshape(-1, 1, 1))))
+
+
+def _as_tensor(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32))
 
 
 def _draw_views(aspect: float, augmentation: Augmentation, draws: Draws) -> np.ndarray:
@@ -62,4 +88,4 @@ def _draw_own_shares(alpha: float, draws: Draws) -> np.ndarray:
     Drawing from Beta(alpha + 1, alpha) and keeping the picture's own label has the same expected loss (Huszár, 2017).
     Labels thus stay whole, and any task's loss works.
     """
-    return draws.beta(alpha + 1, alpha).reshape(-1, 1, 1, 1)
+    return draws.beta(alpha + 1, alpha)

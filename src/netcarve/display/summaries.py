@@ -42,7 +42,7 @@ def _device(runtime: Facts, devices: list[str]) -> str:
         text = f"{runtime['processes']} processes on {', '.join(dict.fromkeys(devices))}; {runtime['precision']}"
         threads += " each"
     if runtime["device"] == "cpu":
-        is_native = runtime["kernels"] != "plain" and runtime["precision"] == "fp32"
+        is_native = runtime["kernels"] != "plain"
         text += f", {threads}, {runtime['kernels'] if is_native else 'PyTorch'} kernels"
     return text
 

@@ -187,6 +187,16 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and any(getattr(torch.cpu, name)() for name in checks if hasattr(torch.cpu, name))
 
 
+def pytorch_runs_bfloat16() -> bool:
+    """Return whether PyTorch has vector code for bfloat16 convolutions on this processor, quick or not."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def processor() -> str:
+    """Describe the processor well enough to tell whether a timing on it still holds."""
+    return ascii(sorted(torch.cpu.get_capabilities().items()))
+
+
 def wait_for(device: torch.device) -> None:
     if device.type in ("cuda", "xpu"):
         getattr(torch, device.type).synchronize(device)

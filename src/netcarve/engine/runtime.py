@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from netcarve import kernels
 from netcarve.engine.snapshots import scratch_random
 from netcarve.kernels import layout
+from netcarve.kernels.operations import leaving_products_to_pytorch
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Runtime:
     deterministic: bool
     processes: int = 1
     contiguous: bool = False  # whether to do without channels-last, and without the fused form of a cell
+    pytorch_products: bool = False  # whether the kernels leave wide dense convolutions to PyTorch, as suits AMX
 
     @property
     def amp_mode(self) -> str | None:
@@ -31,11 +33,23 @@ class Runtime:
 
     def in_plain_form(self) -> "Runtime":
         """Return this runtime with nothing but PyTorch's own operations, in their usual layout."""
-        return replace(self, kernels="plain", contiguous=True)
+        return replace(self, kernels="plain", contiguous=True, pytorch_products=False)
 
     def share(self, batch_size: int) -> int:
         """Return the most samples that one process takes of a batch."""
         return max(min(batch_size, 2), math.ceil(batch_size / self.processes))
+
+    def products(self) -> AbstractContextManager:
+        """Apply `pytorch_products` alone within a block. It may be chosen after the other settings were applied."""
+        return leaving_products_to_pytorch(self.pytorch_products)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Compute in this precision within a block, for a forward pass that no engine runs."""
+        is_reduced = self.precision == "bf16"
+        autocast = torch.autocast(torch.device(self.device).type, torch.bfloat16) if is_reduced else nullcontext()
+        with self.products(), autocast:
+            yield
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -64,6 +78,7 @@ class Runtime:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
             stack.enter_context(scratch_random(device))
             stack.enter_context(kernels.using(self.kernels))
+            stack.enter_context(self.products())
             if self.contiguous:
                 stack.enter_context(layout.contiguous())
             yield

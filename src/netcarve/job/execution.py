@@ -121,7 +121,7 @@ class Execution:
     def _train(self, data: Dataset, feeds: Sequence[Feed], supervisor: RunSupervisor) -> None:
         settings = self.settings
         has_room = all(resources.has_spare_memory(plan, settings.runtime, settings.space) for plan in settings.plans)
-        with host.keeping_memory(has_room):
+        with host.keeping_memory(has_room), settings.runtime.products():
             context = self._context(data, feeds, supervisor)
             seed_torch(context.seed, context.train.device)
             pipeline = Pipeline(self.components.create_method(settings, context), context)

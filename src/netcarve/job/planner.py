@@ -28,16 +28,21 @@ from netcarve.methods.transfer.normalisation import find_normalisation
 from netcarve.models.cuts.space import CutSpace
 from netcarve.models.pretrained import DEFAULT_BACKBONES
 from netcarve.models.resnet import weights
-from netcarve.models.space import Shapes
+from netcarve.models.space import Shapes, Space
 from netcarve.own_code import is_reference
+from netcarve.space import Architecture
 from netcarve.tasks import Task
 from netcarve.tasks.catalogue import TASKS
 from netcarve.training import prediction
 from netcarve.training.clock import Stopwatch
+from netcarve.training.precision import Arithmetic, family_of, fastest_arithmetic
 from netcarve.training.profiler import Profiler
 
 _IMBALANCED = 3  # times as many pictures in the largest class as in the smallest
 _FEWEST_STEPS = 5  # of the winner's training
+
+# On a CPU. A user's code may not expect bfloat16, and the kernel for a CapsNet has only float32.
+_KEEP_FLOAT32 = ("own", "capsnet")
 
 
 class Planner:
@@ -164,7 +169,7 @@ class Planner:
             limits=plan.limits,
             seconds=plan.seconds,
             recipe=plan.recipe,
-            runtime=replace(self.runtime, precision=plan.precision or self.runtime.precision),
+            runtime=self.runtime,
             warnings=[*data.warnings, *plan.warnings],
             architectures=[dict(architecture) for architecture in plan.shortlist],
             options=components.options | plan.options | _inheritance(self.request),
@@ -174,6 +179,7 @@ class Planner:
         )
         space = components.space(settings)
         typical = plan.shortlist[0] if plan.shortlist else space.baseline()
+        settings = replace(settings, runtime=self._arithmetic(plan, space, typical).applied_to(self.runtime))
         if not space.info.scales:  # it may be a user's code, which is better refused now than after the training
             require_exportable(space.network(typical), random_pictures(2, facts.input_shape))
         settings = settings.with_memory(plan_memory(components, settings, train))
@@ -191,6 +197,13 @@ class Planner:
             settings = _without_search(settings)
         departures = paper_protocol.departures(data, settings) if self.request.paper else []
         return replace(settings, notes=[*self._notes, *plan.notes, *departures])
+
+    def _arithmetic(self, plan: Plan, space: Space, typical: Architecture) -> Arithmetic:
+        """Return what the plan or a paper's protocol asks for, or else the fastest for a built-in method and space."""
+        is_built_in = self.components.method_class.__module__.startswith("netcarve.")
+        if plan.precision or self.request.paper or not is_built_in or space.info.name in _KEEP_FLOAT32:
+            return Arithmetic(plan.precision or self.runtime.precision)
+        return fastest_arithmetic(self.runtime, family_of(space.network(typical)))
 
     def _spend_time(
         self, problem: Problem, plan: Plan, settings: Settings, network: nn.Module, train: Feed

@@ -98,6 +98,6 @@ def has_spare_memory(memory: MemoryPlan, runtime: Runtime, space: str) -> bool:
         return True
     working = max(0, memory.peak - used_memory(torch.device("cpu")))
     # Fused cells ask for blocks of a few sizes, in the same order at every step, which leaves few holes.
-    is_regular = space_called(space).info.regular_steps and runtime.kernels != "plain" and runtime.precision == "fp32"
+    is_regular = space_called(space).info.regular_steps and runtime.kernels != "plain"
     holes = 0.35 if is_regular else 2
     return memory.peak + holes * working <= memory.budget

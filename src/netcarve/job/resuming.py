@@ -14,6 +14,7 @@ from netcarve.job.journal import Journal
 from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import Settings, versions
 from netcarve.methods.catalogue import AUTO, CARVE, TRANSFER
+from netcarve.training.precision import Arithmetic
 
 _MAY_CHANGE = ("device", "devices", "memory", "objects", "tensorboard", "parent")
 
@@ -44,13 +45,13 @@ def nearest_runtime(settings: Settings, device: str | None, process_count: int, 
     if stored_type == "cpu" and device in (None, "auto"):
         runtime = replace(runtime, device="cpu", contiguous=False)
     if torch.device(runtime.device).type == stored_type:
-        precision = stored.precision if devices.has_bfloat16(torch.device(runtime.device)) else "fp32"
-        runtime = replace(runtime, precision=precision, contiguous=runtime.contiguous or stored.contiguous)
+        runtime = replace(runtime, contiguous=runtime.contiguous or stored.contiguous)
         if runtime.processes == stored.processes:
             runtime = replace(runtime, threads=min(stored.threads, resources.own_cores()))
         with kernels.using(stored.kernels):
             if kernels.instruction_set() == stored.kernels:
                 runtime = replace(runtime, kernels=stored.kernels)
+        runtime = _nearest_arithmetic(stored, runtime).applied_to(runtime)
 
     before = vars(stored) | settings.versions
     now = vars(runtime) | versions()
@@ -60,6 +61,15 @@ def nearest_runtime(settings: Settings, device: str | None, process_count: int, 
     if changes := [f"{key} {now[key]}, not {before.get(key)}" for key in now if now[key] != before.get(key)]:
         _warn_inexact("; ".join(changes), journal)
     return runtime
+
+
+def _nearest_arithmetic(stored: Runtime, runtime: Runtime) -> Arithmetic:
+    """Keep the stored precision, whatever is quickest here, unless this machine could only emulate it."""
+    if runtime.device != "cpu":
+        return Arithmetic(stored.precision if devices.has_bfloat16(torch.device(runtime.device)) else "fp32")
+    if devices.pytorch_runs_bfloat16():
+        return Arithmetic(stored.precision, stored.pytorch_products)
+    return Arithmetic("fp32" if runtime.kernels == "plain" else stored.precision)
 
 
 def nearest_memory_plan(stored: MemoryPlan, fresh: MemoryPlan, is_same_budget: bool, journal: Journal) -> MemoryPlan:

@@ -136,7 +136,7 @@ class AutoPlanner(Planner):
             method=FINE_TUNE,
             space=CutSpace.info.name,
             limits=chosen.limits,
-            runtime=replace(before.runtime, precision=chosen.precision),
+            runtime=chosen.runtime,
             architectures=[dict(chosen.architecture)],
             pretrained=original.pretrained.about,
             int8=_int8(self.request, is_needed=choice.winner.precision == "int8"),

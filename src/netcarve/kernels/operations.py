@@ -5,7 +5,8 @@ They take PyTorch's own arguments. Each returns None for a case that it cannot d
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,19 @@ MAX_WINDOW = 256  # a maximum's place in its window is kept in one byte
 _MOST_DENSE_WEIGHTS = 2**19  # each thread sums a gradient of its own, which should stay in cache
 _MOST_WINOGRAD_FILTERS = 128 * 128
 _FEWEST_WINOGRAD_INPUTS = 8
+_MOST_THIN_INPUTS = 32  # such a layer waits for memory, however quick the products are
+_leaves_products = False
+
+
+@contextmanager
+def leaving_products_to_pytorch(leaves: bool) -> Iterator[None]:
+    """Within this block, PyTorch runs all but the thinnest dense convolutions, if `leaves`. It can use AMX."""
+    global _leaves_products
+    before, _leaves_products = _leaves_products, leaves
+    try:
+        yield
+    finally:
+        _leaves_products = before
 
 
 def winograd_pays(height: int, width: int, inputs: int, outputs: int) -> bool:
@@ -80,6 +94,8 @@ def _dense(x: Node, window: Window, dtype: torch.dtype, weight: Tensor, bias: Te
     batch, inputs, height, width = x.shape
     if window.is_pointwise and height == width == 1:  # PyTorch's convolution is slow to start, and its product is not
         return Known(F.linear(x.tensor().flatten(1), weight.flatten(1), bias)[:, :, None, None])
+    if _leaves_products and inputs > _MOST_THIN_INPUTS:
+        return None
     keeps_size = (window.rows, window.columns) == (Axis(height, height, 3, 1, 1), Axis(width, width, 3, 1, 1))
     filters = inputs * window.outputs
     is_wide = filters > _MOST_WINOGRAD_FILTERS

@@ -127,6 +127,7 @@ class Runtime(_Closed):
     deterministic: bool
     processes: Threads
     contiguous: bool = False
+    pytorch_products: bool = False
 
 
 class MemoryPlan(_Closed):

@@ -60,13 +60,13 @@ class Verdict(NamedTuple):
 
     def applied_to(self, runtime: Runtime) -> Runtime:
         runtime = runtime.in_plain_form() if self.needs_plain_form else runtime
-        return replace(runtime, precision="fp32") if self.needs_float32 else runtime
+        return replace(runtime, precision="fp32", pytorch_products=False) if self.needs_float32 else runtime
 
 
 def judge(network: nn.Module, input_shape: Sequence[int], runtime: Runtime, is_lean: bool = False) -> Verdict:
     """Try the runtime's layout and kernels in float32, whose errors stand out, and then its precision."""
     trial = Trial(network, input_shape, is_lean)
-    exact = replace(runtime, precision="fp32")
+    exact = replace(runtime, precision="fp32", pytorch_products=False)
     warnings = []
     fast = trial.compare(exact)
     if not fast.agrees and exact != exact.in_plain_form():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from netcarve.kernels import layout
+from netcarve.kernels.orthogonalising import orthogonalise_in_place
 from netcarve.space.layers import Elastic, Region
 
 MOMENTUM, ITERATIONS = 0.8, 4
@@ -49,11 +50,12 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _orthogonalise_filters(filters: Sequence[Tensor]) -> list[Tensor]:
-    """Orthogonalise filters of one shape together, since a deep network has many too small to keep the cores busy."""
+    """Orthogonalise filters, perhaps in place. They go together, since most are too small to keep the cores busy."""
+    rest = orthogonalise_in_place(filters, QUINTIC, ITERATIONS) if filters[0].is_cpu else range(len(filters))
     by_shape: dict[torch.Size, list[int]] = {}
-    for index, tensor in enumerate(filters):
-        by_shape.setdefault(tensor.shape, []).append(index)
-    results: dict[int, Tensor] = {}
+    for index in rest:
+        by_shape.setdefault(filters[index].shape, []).append(index)
+    results = dict(enumerate(filters))
     if filters[0].is_cpu:
         for shape, indices in by_shape.items():
             stack = torch.stack([filters[index] for index in indices]).flatten(2)

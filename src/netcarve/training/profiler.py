@@ -50,7 +50,7 @@ class Profiler:
         if runtime.processes > 1:  # the message that carries the gradients
             reserve += weight_bytes(network)
         # A heap that grew here would be refilled by training, and its pages never returned.
-        with kernels.accelerated(network), host.keeping_memory(False):
+        with kernels.accelerated(network), runtime.products(), host.keeping_memory(False):
             example = self.train.plain(np.arange(2) % len(self.train))
             loss = loss_for(network, self.task)
             options: dict[str, Any] = {"amp_mode": runtime.amp_mode, "reserve": reserve}
@@ -68,7 +68,8 @@ class Profiler:
             devices.wait_for(self.train.device)
             ends.append(time.perf_counter())
 
-        trainer.train(lambda: len(ends) == _MOST_STEPS or ends[-1] - ends[0] > seconds, after_step=note_time)
+        with self.runtime.products():
+            trainer.train(lambda: len(ends) == _MOST_STEPS or ends[-1] - ends[0] > seconds, after_step=note_time)
         return recipe.batch_size / float(np.median(np.diff(ends)))
 
     def seconds_per_picture(self, network: nn.Module, batch_size: int, backward: bool) -> float:
@@ -79,7 +80,7 @@ class Profiler:
         precision = Forward(network, amp_mode=self.runtime.amp_mode if backward else None).precision(device)
         routing = kernels.accelerated if backward else lenient_views
         times = []
-        with routing(network), torch.set_grad_enabled(backward):
+        with routing(network), self.runtime.products(), torch.set_grad_enabled(backward):
             for _ in range(2):
                 start = time.perf_counter()
                 with precision:

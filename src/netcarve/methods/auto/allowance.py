@@ -11,9 +11,9 @@ from netcarve.training.context import Context
 _TRAINING_SHARE = 0.9  # of the budget: about what is left for the winner, but for the overhead
 _OVERHEAD_SECONDS = 10  # of tracing, timing and exporting
 _LEAST_TRAINING_SHARE = 0.2
-TESTING_SLOWNESS = 1.6  # of the exported network in PyTorch, over that of its frozen form
+TESTING_SLOWNESS = 2.5  # of the exported network in PyTorch, over that of its frozen form
 _LONGEST_EPOCH = 2000  # pictures. In a larger set, so many count as an epoch when stages are frozen.
-_WORK_PER_VALUE = 600  # of augmenting a picture
+_WORK_PER_VALUE = 250  # of augmenting a picture
 _USUAL_TRAINING_COST = recipes.training_cost(1)
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from netcarve.data.batches import Feed
-from netcarve.engine import devices
 from netcarve.engine.placement import to_training_layout
+from netcarve.kernels import accelerated
 from netcarve.limits import Limits
 from netcarve.methods.auto.candidate import Candidate
 from netcarve.methods.auto.portfolio import SIDES
@@ -29,7 +30,7 @@ from netcarve.models.cuts.stages import Frozen, stages_of
 from netcarve.space import Architecture
 from netcarve.training.context import Context
 
-_PIXELS_PER_BATCH = 200_000  # on a CPU, so that a batch's feature maps stay in the cache
+_PIXELS_PER_BATCH = 800_000  # on a CPU. More would take memory and gain nothing.
 _CARD_BATCH = 64
 _STATISTICS_PICTURES = 32
 _SHORT_STRIDE = 16
@@ -61,6 +62,7 @@ class Backbone:
         statistics: The pictures' own mean and deviation, for weights that state none for these channels.
 
     Attributes:
+        runtime: The run's, with what this network computes in.
         precisions: Those that its candidates may have, the preferred one first.
         latency_scales: For each precision, a cut's measured latency over the one that is predicted for floats.
     """
@@ -69,6 +71,7 @@ class Backbone:
         self.source = space.pretrained.source
         self.space = space
         self.context = context
+        self.runtime = context.runtime
         self._statistics = statistics
         self.normalise(by_own_statistics=True)
         self.precisions = ["fp32"]
@@ -207,31 +210,34 @@ class Backbone:
             adapt_batch_norms(network, inference_batches(sample, architecture[RESOLUTION]))
         return network, builder
 
-    def feature_function(self, architecture: Architecture) -> Callable[[Tensor], Features]:
-        """Return a function from a batch of the feed to its features, on the CPU."""
+    @contextmanager
+    def feature_function(self, architecture: Architecture) -> Iterator[Callable[[Tensor], Features]]:
+        """Yield a function from a batch of the feed to its features, on the CPU."""
         network, builder = self.build(architecture)
         stages, pooling = stages_of(builder)
         device = self.feed.device
-        dtype = torch.bfloat16 if devices.has_bfloat16(device) else torch.float32
         parts = Frozen(*list(network)[:-2], *stages[:_LAYOUT_STAGE]), Frozen(*stages[_LAYOUT_STAGE:], pooling)
-        first, rest = (to_training_layout(part, device).to(dtype) for part in parts)
+        first, rest = (to_training_layout(part, device) for part in parts)
 
         def features(x: Tensor) -> Features:
-            middle = first(x.to(dtype))
+            with self.runtime.computing():
+                middle = first(x)
+                last = rest(middle)
             layout = F.adaptive_avg_pool2d(middle.float().cpu(), min(_LAYOUT_SIDE, *middle.shape[2:]))
-            return Features(rest(middle).float().cpu(), layout.flatten(1))
+            return Features(last.float().cpu(), layout.flatten(1))
 
-        return features
+        with accelerated(first), accelerated(rest):
+            yield features
 
     def features(self, architecture: Architecture, positions: np.ndarray) -> tuple[Features, float]:
         """Return the features of the pool's pictures at `positions`, and the seconds that one of them took."""
-        function = self.feature_function(architecture)
         parts = []
         times = []
-        for x in self.batches(positions, architecture[RESOLUTION]):
-            start = time.perf_counter()
-            parts.append(function(x))
-            times.append((time.perf_counter() - start) / len(x))
+        with self.feature_function(architecture) as function:
+            for x in self.batches(positions, architecture[RESOLUTION]):
+                start = time.perf_counter()
+                parts.append(function(x))
+                times.append((time.perf_counter() - start) / len(x))
         return Features(*map(torch.cat, zip(*parts))), float(np.median(times))
 
     def batches(self, positions: np.ndarray, resolution: int) -> Iterator[Tensor]:

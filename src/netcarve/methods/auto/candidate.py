@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from netcarve.engine.runtime import Runtime
 from netcarve.limits import Limits
 from netcarve.models.cuts.labels import NATURAL_END
 from netcarve.space import Architecture
@@ -85,7 +86,7 @@ class FineTuning:
         recipe: How it trains. Its steps are left to the planner.
         frozen_stages: How many of its first stages stay as they are.
         dropout: The share of the channels that is dropped between the stages that train.
-        precision: What the training computes in: "fp32" or "bf16".
+        runtime: The run's, with what the training computes in.
         training_seconds: What one picture takes to train on, under a time budget.
         inference_seconds: What one picture takes to classify, likewise.
         limits: The run's, with a predictor of latency that suits its backbone and precision.
@@ -99,7 +100,7 @@ class FineTuning:
     recipe: Recipe
     frozen_stages: int
     dropout: float
-    precision: str
+    runtime: Runtime
     training_seconds: float
     inference_seconds: float
     limits: Limits

@@ -2,14 +2,13 @@
 
 import functools
 import time
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from netcarve.engine import devices
+from netcarve.kernels import accelerated
 from netcarve.methods.auto.backbone import inference_batches
 from netcarve.methods.auto.candidate import UserChoices
 from netcarve.methods.auto.memo import Memo
@@ -81,11 +80,10 @@ class TeacherPass:
         return torch.cat(vectors)[:count], torch.cat(maps)[:count], float(np.median(seconds))
 
     def _show(self, start: int) -> tuple[Tensor, Tensor, float]:
-        device = self._feed.device
         positions = self._order[start : start + _PICTURES_AT_ONCE]
         batches = inference_batches(self._feed.take(positions), self.teacher.side)
         began = time.perf_counter()
-        with torch.autocast(device.type, torch.bfloat16) if devices.has_bfloat16(device) else nullcontext():
+        with self.context.runtime.computing(), accelerated(self.teacher.network):
             vectors, maps = map(torch.cat, zip(*map(self.teacher, batches)))
         return vectors, maps, (time.perf_counter() - began) / len(positions)
 

@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from netcarve.data.augmentation import Augmentation, named
-from netcarve.engine import devices
-from netcarve.engine.runtime import Runtime
 from netcarve.methods.auto import symmetry
 from netcarve.methods.auto.candidate import Candidate
-from netcarve.models.cuts.space import CutSpace
 from netcarve.training.context import Context
 from netcarve.training.recipe import Recipe
 
@@ -107,11 +102,3 @@ def fine_tuning_recipe(candidate: Candidate, batch_size: int, changes: Augmentat
         filter_rate=_FILTER_RATE,
         calibration=_CALIBRATION_PICTURES,
     )
-
-
-def training_precision(space: CutSpace, runtime: Runtime) -> str:
-    """Return what a backbone trains in. On a CPU, the kernels' float32 beats bfloat16 on depthwise layers."""
-    if runtime.device != "cpu" or not devices.has_bfloat16(torch.device("cpu")):
-        return runtime.precision
-    is_mobile = any(block.kind == "depthwise" for block in space.blocks(space.whole))
-    return "fp32" if is_mobile and runtime.kernels != "plain" else "bf16"

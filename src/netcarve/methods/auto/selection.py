@@ -10,9 +10,10 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from netcarve.engine import processes
+from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.methods.auto import portfolio, recipes, record
 from netcarve.methods.auto.allowance import Allowance
@@ -28,6 +29,7 @@ from netcarve.methods.auto.trials import Trials
 from netcarve.models.cuts.labels import RESOLUTION
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.training.context import Context
+from netcarve.training.precision import Arithmetic, family_of, fastest_arithmetic
 from netcarve.training.teaching import Lessons
 
 _CLOSE = 0.4  # a rival gets a trial if the predicted logarithms of the errors differ by less than this
@@ -73,6 +75,8 @@ class Selection:
         self.context.supervisor.emit("phase", phase=self.phase)
         if not self.backbones:
             return self._without_backbones()
+        for backbone in self.backbones:
+            backbone.runtime = self._fastest_runtime(backbone.space.pretrained.module)
         first = self.backbones[0]
         if not first.space.pretrained.mean:
             by_own_statistics = self.memo.cached("normalisation", lambda: prefers_own_statistics(first))
@@ -96,6 +100,12 @@ class Selection:
             fine_tuning = processes.team().first(lambda: self._fine_tuning(winner, probes, trials))
         findings = record.Findings(winner, evidence, verdict, lessons, probes, trials.board, self.checks)
         return Choice(winner, fine_tuning, lessons, record.record(findings, fine_tuning))
+
+    def _fastest_runtime(self, network: nn.Module) -> Runtime:
+        runtime = self.context.runtime
+        family = family_of(network)
+        stored: Any = self.memo.cached(f"arithmetic of {family}", lambda: tuple(fastest_arithmetic(runtime, family)))
+        return Arithmetic(*stored).applied_to(runtime)
 
     def _without_backbones(self) -> Choice:
         """There is only a teacher to try."""
@@ -140,7 +150,8 @@ class Selection:
         if self.teacher is None:
             return None, None
         self.context.supervisor.emit("phase", phase="teacher")
-        return TeacherPass(self.teacher, self.context, self.asked, self.memo).run(features_to_beat)
+        context = replace(self.context, runtime=self._fastest_runtime(self.teacher.network))
+        return TeacherPass(self.teacher, context, self.asked, self.memo).run(features_to_beat)
 
     def _fine_tuning(self, winner: Candidate, probes: Probes, trials: Trials) -> FineTuning:
         backbone = probes.backbones[winner.start]
@@ -160,7 +171,7 @@ class Selection:
             recipe=replace(recipe, batch_size=batch_size, rounds=rounds),
             frozen_stages=pace.frozen_stages,
             dropout=recipes.dropout(pace.epochs, pictures),
-            precision=recipes.training_precision(backbone.space, self.context.runtime),
+            runtime=backbone.runtime,
             training_seconds=pace.seconds,
             inference_seconds=probes.score(winner).details["seconds"],
             limits=backbone.limits(winner.precision),

@@ -40,18 +40,18 @@ def survey(backbone: Backbone) -> tuple[symmetry.Evidence, float]:
     positions = backbone.context.pool.sample(_PICTURES)
     side = _side(backbone)
     end = backbone.ends[-1]
-    features = backbone.feature_function(backbone.uncut(side, end))
     _, height, width, _ = backbone.feed.split.store.shape
     changes = {name: change for name, change in symmetry.CHANGES.items() if name != "turn" or height == width}
 
     batches = []
     times = []
-    for x in backbone.batches(positions, side):
-        start = time.perf_counter()
-        plain = features(x).layout
-        times.append((time.perf_counter() - start) / len(x))
-        changed = (change(x).contiguous(memory_format=torch.channels_last) for change in changes.values())
-        batches.append([plain, *(features(pictures).layout for pictures in changed)])
+    with backbone.feature_function(backbone.uncut(side, end)) as features:
+        for x in backbone.batches(positions, side):
+            start = time.perf_counter()
+            plain = features(x).layout
+            times.append((time.perf_counter() - start) / len(x))
+            changed = (change(x).contiguous(memory_format=torch.channels_last) for change in changes.values())
+            batches.append([plain, *(features(pictures).layout for pictures in changed)])
     plain, *others = map(torch.cat, zip(*batches))
 
     targets = backbone.context.task.encode(torch.from_numpy(backbone.feed.split.labels[positions]))

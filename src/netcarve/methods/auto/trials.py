@@ -133,8 +133,7 @@ class Trials:
                 _, network = self.probes.with_head(candidate, features, self._train)
                 feed = backbone.feed
                 recipe = self.recipe(candidate, pictures / len(self._train))
-                precision = recipes.training_precision(backbone.space, context.runtime)
-                context = replace(context, runtime=replace(context.runtime, precision=precision))
+                context = replace(context, runtime=replace(backbone.runtime, processes=1))
             steps = min(max(round(pictures / recipe.batch_size), 2), _MOST_STEPS)
             accuracy, loss = self._train_and_test(network, feed, replace(recipe, steps=steps), context)
         return Score(-portfolio.log_error_after_trial(candidate, loss), accuracy, loss)
@@ -146,7 +145,7 @@ class Trials:
         plan = Profiler(train, task, like.runtime).plan_memory(network, recipe.batch_size, self.probes.asked.memory)
         clock = Budget(Stopwatch(), recipe.steps)
         context = Context(train, held_out, task, like.runtime, recipe, plan, like.seed, clock, Supervisor())
-        with single_process():
+        with single_process(), like.runtime.products():
             Trainer(network, context).train()
         recalibrate(network, context, _CALIBRATION_PICTURES)
         outputs = outputs_for(network, held_out, plan.micro_batch).float()

@@ -1,6 +1,5 @@
 """Plans a run in the elastic space, whose speed is known by formula: a search by `carve`, or one given network."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -8,7 +7,6 @@ from typing import cast
 import torch
 from torch import nn
 
-from netcarve.engine import devices
 from netcarve.limits import Limits
 from netcarve.methods import sizing
 from netcarve.methods.carve.prior import PriorScore, step_seconds
@@ -28,7 +26,6 @@ FEWEST_SCORED = 7
 _FEWEST_STEPS_TO_SEARCH = 10
 _ROOM_TO_GROW = 0.8  # of the limits on MACs and parameters
 _DEFAULT_EPOCHS = 40  # that a run without a budget gets the time for
-_BF16_FROM_MACS = 100e6  # on a CPU, an estimate of where PyTorch's bfloat16 overtakes the float32 kernels
 
 
 def _space(problem: Problem, limits: Limits) -> ElasticSpace:
@@ -46,25 +43,18 @@ def plan(problem: Problem) -> Plan:
     else:
         samples = float((problem.epochs or 0) * problem.pictures)
     batch_size = sizing.batch_size(problem.pictures, samples, problem.shapes, problem.runtime)
-    precision = _precision(problem, space.cost(centre).macs)
     expected_epochs = max(0, samples / problem.pictures) if seconds else None
-    result = Plan(limits, seconds, Recipe(batch_size), [centre], precision=precision, notes=notes)
+    result = Plan(limits, seconds, Recipe(batch_size), [centre], notes=notes)
     if problem.searches:
-        runtime = dataclasses.replace(problem.runtime, precision=precision)
-        result.shortlist = shortlist(centre, PriorScore(space, runtime, batch_size, expected_epochs), problem.seed)
+        result.shortlist = shortlist(
+            centre, PriorScore(space, problem.runtime, batch_size, expected_epochs), problem.seed
+        )
         result.options = {"expected_epochs": expected_epochs}
         result.min_steps_to_search = _FEWEST_STEPS_TO_SEARCH
         if seconds:  # the least scoring must not take more than a twelfth of the time
             least_scoring = FEWEST_SCORED * cost_in_pictures(problem.pictures, problem.validation_pictures)
             result.min_steps_to_search = max(_FEWEST_STEPS_TO_SEARCH, 12 * least_scoring / batch_size)
     return result
-
-
-def _precision(problem: Problem, macs: int) -> str:
-    runtime = problem.runtime
-    if runtime.device != "cpu" or not devices.has_bfloat16(torch.device("cpu")):
-        return runtime.precision
-    return "bf16" if runtime.kernels == "plain" or macs >= _BF16_FROM_MACS else "fp32"
 
 
 def _pictures_per_second(problem: Problem, architecture: Architecture) -> float:

@@ -28,7 +28,7 @@ def step_seconds(layers: Sequence[Layer], batch_size: int, runtime: Runtime) -> 
     activations = sum(layer.outputs * layer.height * layer.width for layer in layers)
     if runtime.device != "cpu":  # kernel launches, arithmetic and memory traffic
         return 5e-4 * len(layers) + batch_size * (2e-13 * macs + 5e-11 * activations)
-    if runtime.kernels in _LANES and runtime.precision == "fp32":
+    if runtime.kernels in _LANES:
         lanes = _LANES[runtime.kernels]
         per_picture = sum(_native_seconds(layer, lanes) for layer in layers) * (16 / lanes) ** 0.6
     else:

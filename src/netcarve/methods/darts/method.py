@@ -17,7 +17,7 @@ from netcarve.methods.darts import derivation
 from netcarve.methods.darts.bilevel import Bilevel
 from netcarve.methods.darts.derivation import Pick
 from netcarve.methods.darts.relaxation import Logits, Probabilities, bulkiest, decisions
-from netcarve.methods.plan import Workload
+from netcarve.methods.plan import Plan, Problem, Workload
 from netcarve.methods.searchers import Evolution, find_best
 from netcarve.models.hooks import require_mixable
 from netcarve.models.space import Space, Values
@@ -25,7 +25,7 @@ from netcarve.space import Architecture, LayerChoice
 from netcarve.space.paths import labelled, narrow
 from netcarve.training.context import Context
 from netcarve.training.epochs import SGD_DEFAULTS
-from netcarve.training.profiler import weight_bytes
+from netcarve.training.profiler import Profiler, weight_bytes
 
 log = logging.getLogger(__name__)
 _FLAT = 1.02  # a choice has learnt nothing if its highest probability is under this many times its lowest
@@ -75,6 +75,13 @@ class Darts(Method):
     @classmethod
     def create_logits(cls, model: nn.Module, space: Space, options: Values) -> Logits:
         return Logits(model)
+
+    @classmethod
+    def plan(cls, problem: Problem, profiler: Profiler) -> Plan:
+        plan = super().plan(problem, profiler)
+        if problem.options["order"] == 2 and not problem.options.get("precision"):
+            plan.precision = "fp32"  # its finite differences are smaller than the rounding of bfloat16
+        return plan
 
     @classmethod
     def passes(cls, options: Values) -> float:
