@@ -92,8 +92,10 @@ def conv2d(
 
 def _dense(x: Node, window: Window, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Node | None:
     batch, inputs, height, width = x.shape
-    if window.is_pointwise and height == width == 1:  # PyTorch's convolution is slow to start, and its product is not
-        return Known(F.linear(x.tensor().flatten(1), weight.flatten(1), bias)[:, :, None, None])
+    if window.is_pointwise and height == width == 1:
+        # With one pixel to a picture, preparing the weights in any way would take longer than the product.
+        with torch.autocast("cpu", enabled=False):
+            return Known(F.linear(x.tensor().flatten(1).float(), weight.flatten(1), bias).to(dtype)[:, :, None, None])
     if _leaves_products and inputs > _MOST_THIN_INPUTS:
         return None
     keeps_size = (window.rows, window.columns) == (Axis(height, height, 3, 1, 1), Axis(width, width, 3, 1, 1))
