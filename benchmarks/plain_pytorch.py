@@ -50,7 +50,9 @@ def peak(device: str = "cpu") -> float:
     rates = []
     for dtype in {torch.bfloat16 if way.bfloat16 else torch.float32 for way in ways(device).values()}:
         matrix = torch.randn(2048, 2048, device=device).to(dtype)
-        x, weight = (channels_last(torch.randn(size, device=device).to(dtype)) for size in ((32, 256, 30, 30), (256, 256, 3, 3)))
+        x, weight = (
+            channels_last(torch.randn(size, device=device).to(dtype)) for size in ((32, 256, 30, 30), (256, 256, 3, 3))
+        )
         for work in (lambda matrix=matrix: matrix @ matrix, lambda x=x, weight=weight: F.conv2d(x, weight)):
             times = []
             for _ in range(8):

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from netcarve.kernels import chain, small_maps
 from netcarve.kernels.chain import Axis, Running, Transform, Window
-from netcarve.kernels.library import computing_dtype, is_cpu_float32
+from netcarve.kernels.library import computing_dtype, is_cpu_float32, multiplies_pairs
 from netcarve.kernels.nodes import Known, Node, Padded, Transformed, Windowed, is_pending, with_batch_statistics
 from netcarve.kernels.units import square_size
 
@@ -64,6 +64,16 @@ def conv2d(
     dtype = _convolution_dtype(x)
     if dtype is None or not _are_float32(weight, bias) or weight.ndim != 4 or isinstance(padding, str):
         return None
+    node = _native_conv2d(x, dtype, weight, bias, stride, padding, dilation, groups)
+    if node is None and dtype == torch.bfloat16 and not (_leaves_products or multiplies_pairs()):
+        with torch.autocast("cpu", enabled=False):  # PyTorch would emulate bfloat16, at a fraction of the speed
+            return Known(F.conv2d(x.tensor().float(), weight, bias, stride, padding, dilation, groups).to(dtype))
+    return node
+
+
+def _native_conv2d(
+    x: Node, dtype: torch.dtype, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Node | None:
     outputs, group_inputs, *kernel = weight.shape
     kernel, stride, dilation = map(square_size, (tuple(kernel), _pair(stride), _pair(dilation)))
     top, left = bottom, right = _pair(padding)

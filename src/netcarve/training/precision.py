@@ -32,6 +32,7 @@ _LEAST_GAIN = 1.1  # less is not worth the rounding, and may be noise
 _ROUNDS = 5
 _HOPELESS = 2  # a way that takes so many times as long as the best is not timed again
 _WIDE_CHANNELS = 192
+_MOST_LINEARS_IN_A_HEAD = 3
 
 
 class Arithmetic(NamedTuple):
@@ -77,7 +78,8 @@ FAMILIES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 def family_of(network: nn.Module) -> str:
     """Return the family whose speed says most about a network's."""
     convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
-    if len(convolutions) <= sum(isinstance(layer, nn.Linear) for layer in network.modules()):
+    linears = sum(isinstance(layer, nn.Linear) for layer in network.modules())
+    if not convolutions or linears > _MOST_LINEARS_IN_A_HEAD:
         return "linear"
     if any(layer.groups == layer.in_channels > 1 for layer in convolutions):
         return "separable"

@@ -1,16 +1,15 @@
 /* A convolution of all channels, as matrix products over a few pixels at a time. Its weight is channels-last. */
 #include "frame.h"
 
+#define CHUNK 64 /* pixels */
+
 INLINE i64 depth_of(const Layer *l) { return l->rows.kernel * l->columns.kernel * l->inputs; }
 INLINE int is_pointwise(const Layer *l) { return depth_of(l) == l->inputs && l->rows.stride == 1; }
 INLINE Frame dense_frame(const Stage *s) { return frame_of(s, 1, s->layer->inputs); }
 
-/* Few pixels stay in the first-level cache. Large weights do not, and more pixels share each load of them. */
-INLINE i64 chunk_of(const Layer *l) { return depth_of(l) * l->outputs <= 96 * 96 ? 64 : 128; }
-
 static void lay_out(Stage *s, Arena *shared, Arena *own) {
     const Layer *l = s->layer;
-    i64 depth = depth_of(l), in = chunk_of(l) * row_step(depth) + LANES, out = chunk_of(l) * row_step(l->outputs);
+    i64 depth = depth_of(l), in = CHUNK * row_step(depth) + LANES, out = CHUNK * row_step(l->outputs);
     s->packed = take(shared, s->goes_forward ? depth * row_step(l->outputs) : 0);
     s->packed_back = take(shared, s->passes_back ? l->outputs * row_step(depth) : 0);
     s->dweight = take(own, l->dweight ? round_up(l->outputs, TILE_ROWS) * row_step(depth) : 0);
@@ -86,7 +85,7 @@ static void multiply(const Stage *s, Rows a, float *a_pairs, const float *b, Row
 
 #define EACH_CHUNK(s)                                                                                        \
     for (i64 first = 0, count, pixels = length(s->pictures) * length(s->rows_out) * s->layer->columns.result; \
-         (count = MIN(chunk_of(s->layer), pixels - first)) > 0; first += count)
+         (count = MIN(CHUNK, pixels - first)) > 0; first += count)
 
 static void forward(const Stage *s) {
     const Layer *l = s->layer;

@@ -26,18 +26,19 @@ INLINE void store_places(uint8_t *where, ivec places) {
 #endif
 }
 
-enum { FIND_MAXIMUM, RETURN_TO_MAXIMUM, FIND_MEAN, SHARE_EQUALLY };
+enum { FIND_MAXIMUM, FIND_PLACE, RETURN_TO_MAXIMUM, FIND_MEAN, SHARE_EQUALLY };
 
 /* One window of `tall` x `wide` pixels from `corner`, whose rows are `line` vectors apart. */
 INLINE void window(vec *corner, i64 line, vec *out, uint8_t *where, const i64 tall, const i64 wide, const int job) {
-    vec result = job == FIND_MAXIMUM ? splat(-INFINITE) : job == FIND_MEAN ? ZERO : *out;
+    vec result = job == FIND_MAXIMUM || job == FIND_PLACE ? *corner : job == FIND_MEAN ? ZERO : *out, nan = ZERO;
     ivec place = job == RETURN_TO_MAXIMUM ? load_places(where) : (ivec){0};
     if (job == SHARE_EQUALLY) result *= 1.f / (tall * wide);
-    for (i64 i = 0; i < tall; i++)
-        for (i64 j = 0; j < wide; j++) {
+    _Pragma("GCC unroll 3") for (i64 i = 0; i < tall; i++)
+        _Pragma("GCC unroll 3") for (i64 j = 0; j < wide; j++) {
             vec *pixel = corner + i * line + j;
             ivec here = (ivec){0} + (int32_t)(i * wide + j);
-            if (job == FIND_MAXIMUM) {
+            if (job == FIND_MAXIMUM) result = larger(result, *pixel), nan = blend(*pixel != *pixel, *pixel, nan);
+            if (job == FIND_PLACE) {
                 ivec wins = (*pixel > result) | (*pixel != *pixel); /* the first of equals, and a NaN, as in PyTorch */
                 result = blend(wins, *pixel, result);
                 place = (ivec)blend(wins, (vec)here, (vec)place);
@@ -46,8 +47,8 @@ INLINE void window(vec *corner, i64 line, vec *out, uint8_t *where, const i64 ta
             if (job == RETURN_TO_MAXIMUM) *pixel += blend(place == here, result, ZERO);
             if (job == SHARE_EQUALLY) *pixel += result;
         }
-    if (job == FIND_MAXIMUM && where) store_places(where, place);
-    if (job == FIND_MAXIMUM) *out = result;
+    if (job == FIND_MAXIMUM) *out = result + nan;
+    if (job == FIND_PLACE) *out = result, store_places(where, place);
     if (job == FIND_MEAN) *out = result * (1.f / (tall * wide));
 }
 
@@ -70,6 +71,8 @@ INLINE void windows(const Stage *s, i64 picture, i64 c, const int job) {
             vec *corner = frame + down.first * columns.size + across.first;
             if (tall == 2 && wide == 2) window(corner, columns.size, out, where, 2, 2, job);
             else if (tall == 3 && wide == 3) window(corner, columns.size, out, where, 3, 3, job);
+            else if (tall == 2 && wide == 3) window(corner, columns.size, out, where, 2, 3, job);
+            else if (tall == 3 && wide == 2) window(corner, columns.size, out, where, 3, 2, job);
             else window(corner, columns.size, out, where, tall, wide, job);
         }
     }
@@ -80,7 +83,9 @@ static void pool_forward(const Stage *s) {
     for (i64 picture = s->pictures.first; picture < s->pictures.end; picture++)
         for (i64 c = 0; c < l->inputs; c += LANES) {
             read_input(s, input_block(s, picture, c, 1, s->frame, l->columns.size, LANES));
-            l->kind == MAX_POOL ? windows(s, picture, c, FIND_MAXIMUM) : windows(s, picture, c, FIND_MEAN);
+            if (l->kind == AVERAGE_POOL) windows(s, picture, c, FIND_MEAN);
+            else if (l->where) windows(s, picture, c, FIND_PLACE);
+            else windows(s, picture, c, FIND_MAXIMUM);
             write_output(s, output_block(s, picture, c, 1, s->out, l->columns.result, LANES));
         }
 }
@@ -120,9 +125,13 @@ static void copy_forward(const Stage *s) {
 }
 
 static void copy_backward(const Stage *s) {
+    /* Whether the gradient can serve as a block where it is. */
+    int is_ready = !s->dz.is_bfloat && s->layer->inputs % LANES == 0 && !s->through_moments.level && !s->pass->dy_scale;
     EACH_CHUNK(s, first_input(s, s->pictures.first), length(s->pictures) * pixels_in(s)) {
-        read_output_gradient(s, b);
-        write_input_gradient(s, b);
+        Block gradients = b;
+        if (is_ready) gradients.data = pixel_of(s->dz, b.pixel), gradients.pixel_step = s->dz.step;
+        else read_output_gradient(s, b);
+        write_input_gradient(s, gradients);
     }
 }
 
