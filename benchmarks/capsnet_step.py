@@ -1,20 +1,21 @@
-"""A CapsNet training step against the textbook form, which tiles the weight matrix over the batch.
+"""A CapsNet training step against the fastest plain PyTorch, and the textbook form.
 
     python benchmarks/capsnet_step.py [--batch 100] [--rounds 3] [--device cpu]
 
-Both have the paper's layers, routing and loss, and Adam. Each runs in a process of its own. Memory is the peak
-above the idle process.
+All have the paper's layers, routing and loss, and Adam. The textbook form tiles the weight matrix over the batch, and
+the other ways of PyTorch use an einsum. Each runs in a process of its own. Memory is the peak above the idle process.
 """
 
 import argparse
 import json
 import statistics
 import time
+from contextlib import nullcontext
 
-from measuring import measure
+from measuring import measure, print_row
 
 
-def textbook():
+def plain_capsnet(tiles):
     import torch
     from torch import nn
 
@@ -22,7 +23,7 @@ def textbook():
         squares = s.square().sum(-1, keepdim=True)
         return s * squares / (1 + squares) / (squares + 1e-8).sqrt()
 
-    class Textbook(nn.Module):
+    class PlainCapsNet(nn.Module):
         def __init__(self):
             super().__init__()
             self.stem, self.primary = nn.Conv2d(1, 256, 9), nn.Conv2d(256, 256, 9, 2)
@@ -31,9 +32,12 @@ def textbook():
             self.decoder = nn.Sequential(*hidden, nn.Linear(1024, 784), nn.Sigmoid())
 
         def forward(self, x):
-            u = squash(self.primary(self.stem(x).relu()).view(len(x), 8, 1152).transpose(1, 2))
-            tiled = self.weight.repeat(len(x), 1, 1, 1, 1)
-            predictions = (tiled @ u[:, :, None, :, None].repeat(1, 1, 10, 1, 1)).squeeze(-1)
+            u = squash(self.primary(self.stem(x).relu()).reshape(len(x), 8, 1152).transpose(1, 2))
+            if tiles:
+                tiled = self.weight.repeat(len(x), 1, 1, 1, 1)
+                predictions = (tiled @ u[:, :, None, :, None].repeat(1, 1, 10, 1, 1)).squeeze(-1)
+            else:
+                predictions = torch.einsum("icod,bid->bico", self.weight[0], u)
             logits = x.new_zeros(len(x), 1152, 10, 1)
             for remaining in (2, 1, 0):
                 v = squash((logits.softmax(2) * predictions).sum(1, keepdim=True))
@@ -47,10 +51,11 @@ def textbook():
             error = (self.decoder((v * present[..., None]).flatten(1)) - x.flatten(1)).square()
             return (margin.sum() + 0.0005 * error.sum()) / len(x)
 
-    return Textbook()
+    return PlainCapsNet()
 
 
 def run(entrant: str, batch: int, device: str) -> dict:
+    import plain_pytorch
     import psutil
     import torch
 
@@ -59,15 +64,20 @@ def run(entrant: str, batch: int, device: str) -> dict:
 
     torch.optim.Adam([torch.zeros(1)])  # its imports belong to the idle process
     idle = psutil.Process().memory_info().rss
-    model = (textbook() if entrant == "textbook" else CapsNet()).to(device)
+    way = plain_pytorch.ways(device).get(entrant)
+    model = (CapsNet() if entrant == "netcarve" else plain_capsnet(tiles=entrant == "textbook")).to(device)
+    if way:
+        way.prepare(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     x, y = torch.rand(batch, 1, 28, 28, device=device), torch.randint(10, (batch,), device=device)
     trainer, times = create_supervised_trainer(model, optimizer), []
     for _ in range(4):
         start = time.perf_counter()
-        if entrant == "textbook":
+        if entrant != "netcarve":
             optimizer.zero_grad()
-            model.loss(x, model(x), y).backward()
+            with way.precision(device) if way else nullcontext():
+                loss = model.loss(x, model(x), y)
+            loss.backward()
             optimizer.step()
         else:
             trainer.run([(x, y)])
@@ -80,6 +90,14 @@ def run(entrant: str, batch: int, device: str) -> dict:
     }
 
 
+def facts(batch: int, device: str) -> dict:
+    import plain_pytorch
+    import torch
+
+    flops = 3 * batch * plain_pytorch.forward_flops(lambda: plain_capsnet(tiles=False)(torch.zeros(1, 1, 28, 28)))
+    return {"ways": list(plain_pytorch.ways(device)), "seconds_at_peak": flops / plain_pytorch.peak(device)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--batch", type=int, default=100)
@@ -87,18 +105,23 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--entrant", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.entrant == "facts":
+        return print(json.dumps(facts(args.batch, args.device)))
     if args.entrant:
         return print(json.dumps(run(args.entrant, args.batch, args.device)))
-    rows: dict[str, list] = {"textbook": [], "netcarve": []}
+    machine = json.loads(measure(__file__, "--entrant", "facts", "--batch", args.batch, "--device", args.device).output)
+    rows: dict[str, list] = {entrant: [] for entrant in ("textbook", *machine["ways"], "netcarve")}
     for _ in range(args.rounds):
         for entrant, found in rows.items():
             done = measure(__file__, "--entrant", entrant, "--batch", args.batch, "--device", args.device)
             row = json.loads(done.output)
             found.append((row["seconds"], row["card"] or done.peak - row["idle"]))
     medians = {entrant: [*map(statistics.median, zip(*found))] for entrant, found in rows.items()}
-    for entrant, (seconds, peak) in medians.items():
-        speed, memory = medians["textbook"][0] / seconds, peak / medians["textbook"][1]
-        print(f"{entrant:9} {seconds:.2f} s  {peak / 1e6:,.0f} MB  speed {speed:.2f}x  memory {memory:.2f}x")
+    best = min(seconds for entrant, (seconds, _) in medians.items() if entrant != "netcarve")
+    for entrant, (seconds, memory) in medians.items():
+        speeds = f"{best / seconds:.1f}x the fastest PyTorch", f"{medians['textbook'][0] / seconds:.1f}x the textbook"
+        share = f"{machine['seconds_at_peak'] / seconds:.0%} of peak"
+        print_row(entrant, f"{seconds:.2f} s", f"{memory / 1e6:,.0f} MB", *speeds, share)
     return None
 
 

@@ -30,4 +30,4 @@ def measure(*arguments: object) -> Measured:
 
 
 def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |")
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

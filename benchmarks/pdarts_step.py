@@ -1,7 +1,11 @@
-"""One weight step of P-DARTS, as a search takes it, against the textbook step of darts_step.py.
+"""One weight step of P-DARTS, as a search takes it, against plain PyTorch.
 
-python benchmarks/pdarts_step.py           every network, against its textbook form
-python benchmarks/pdarts_step.py --json    netcarve's stage 1 alone, in the form of darts_step.py
+    python benchmarks/pdarts_step.py           every network, against each way of PyTorch and the textbook step
+    python benchmarks/pdarts_step.py --eager   without the compiled ways, which take many minutes at first
+    python benchmarks/pdarts_step.py --json    netcarve's stage 1 alone, in the form of darts_step.py
+
+The textbook step is that of darts_step.py: NCHW and float32, as in the authors' code. The other ways run the same
+model. They compile each edge or operation by itself, so that like ones are compiled only once.
 """
 
 import argparse
@@ -9,9 +13,10 @@ import itertools
 import json
 import statistics
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
-from measuring import measure
+from measuring import measure, print_row
 
 # Layers, and the operations that are left on every edge, by their place in the standard list.
 STAGES = {"stage1": (5, range(8)), "stage2": (11, (0, 1, 3, 4, 7)), "stage3": (17, (0, 3, 4))}
@@ -37,7 +42,7 @@ def netcarve_steps(args, mark):
     from netcarve.data.augmentation import Augmentation
     from netcarve.data.batches import Feed
     from netcarve.data.dataset import Split
-    from netcarve.engine import MemoryPlan, host
+    from netcarve.engine import MemoryPlan
     from netcarve.job.resources import choose_runtime
     from netcarve.methods.darts.bilevel import Bilevel
     from netcarve.methods.darts.pdarts import PDarts
@@ -59,7 +64,7 @@ def netcarve_steps(args, mark):
         training = Bilevel(model, Logits(model), context, (feed, feed), options, lambda _: 0.1)
     else:
         training = EpochLoop(model, context, feed, options)
-    with runtime.applied(), host.keeping_memory(True):
+    with runtime.applied():
         mark()
         batches = (training.batch(feed, 0) for _ in range(steps))
         training.trainer.train(after_step=mark, batches=batches)
@@ -67,6 +72,7 @@ def netcarve_steps(args, mark):
 
 def textbook_steps(args, mark):
     import darts_step
+    import plain_pytorch
     import torch
 
     if args.network in STAGES:
@@ -80,9 +86,19 @@ def textbook_steps(args, mark):
     optimizer = torch.optim.SGD(weights, 0.025, 0.9, weight_decay=3e-4)
     x, y = torch.randn(args.batch, 3, 32, 32, device=args.device), torch.randint(10, (args.batch,), device=args.device)
     mark()
+    way = plain_pytorch.ways(args.device).get(args.way)
+    if way:
+        edges = [module for module in model.modules() if isinstance(module, darts_step.Edge)]
+        blocks = edges or [
+            edge[0] for cell in model.cells for node in cell.nodes for edge in node.layers if edge._modules
+        ]
+        way.prepare(model, [*blocks, *(part for cell in model.cells for part in (cell.older, cell.newer))])
+        x = plain_pytorch.channels_last(x)
     for _ in range(args.steps + 1):
         model.zero_grad()
-        torch.nn.functional.cross_entropy(model(x), y).backward()
+        with way.precision(args.device) if way else nullcontext():
+            loss = torch.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 5)
         optimizer.step()
         mark()
@@ -98,31 +114,32 @@ def figures(args):
         torch.zeros((), device=device).item()  # waits for the device
         marks.append((time.perf_counter(), peak_bytes(device)))
 
-    (textbook_steps if args.textbook else netcarve_steps)(args, mark)
+    from netcarve.engine import host
+
+    with nullcontext() if args.way == "textbook" else host.keeping_memory(True):
+        (textbook_steps if args.way else netcarve_steps)(args, mark)
     seconds = statistics.median(after[0] - before[0] for before, after in itertools.pairwise(marks[1:]))
     return {"seconds": round(seconds, 3), "memory_mb": (marks[-1][1] - marks[0][1]) // 2**20}
 
 
 def arithmetic(args):
-    """The rate of a large matrix product, and each network's MACs for one picture."""
+    """The machine's peak, PyTorch's ways, and the FLOPs of a step of each network."""
+    import plain_pytorch
     import torch
 
+    from netcarve import kernels
     from netcarve.methods.darts.relaxation import Logits
 
-    matrix, times, macs = torch.randn(2048, 2048, device=args.device), [], {}
-    for _ in range(10):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
+    facts = {"peak": plain_pytorch.peak(args.device), "ways": list(plain_pytorch.ways(args.device))}
     for name in NETWORKS:
-        model, counts = netcarve_model(name).eval(), macs.setdefault(name, [])
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
-                layer.register_forward_hook(lambda m, _, y, to=counts: to.append(y.numel() * m.weight[0].numel()))
+        model = netcarve_model(name).eval()
         if name in STAGES:
             Logits(model).mix()
-        model(torch.zeros(1, 3, 32, 32))
-    return {"peak": 2048**3 / min(times), **{name: sum(counts) for name, counts in macs.items()}}
+        with kernels.using("plain"):
+            facts[name] = (
+                3 * args.batch * plain_pytorch.forward_flops(lambda model=model: model(torch.zeros(1, 3, 32, 32)))
+            )
+    return facts
 
 
 def compare(args):
@@ -135,20 +152,24 @@ def compare(args):
 
     me = Path(__file__).name
     facts = run(me, "--arithmetic")
-    print(f"A large matrix product runs at {2 * facts['peak'] / 1e9:.0f} GFLOP/s.")
+    ways = [way for way in facts["ways"] if not (args.eager and "compiled" in way)]
+    print(f"The machine's peak is {facts['peak'] / 1e9:.0f} GFLOP/s.")
     for name in [args.network] if args.network else NETWORKS:
         own = (me, "--json", "--network", name)
-        baseline = ("darts_step.py",) if name == "stage1" else (*own, "--textbook")
-        rounds = [(run(*baseline), run(*own, "--precision", args.precision)) for _ in range(args.rounds)]
-        theirs, mine = map(median, zip(*rounds))
-        print(
-            f"{name:10} textbook {theirs['seconds']:6.3f} s {theirs['memory_mb']:5.0f} MB, netcarve "
-            f"{mine['seconds']:6.3f} s {mine['memory_mb']:5.0f} MB: "
-            f"{theirs['seconds'] / mine['seconds']:.1f}x the speed, "
-            f"{mine['memory_mb'] / theirs['memory_mb']:.2f}x the memory, "
-            f"{3 * facts[name] * args.batch / mine['seconds'] / facts['peak']:.0%} of the matrix product's rate",
-            flush=True,
-        )
+        entrants = {"textbook": ("darts_step.py",) if name == "stage1" else (*own, "--way", "textbook")}
+        entrants |= {way: (*own, "--way", way) for way in ways}
+        entrants |= {f"netcarve {precision}": (*own, "--precision", precision) for precision in ("fp32", "bf16")}
+        rounds = [[run(*command) for command in entrants.values()] for _ in range(args.rounds)]
+        found = dict(zip(entrants, map(median, zip(*rounds))))
+        best = min(found[way]["seconds"] for way in ("textbook", *ways))
+        for entrant, one in found.items():
+            seconds = one["seconds"]
+            speeds = (
+                f"{best / seconds:.1f}x the fastest PyTorch",
+                f"{found['textbook']['seconds'] / seconds:.1f}x the textbook",
+            )
+            share = f"{facts[name] / seconds / facts['peak']:.1%} of peak"
+            print_row(name, entrant, f"{seconds:.3f} s", f"{one['memory_mb']:.0f} MB", *speeds, share)
 
 
 if __name__ == "__main__":
@@ -158,8 +179,9 @@ if __name__ == "__main__":
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--network", choices=NETWORKS)
     parser.add_argument("--json", action="store_true")
-    for hidden in ("--textbook", "--arithmetic"):
-        parser.add_argument(hidden, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--arithmetic", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--way", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.json or arguments.arithmetic:
         arguments.network = arguments.network or "stage1"

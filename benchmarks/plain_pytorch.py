@@ -1,4 +1,4 @@
-"""The baseline of every speed figure: the fastest way that plain PyTorch has on this machine, and the machine's peak."""
+"""The baseline of every speed figure: plain PyTorch in its fastest way on this machine, and the machine's peak."""
 
 import time
 from collections.abc import Callable, Iterable

@@ -1,9 +1,10 @@
-"""Single Path One-Shot against NNI: supernet training in pictures a second, and evolution in candidates a second.
+"""Single Path One-Shot against NNI and plain PyTorch: the speed of supernet training, and of evolution.
 
     python benchmarks/spos_speed.py DATA --macs 20e6
 
 It needs NNI 2.8 beside netcarve: pip install nni==2.8 "setuptools<80". All entrants have the ShuffleNet space at
-one size. NNI's trainer insists on CUDA, so that one check is answered for it.
+one size. NNI's trainer insists on CUDA, so that one check is answered for it. The ways of plain PyTorch have no data
+to load, and train a single path, which has each kind of block in turn. So they need to compile only that.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from unittest import mock
 import torch
 from nni.algorithms.nas.pytorch import spos as their_spos
 from nni.nas.pytorch import mutables as their_mutables
-from supernet_speed import SHIFT, Pictures, endless
+from supernet_speed import SHIFT, Pictures, endless, plain_ways, print_speeds
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -40,6 +41,7 @@ from netcarve.tasks import Classification
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context
 from netcarve.training.evaluation import CALIBRATION_PICTURES, VALIDATION_PICTURES, evaluate
+from netcarve.training.precision import fastest_arithmetic
 from netcarve.training.recipe import Recipe
 
 BATCH, STEPS = 128, 10
@@ -79,7 +81,7 @@ def own_training(space, context, recipe):
         def draw():
             select(found, method.path(random.Random(training.step)))
 
-        with host.keeping_memory(True):
+        with context.runtime.products():
             training.train((training.step + STEPS) / context.recipe.steps, draw)
 
     return some_steps
@@ -91,6 +93,10 @@ def compare_training(space, context, loaders, rounds):
     }
     entrants |= {"the same script on netcarve": legacy_training(space, ours, ours, loaders[0])}
     entrants |= {f"spos, recipe={recipe}": own_training(space, context, recipe) for recipe in ("paper", "netcarve")}
+    networks = [space.network(space.resolve(dict(zip(LABELS, itertools.cycle(BLOCKS)))))]
+    shape = (BATCH, *space.shapes.input_shape)
+    for name, step in plain_ways(networks, shape, "cpu").items():
+        entrants[name] = lambda step=step: [step() for _ in range(STEPS)]
     speeds = {name: [] for name in entrants}
     for _ in range(rounds + 1):
         for name, entrant in entrants.items():
@@ -98,9 +104,7 @@ def compare_training(space, context, loaders, rounds):
             entrant()
             speeds[name].append(STEPS * BATCH / (time.perf_counter() - start))
     speeds = {name: statistics.median(each[1:]) for name, each in speeds.items()}
-    best = max(speed for name, speed in speeds.items() if name.startswith("NNI"))
-    for name, speed in speeds.items():
-        print(f"{name:28} {speed:6.0f} pictures/s, {speed / best:.2f}x", flush=True)
+    print_speeds(speeds, "NNI", networks, shape, "cpu")
 
 
 def plain_evolution(space, weights, context, loader, evaluations):
@@ -164,6 +168,7 @@ def main():
         parser.add_argument(f"--{flag}", type=type(default), default=default)
     args = parser.parse_args()
     data, runtime = make_splits(read_source(args.data, ReadOptions()), 0), resources.choose_runtime("cpu", False)
+    runtime = fastest_arithmetic(runtime, "separable").applied_to(runtime)
     space = ShuffleNetSpace(Shapes(data.shape, len(data.classes)), Limits(int(args.macs)))
     trained, unseen = data.train.take(slice(5000, None)), data.train.take(slice(5000))
     loaders = {
@@ -191,7 +196,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # NNI's trainer writes logs where it runs
         if args.rounds:
-            compare_training(space, context(data.validation), loaders, args.rounds)
+            with host.keeping_memory(True):
+                compare_training(space, context(data.validation), loaders, args.rounds)
         if args.evaluations:
             compare_evolution(space, context(data.validation), loaders[0], context(unseen), args.evaluations)
 

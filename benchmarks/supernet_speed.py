@@ -1,20 +1,24 @@
-"""Supernet training in pictures per second: netcarve against textbook PyTorch.
+"""Supernet training in pictures per second: netcarve against the fastest plain PyTorch, and a textbook loop.
 
     python benchmarks/supernet_speed.py DATA --macs 17e6 [--device cuda] [--workers 0 2]
 
-Both train the same supernet on the same paths at the same batch size. The textbook loop is NCHW, float32, SGD,
-and a DataLoader that shifts, mirrors and normalises each picture; it gets its best number of workers.
+All train the same supernet on the same paths at the same batch size. The textbook loop is NCHW, float32, SGD,
+and a DataLoader that shifts, mirrors and normalises each picture; it gets its best number of workers. The other
+ways of PyTorch have fused SGD and no data to load: they train on one batch that is ready. They compile each path.
 """
 
 import argparse
 import copy
 import itertools
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+import plain_pytorch
 import torch
-from torch import Tensor
+from measuring import print_row
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
@@ -38,6 +42,7 @@ from netcarve.space.paths import labelled, select
 from netcarve.tasks import Classification
 from netcarve.training.clock import Budget, Stopwatch
 from netcarve.training.context import Context
+from netcarve.training.precision import family_of, fastest_arithmetic
 from netcarve.training.recipe import Recipe
 from netcarve.training.trainer import Trainer
 
@@ -64,6 +69,42 @@ def endless(loader: DataLoader) -> Iterator:
         yield from loader
 
 
+def plain_ways(networks: Sequence[nn.Module], shape: Sequence[int], device: str) -> dict[str, Callable[[], None]]:
+    """Return, for each way of PyTorch, a function that takes one step with each network."""
+    x = plain_pytorch.channels_last(torch.randn(*shape, device=device))
+    labels = torch.randint(2, shape[:1], device=device)
+
+    def steps_in(way: plain_pytorch.Way) -> Callable[[], None]:
+        models = [way.prepare(copy.deepcopy(network).to(device)) for network in networks]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True) for model in models]
+
+        def each_once() -> None:
+            for model, optimizer in zip(models, optimizers):
+                optimizer.zero_grad()
+                with way.precision(device):
+                    loss = F.cross_entropy(model(x), labels, label_smoothing=0.2)
+                loss.backward()
+                optimizer.step()
+
+        return each_once
+
+    return {name: steps_in(way) for name, way in plain_pytorch.ways(device).items()}
+
+
+def print_speeds(
+    speeds: dict[str, float], textbook: str, networks: Sequence[nn.Module], shape: Sequence[int], device: str
+) -> None:
+    """Print pictures a second. The names of the textbook entrants begin with `textbook`."""
+    picture = torch.zeros(2, *shape[1:])
+    flops = 3 * statistics.mean(plain_pytorch.forward_flops(lambda one=one: one(picture)) for one in networks) / 2
+    peak = plain_pytorch.peak(device)
+    theirs = max(speed for name, speed in speeds.items() if name.startswith(textbook))
+    best = max(theirs, *(speeds[way] for way in plain_pytorch.ways(device)))
+    for name, speed in speeds.items():
+        ratios = f"{speed / best:.1f}x the fastest PyTorch", f"{speed / theirs:.1f}x {textbook}"
+        print_row(name, f"{speed:,.0f} pictures/s", *ratios, f"{speed * flops / peak:.0%} of peak")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
@@ -71,6 +112,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--paths", type=int, default=4, help="so many of the shortlist, evenly spaced")
     args = parser.parse_args()
 
     data, runtime = make_splits(read_source(args.data, ReadOptions()), 0), resources.choose_runtime(args.device, False)
@@ -83,6 +125,9 @@ def main() -> None:
     space = ElasticSpace(task, limits)
     paths = shortlist(space.baseline(), PriorScore(space, runtime, batch, 20), 0)
     supernet = elastic.build(task.input_shape, task.classes, scaling.options_around(paths[0]))
+    paths = paths[:: math.ceil(len(paths) / args.paths)]
+    networks, shape = [space.network(path) for path in paths], (batch, *task.input_shape)
+    runtime = fastest_arithmetic(runtime, family_of(networks[0])).applied_to(runtime)
 
     def textbook(workers: int) -> Callable[[], None]:
         model = copy.deepcopy(supernet).to(device)
@@ -109,10 +154,11 @@ def main() -> None:
     found, cycle = labelled(training.model), itertools.cycle(paths)
 
     def product() -> None:
-        with runtime.applied(), host.keeping_memory(True):
+        with runtime.applied():
             training.train((training.step + len(paths)) / budget.steps, lambda: select(found, next(cycle)))
 
-    entrants = {f"textbook, {workers} workers": textbook(workers) for workers in args.workers} | {"netcarve": product}
+    entrants = {f"textbook, {workers} workers": textbook(workers) for workers in args.workers}
+    entrants |= plain_ways(networks, shape, runtime.device) | {"netcarve": product}
     speeds: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(args.rounds + 1):
         for name, entrant in entrants.items():
@@ -121,10 +167,10 @@ def main() -> None:
             devices.wait_for(device)
             speeds[name].append(len(paths) * batch / (time.perf_counter() - start))
     medians = {name: statistics.median(each[1:]) for name, each in speeds.items()}
-    for name, speed in medians.items():
-        print(f"{name:22} {speed:9,.0f} pictures/s")
-    print(f"ratio {medians.pop('netcarve') / max(medians.values()):.2f} at batch {batch}, {runtime}")
+    print(f"Batch {batch}, {runtime}")
+    print_speeds(medians, "textbook", networks, shape, runtime.device)
 
 
 if __name__ == "__main__":
-    main()
+    with host.keeping_memory(True):
+        main()

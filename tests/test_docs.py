@@ -26,6 +26,7 @@ PUBLIC_MODULES = [
     "netcarve.compat.pdarts",
     "netcarve.engine",
     "netcarve.export",
+    "netcarve.kernels",
     "netcarve.methods",
     "netcarve.models",
     "netcarve.schedules",

@@ -67,7 +67,7 @@ def __getattr__(name: str) -> "Any":
     if name in __all__:
         errors = importlib.import_module("netcarve.errors")
         return getattr(errors if hasattr(errors, name) else importlib.import_module("netcarve.api"), name)
-    if name in ("engine", "errors", "methods", "models", "schedules", "space", "tasks", "version"):
+    if name in ("engine", "errors", "kernels", "methods", "models", "schedules", "space", "tasks", "version"):
         return importlib.import_module(f"netcarve.{name}")
     raise AttributeError(f"module 'netcarve' has no attribute {name!r}")
 

@@ -37,6 +37,11 @@ class Swish(torch.autograd.Function):
         return dy * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
 
 
+class SwishLayer(nn.Module):
+    def forward(self, x):
+        return Swish.apply(x)
+
+
 def block(forward):
     """Return a module of two convolutions and a batch norm, with this `forward`."""
 
@@ -47,6 +52,8 @@ def block(forward):
         self.overwrite = nn.LeakyReLU(0.3, inplace=True)
         self.swish = Swish.apply
         self.seen = []
+        self.dense = nn.Conv2d(8, 8, 3, padding=1)
+        self.hidden = (SwishLayer(),)
 
     return type("Block", (nn.Module,), {"__init__": construct, "forward": forward})()
 
@@ -88,6 +95,40 @@ def alias_changes(self, x):
     z, same = self.second(y), y
     y.relu_()
     return z + same
+
+
+def divided_in_place(self, x):
+    y = self.first(F.relu(x))
+    x /= 2
+    x.transpose_(2, 3)
+    return y + self.second(x)
+
+
+def weights_change_back(self, x):
+    kept = self.first.weight.data.clone()
+    self.first.weight.data.sign_()
+    y = self.first(x)
+    self.first.weight.data.copy_(kept)
+    return y
+
+
+def preactivated_shortcut(self, x):
+    y = self.first(x)
+    y += self.second(F.relu(y))
+    return y
+
+
+def overwritten_after_activation(self, x):
+    x += self.dense(F.relu(x))
+    return x
+
+
+def unregistered_module(self, x):
+    return self.second(self.hidden[0](self.first(x)))
+
+
+def default_argument(self, x, swish=Swish.apply):
+    return self.second(swish(self.first(x)))
 
 
 def autograd_function(self, x):
@@ -135,13 +176,25 @@ def test_patterns_are_found_in_a_users_own_forward(native, forward):
     assert not {"Convolution", "NativeBatchNorm", "Relu", "Hardswish", "ConstantPadNd", "Mean"} & set(ran)
 
 
-@pytest.mark.parametrize("forward", [input_changes_after_use, alias_changes])
+@pytest.mark.parametrize("forward", [input_changes_after_use, alias_changes, divided_in_place, weights_change_back])
 def test_work_that_was_put_off_reads_a_tensor_before_it_changes(native, forward):
     with torch.no_grad():
         agree(block(forward), SHAPE, input_grad=False)
 
 
-@pytest.mark.parametrize("forward", [autograd_function, stored_autograd_function, without_grad, checkpointed])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        autograd_function,
+        stored_autograd_function,
+        without_grad,
+        checkpointed,
+        unregistered_module,
+        default_argument,
+        preactivated_shortcut,
+        overwritten_after_activation,
+    ],
+)
 def test_code_that_uses_autograd_keeps_its_gradients(native, forward):
     assert "_Chain" in agree(block(forward), SHAPE)
 
@@ -161,6 +214,38 @@ def test_a_hook_that_comes_within_the_block_sees_tensors_and_their_gradients(nat
         model[0].second.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0]))
         (gradient,) = torch.autograd.grad(model(torch.randn(SHAPE)).sum(), seen)
     assert gradient.any() and not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_hook_on_a_grandchild_and_a_new_child_get_tensors(native):
+    model, seen = block(lambda self, x: self.inner.second(self.first(x))), []
+    model.inner = block(storing)
+    with kernels.accelerated(model):
+        with model.inner.second.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            model(torch.randn(SHAPE))
+        model.inner.second = block(appending)
+        model(torch.randn(SHAPE))
+    assert [type(x) for x in (*seen, *model.inner.second.seen)] == [torch.Tensor] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_modules_and_function_transforms_run_in_pytorch():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), torch.jit.script(nn.Sequential(nn.Conv2d(8, 8, 1))))
+    x = torch.randn(SHAPE)
+    expected = model(x), torch.func.grad(lambda x: model[0](x).square().sum())(x)
+    with kernels.accelerated(model):
+        found = model(x), torch.func.grad(lambda x: model[0](x).square().sum())(x)
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_backward_pass_stays_on_the_kernels_of_the_forward_pass(native):
+    x = torch.randn(2, 5, 6, 6, requires_grad=True)
+    y = kernels.max_pool(x, (2, 2))
+    with kernels.using("plain"):
+        torch.testing.assert_close(*(torch.autograd.grad(one.sum(), x) for one in (y, F.max_pool2d(x, 2))))
+
+
+def test_a_thin_strided_convolution_never_reaches_pytorch_with_its_stride(native):
+    assert "Slice" in agree(nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, 2, groups=2)), SHAPE)
 
 
 @pytest.mark.parametrize("instruction_set", [runnable()[0], "plain"])

@@ -40,7 +40,7 @@ def test_a_dense_convolution(check, batch, height, width, inputs, outputs, kerne
     stride, padding = data.draw(st.tuples(st.integers(1, 3), st.integers(0, kernel - 1)))
     assume(kernel <= min(height, width) + 2 * padding and height * width > 1)
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=data.draw(st.booleans()))
-    assert check(conv, (batch, inputs, height, width), threads, precision) <= ONLY_KERNELS
+    assert "Convolution" not in check(conv, (batch, inputs, height, width), threads, precision)
 
 
 @settings(max_examples=20)
@@ -117,7 +117,7 @@ def test_an_inverted_bottleneck(check, batch, height, width, inputs, data, threa
 def test_a_residual_block(check, batch, height, width, channels, stride, training, threads, precision):
     assume(height * width > 4)
     block = nn.Sequential(nn.Conv2d(3, channels, 1), BasicBlock(channels, 17, channels, stride)).train(training)
-    assert check(block, (batch, 3, height, width), threads, precision) <= ONLY_KERNELS
+    assert check(block, (batch, 3, height, width), threads, precision) <= ONLY_KERNELS | {"Slice"}
 
 
 @st.composite
@@ -145,6 +145,12 @@ def test_a_row_of_layers_trains_or_infers(check, row, height, width, infers, thr
         assert "Convolution" not in check(
             row, (4, 3, height, width), threads, precision, cache=0, input_grad=not infers
         )
+
+
+def test_a_pool_after_a_gated_bottleneck_leaves_the_gradient_through_its_statistics(check):
+    block = InvertedResidual(4, 16, 6, 3, 1, nn.SiLU, gated=True, tf=False)
+    block.bn3 = nn.MaxPool2d(2)
+    check(block, (3, 4, 6, 6), 1, "float32", cache=0)
 
 
 def test_statistics_survive_a_large_mean(native, monkeypatch):

@@ -10,7 +10,7 @@ from netcarve.data.augmentation import Augmentation
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Split
 from netcarve.kernels.orthogonalising import orthogonalise_in_place
-from netcarve.training.muon import ITERATIONS, QUINTIC
+from netcarve.training.muon import ITERATIONS, QUINTIC, orthogonalise
 
 threads = st.integers(1, 3)
 augmentations = st.builds(
@@ -51,3 +51,11 @@ def test_orthogonalising_changes_only_the_singular_values_by_the_quintic(native,
         for _ in range(ITERATIONS):
             s = QUINTIC[0] * s + QUINTIC[1] * s**3 + QUINTIC[2] * s**5
         torch.testing.assert_close(result, matrix if index in left_out else (u * s @ vh).float(), atol=2e-4, rtol=0)
+
+
+def test_a_gradient_of_low_rank_is_orthogonalised_about_as_precisely_as_by_pytorch(native):
+    matrix = torch.randn(32, 8) @ (torch.randn(8, 288) * torch.logspace(0, -3, 8)[:, None])
+    exact, theirs = (orthogonalise(one[None])[0] for one in (matrix.double(), matrix))
+    torch.set_num_threads(1)
+    orthogonalise_in_place([matrix], QUINTIC, ITERATIONS)
+    assert (matrix - exact).norm() < 4 * (theirs - exact).norm()

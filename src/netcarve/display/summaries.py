@@ -78,7 +78,7 @@ def tried(facts: Facts, metric_name: str) -> list[str]:
 def chosen(facts: Facts) -> list[str]:
     picked = [row for row in facts["selection"]["tried"] if row["picked"]]
     name = candidate_name(picked[0]) if picked else "a network from scratch"
-    return [f"Chose {name}.", *labelled(_recipe_rows(facts))]
+    return [f"Chose {name}.", *labelled([("precision", facts["runtime"]["precision"]), *_recipe_rows(facts)])]
 
 
 def _selection(facts: Facts) -> list[str]:

@@ -69,7 +69,8 @@ def _nearest_arithmetic(stored: Runtime, runtime: Runtime) -> Arithmetic:
         return Arithmetic(stored.precision if devices.has_bfloat16(torch.device(runtime.device)) else "fp32")
     if devices.pytorch_runs_bfloat16():
         return Arithmetic(stored.precision, stored.pytorch_products)
-    return Arithmetic("fp32" if runtime.kernels == "plain" else stored.precision)
+    has_lost_kernels = runtime.kernels == "plain" and stored.kernels != "plain"
+    return Arithmetic("fp32" if has_lost_kernels else stored.precision)
 
 
 def nearest_memory_plan(stored: MemoryPlan, fresh: MemoryPlan, is_same_budget: bool, journal: Journal) -> MemoryPlan:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from netcarve.kernels import library
-from netcarve.kernels.library import address, call, channels_last, empty, padded
+from netcarve.kernels.library import address, call, channels_last, empty, instruction_set, kernel_backward, padded
 
 COPY, DENSE, DEPTHWISE, WINOGRAD, MAX_POOL, AVERAGE_POOL, MEAN = range(7)  # as in chain.h
 LINEAR, RELU, RELU6, SILU, HARDSWISH = range(5)
@@ -19,6 +18,10 @@ DEPTHWISE_FORMS = {
 }
 
 _PASS = struct.Struct("6qd11Qq")
+_PASS_TENSORS = (
+    *("x", "y", "residual", "moments", "running_mean", "running_variance"),
+    *("dx", "dy", "dy_scale", "dmoments", "inner_dmoments"),
+)
 _LAYER = struct.Struct("15qd16Q")
 Shape = tuple[int, int, int, int]
 
@@ -175,10 +178,11 @@ def _layer_records(plan: _Plan, where: Tensor | None, tensors: Sequence[Any], gr
     return records
 
 
-def _pass_record(plan: _Plan, x_dtype: torch.dtype, momentum: float, *tensors: Tensor | None) -> bytes:
-    """The tensors are those of a `Pass` in chain.h, in its order."""
+def _pass_record(plan: _Plan, x_dtype: torch.dtype, momentum: float = 0.0, **tensors: Tensor | None) -> bytes:
+    """Return a `Pass` of chain.h. The tensors that are not named are null."""
     storage = (x_dtype == torch.bfloat16, plan.dtype == torch.bfloat16, plan.in_pairs)
-    return _PASS.pack(len(plan.layers), plan.shape[0], *storage, False, momentum, *map(address, tensors), 0)
+    pointers = (address(tensors.get(name)) for name in _PASS_TENSORS)
+    return _PASS.pack(len(plan.layers), plan.shape[0], *storage, False, momentum, *pointers, 0)
 
 
 def _forward(
@@ -187,7 +191,8 @@ def _forward(
     y = empty(*plan.shape, dtype=plan.dtype) if plan.stores_output else None
     moments = x.new_empty(2, plan.shape[1], dtype=torch.float32) if running else None
     mean, variance, momentum = running or (None, None, 0.0)
-    record = _pass_record(plan, x.dtype, momentum, x, y, residual, moments, mean, variance, *[None] * 5)
+    statistics = {"moments": moments, "running_mean": mean, "running_variance": variance}
+    record = _pass_record(plan, x.dtype, momentum, x=x, y=y, residual=residual, **statistics)
     call("chain", record + _layer_records(plan, where, tensors, [None] * len(tensors)))
     return x if y is None else y, moments
 
@@ -203,11 +208,12 @@ class _Chain(torch.autograd.Function):
         _, activation, _, running_norm = plan.layers[0]
         needs_x = activation or running_norm or any(tensor is not None for tensor in tensors)
         ctx.plan, ctx.x_shape, ctx.x_dtype = plan, x.shape, x.dtype
+        ctx.kernels = instruction_set()
         ctx.save_for_backward(x if needs_x else None, y if running else None, moments, where, *tensors)
         return y, moments
 
     @staticmethod
-    @once_differentiable
+    @kernel_backward
     def backward(ctx: Any, dy: Tensor, dmoments: Tensor | None) -> tuple[Tensor | None, ...]:
         x, y, moments, where, *tensors = ctx.saved_tensors
         _, _, wants_dx, wants_residual, *wanted = ctx.needs_input_grad
@@ -220,8 +226,8 @@ class _Chain(torch.autograd.Function):
         plan, dmoments = ctx.plan, _laid_out(dmoments)
 
         def run_pass(dx: Tensor | None, inner_dmoments: Tensor | None, gradients: Sequence[Any]) -> None:
-            forward_tensors = (x, y, None, moments, None, None)
-            record = _pass_record(plan, ctx.x_dtype, 0.0, *forward_tensors, dx, dy, None, dmoments, inner_dmoments)
+            given = {"x": x, "y": y, "moments": moments, "dy": dy, "dmoments": dmoments}
+            record = _pass_record(plan, ctx.x_dtype, 0.0, dx=dx, inner_dmoments=inner_dmoments, **given)
             call("chain", record + _layer_records(plan, where, tensors, gradients))
 
         if plan.owns_moments:  # the last layer first, which gives the gradient of its moments, and then all before it

@@ -16,7 +16,7 @@ from netcarve.kernels.nodes import Known, Node
 from netcarve.kernels.operations import OPERATIONS
 from netcarve.kernels.views import call_with_copying_views, strict_views
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor"
+_OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHER_SPECIAL_METHODS = "neg pos abs invert lt le gt ge eq ne getitem setitem bool int float index iter contains"
 _thread = threading.local()
 
@@ -30,6 +30,9 @@ class Deferred:
     __slots__ = ("__weakref__", "node")
 
     def __init__(self, node: Node) -> None:
+        self.stand_for(node)
+
+    def stand_for(self, node: Node) -> None:
         self.node = node
         if node.value is None:
             _pending()[id(self)] = self
@@ -42,7 +45,7 @@ class Deferred:
         attribute = getattr(Tensor, name)
         if callable(attribute):
             return functools.partial(_call, attribute, self)
-        return wrapped(getattr(self.node.tensor(), name))
+        return wrapped(getattr(unwrapped(self), name))
 
     @property
     def shape(self) -> torch.Size:
@@ -97,6 +100,7 @@ def wrapped(value: Any) -> Any:
 def unwrapped(value: Any) -> Any:
     """Return a value with the tensor of each stand-in, which is computed now."""
     if type(value) is Deferred:
+        value.node.is_exposed = True
         with strict_views():
             return value.node.tensor()
     return tree_map_only(Deferred, unwrapped, value) if isinstance(value, tuple | list | dict) else value
@@ -145,13 +149,13 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_in_place = is_in_place or kwargs.get("inplace") or "out" in kwargs
     x = args[0] if args else None
     with strict_views():
-        # A tensor that exists may have other names, so it must really change.
-        if operation and type(x) is Deferred and not (is_in_place and x.node.value is not None):
+        # A tensor that other code has seen may have other names, so it must really change.
+        if operation and type(x) is Deferred and not (is_in_place and x.node.is_exposed):
             node = _put_off(operation, args, kwargs)
             if node is not None and not is_in_place:
                 return Deferred(node)
             if node is not None and node.shape == x.node.shape:
-                x.node = node
+                x.stand_for(node)
                 return x
         return call_on_tensors(functools.partial(call_with_copying_views, function), args, kwargs, bool(is_in_place))
 
@@ -159,7 +163,8 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _put_off(operation: Callable[..., Node | None], args: tuple, kwargs: dict) -> Node | None:
     nodes = [arg.node if type(arg) is Deferred else arg for arg in args]
     for node in nodes:
-        if isinstance(node, Node) and node.value is not None and not is_readable(node.value):
+        value = node.value if isinstance(node, Node) else None
+        if value is not None and not (is_readable(value) and value.shape == node.shape):  # it may change in place
             return None
     if Deferred in map(type, kwargs.values()) or not _accepts(operation, len(args), tuple(kwargs)):
         return None

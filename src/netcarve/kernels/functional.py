@@ -1,4 +1,4 @@
-"""Single operations through the kernels. `accelerated` finds these in a model by itself."""
+"""Public functions for single operations through the kernels. `accelerated` finds these in a model by itself."""
 
 from collections.abc import Callable
 

@@ -55,24 +55,19 @@ def with_kernels(function: Callable[[Any], Any], x: Tensor) -> Tensor:
 
 
 def _add_routes(module: nn.Module, routes: dict[nn.Module, Any]) -> None:
-    """Give a module and those inside it their `_Route`, or None if they need none."""
+    """Give a module and those inside it their `_Route`, or None if they need none, or False if they can have none."""
     if module in routes:
         return
     routes[module] = None
-    if isinstance(vars(module).get("forward"), _Route):  # this block is inside another
+    if isinstance(module, torch.jit.ScriptModule):
+        routes[module] = False
+    elif isinstance(vars(module).get("forward"), _Route):  # this block is inside another
         routes[module] = vars(module)["forward"]
-        return
-    children = [] if hasattr(type(module), "live") else list(module.children())  # that is a view of its child
-    for child in children:
-        _add_routes(child, routes)
-    if type(module) in _NOTHING_TO_GAIN_ALONE:
-        return
-    route = routes[module] = _Route(module)
-    for child in children:
-        route.reach.append((child, routes[child]))
-        is_container = type(child).forward is nn.Module.forward
-        if routes[child] and (routes[child].is_transparent or is_container):
-            route.reach += routes[child].reach
+    elif type(module) not in _NOTHING_TO_GAIN_ALONE:
+        route = routes[module] = _Route(module)
+        for child in () if hasattr(type(module), "live") else module.children():  # that runs a copy of its child
+            _add_routes(child, routes)
+            route.inside += [(child, routes[child]), *(routes[child].inside if routes[child] else ())]
 
 
 def _plain_forward(module: nn.Module) -> Callable[..., Any]:
@@ -93,6 +88,7 @@ def _suits_kernels(inputs: tuple) -> bool:
         and all(x is None or isinstance(x, Tensor | int | float) for x in inputs)
         and instruction_set() != PLAIN
         and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
     )
 
 
@@ -109,16 +105,17 @@ class _Route:
     """A module's `forward` within `accelerated`.
 
     Attributes:
-        reach: The modules that a stand-in may be handed to from here, each with its own route.
+        inside: The modules inside it, to any of which it may hand a stand-in, each with its own route.
     """
 
     def __init__(self, module: Any) -> None:
         self.module = module
         self.is_transparent = is_transparent(module)
         self.is_choice = hasattr(type(module), "live_layers")
-        self.own_forward = module.forward
         self.plain_forward = _plain_forward(module)
-        self.reach: list[tuple[nn.Module, _Route | None]] = []
+        self.own_forward = self.plain_forward if type(module) is nn.Conv2d else module.forward
+        self.children = list(module._modules.values())
+        self.inside: list[tuple[nn.Module, Any]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         takes_deferred = self.is_transparent and not (self.is_choice and self.module.live_layers() is None)
@@ -131,8 +128,13 @@ class _Route:
         return self.plain_forward(*args, **kwargs)
 
     def _is_undisturbed(self) -> bool:
-        """Return whether no hook and no other patch would be given a stand-in. They may come at any time."""
-        every = nn.modules.module
-        if every._global_forward_hooks or every._global_forward_pre_hooks or every._global_backward_hooks:
+        """Return whether no hook, other patch or new module would be given a stand-in. They may come at any time."""
+        if nn.modules.module._has_any_global_hook() or self._has_other_children():
             return False
-        return not any(has_hooks(module) or vars(module).get("forward") is not route for module, route in self.reach)
+        return not any(
+            has_hooks(module) or vars(module).get("forward") is not route or (route and route._has_other_children())
+            for module, route in self.inside
+        )
+
+    def _has_other_children(self) -> bool:
+        return list(self.module._modules.values()) != self.children

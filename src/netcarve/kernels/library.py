@@ -4,13 +4,14 @@ import array
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 PLAIN = "plain"
 Argument = Tensor | array.array | bytes | int | float | None
@@ -40,7 +41,13 @@ def _load(name: str) -> ctypes.CDLL | str:
 
 
 def _requested() -> str:
-    return _forced or os.environ.get("NETCARVE_KERNELS") or runnable()[0]
+    return _forced or os.environ.get("NETCARVE_KERNELS") or _best_built()
+
+
+@functools.cache
+def _best_built() -> str:
+    """An old compiler may have built only the lesser instruction sets."""
+    return next((name for name in runnable() if not isinstance(_load(name), str)), runnable()[0])
 
 
 def instruction_set() -> str:
@@ -131,6 +138,18 @@ def _to_c(value: Argument) -> object:
     if isinstance(value, array.array):
         return ctypes.c_void_p(value.buffer_info()[0])
     return ctypes.c_void_p(address(value))
+
+
+def kernel_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark the `backward` of a kernel. It runs on the instruction set that its `forward` noted as `ctx.kernels`."""
+
+    @once_differentiable
+    @functools.wraps(backward)
+    def on_the_same_kernels(ctx: Any, *gradients: Any) -> Any:
+        with using(ctx.kernels):
+            return backward(ctx, *gradients)
+
+    return on_the_same_kernels
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from netcarve.kernels.chain import DENSE, Layer, Running, Transform, Window, run_chain
-from netcarve.kernels.library import call, channels_last
+from netcarve.kernels.library import call, channels_last, instruction_set, kernel_backward
 
 
 def moments_after(x: Tensor, weight: Tensor, bias: Tensor | None, running: Running) -> Tensor:
@@ -36,12 +35,13 @@ class _Moments(torch.autograd.Function):
         call("covariance", x, x.dtype == torch.bfloat16, mean, covariance, x.numel() // channels, channels)
         matrix = weight.flatten(1).double()
         projected = matrix @ covariance
+        ctx.kernels = instruction_set()
         ctx.save_for_backward(x, matrix, mean, projected)
         means = matrix @ mean if bias is None else matrix @ mean + bias
         return torch.stack([means, (projected * matrix).sum(1).clamp_(min=0)]).float()
 
     @staticmethod
-    @once_differentiable
+    @kernel_backward
     def backward(ctx: Any, dmoments: Tensor) -> tuple[Tensor | None, ...]:
         x, matrix, mean, projected = ctx.saved_tensors
         dmeans, dvariances = dmoments.double()

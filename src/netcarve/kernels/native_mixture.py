@@ -9,10 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from netcarve.kernels import library
-from netcarve.kernels.library import address, call, channels_last, empty, is_cpu_float32
+from netcarve.kernels.library import (
+    address,
+    call,
+    channels_last,
+    empty,
+    instruction_set,
+    is_cpu_float32,
+    kernel_backward,
+)
 from netcarve.kernels.units import IDENTITY, SEPARABLE, Unit
 
 _RECORD = struct.Struct("20q3Q3d")  # the Unit of mixture.c
@@ -148,11 +155,12 @@ class _Mixture(torch.autograd.Function):
         inputs = (plan.records, _table(tensors), weights, kept, plan.like_output(), None, y)
         call("mixture", *inputs, None, None, *plan.sizes())
         ctx.plan = plan
+        ctx.kernels = instruction_set()
         ctx.save_for_backward(weights, kept, *tensors)
         return y
 
     @staticmethod
-    @once_differentiable
+    @kernel_backward
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         weights, kept, *tensors = ctx.saved_tensors

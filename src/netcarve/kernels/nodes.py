@@ -29,6 +29,7 @@ class Node:
 
     source: "Node"
     value: Tensor | None = None
+    is_exposed = False  # whether code outside the kernels has had the value
 
     def __init__(self, shape: Shape, dtype: torch.dtype, needs_grad: bool) -> None:
         self.shape, self.dtype, self.needs_grad = shape, dtype, needs_grad
@@ -60,6 +61,8 @@ class Node:
 
 
 class Known(Node):
+    is_exposed = True
+
     def __init__(self, value: Tensor) -> None:
         super().__init__(value.shape, value.dtype, value.requires_grad)  # type: ignore[arg-type]
         self.value = value
@@ -115,8 +118,8 @@ class Windowed(Node):
         super().__init__((source.shape[0], window.outputs, window.rows.result, window.columns.result), dtype, False)
         self.follow(source, weight, bias)
         self.window, self.weight, self.bias = window, weight, bias
-        self.length = 1
-        if isinstance(source, Transformed) and source.value is None and not self._can_apply(source.transform):
+        self.length = 1  # the windows in the chain that ends here
+        if isinstance(source, Transformed) and source.value is None and not self._can_apply(source):
             source.tensor()
         before = source.source if is_pending(source, Transformed) else source
         if isinstance(before, Windowed) and before.value is None and self._can_follow(before):
@@ -124,23 +127,34 @@ class Windowed(Node):
         else:
             before.tensor()
 
-    def _can_apply(self, transform: Transform) -> bool:
+    def _can_apply(self, node: Transformed) -> bool:
+        """Return whether this window should do a transform on its way in, and not read the stored result."""
+        transform, window = node.transform, self.window
+        if transform.addend is not None:  # the next block adds that sum too
+            return False
         if transform.owns_moments:
-            return transform.addend is None and (self.window.is_pointwise or self.window.kind == chain.MEAN)
-        return transform.addend is None  # a sum is stored, since the next block adds it too
+            return window.is_pointwise or window.kind == chain.MEAN
+        if node.needs_grad and node.source.is_exposed and not transform.has_norm:
+            # The backward pass would need the activation's input, which PyTorch's own lets a model overwrite. Only
+            # the operations of cells, which begin with a ReLU, gain enough to forbid that.
+            return window.is_pointwise or window.kind == chain.DEPTHWISE
+        return True
 
     def _can_follow(self, before: "Windowed") -> bool:
         """Return whether the output of `before` should go straight on to this window, and not to memory."""
         first, second = before.window, self.window
-        if before.weight is None or second.kind == chain.MEAN or second.kind == chain.WINOGRAD:
+        follows_pool = before.weight is None
+        wants_whole_tiles = second.kind in (chain.MEAN, chain.WINOGRAD)  # not the bands of a chain
+        must_be_last = isinstance(before.source, Transformed) and before.source.transform.owns_moments
+        if follows_pool or wants_whole_tiles or must_be_last:
             return False
-        if self.weight is None:  # the backward pass of a pool alone needs no input
+        if self.weight is None:  # a pool shrinks what is stored, and by itself needs no input to go backward
             return not self.needs_grad or (self.source is before and before.length == 1)
         if before.length == _LONGEST or first.kind == chain.WINOGRAD:
             return False
-        if first.kind == chain.DEPTHWISE:
+        if first.kind == chain.DEPTHWISE:  # which is cheap to run again
             return second.is_pointwise
-        if not self.needs_grad:
+        if not self.needs_grad:  # nothing runs again, so it only remains to store the narrower tensors
             return first.outputs > first.inputs
         return second.kind == chain.DEPTHWISE and before.is_remade_expansion
 
@@ -185,7 +199,7 @@ def with_batch_statistics(node: Node, running: Running, norm: Transform) -> Node
     """Return a batch norm of `node`. It must know all of `node` first, but need not always store it."""
     if isinstance(node, Windowed) and node.value is None and node.is_remade_expansion:
         assert node.weight is not None
-        node.length = 1
+        node.length = 1  # its source is computed now, so its chain begins there
         moments = moments_after(node.source.tensor(), node.weight, node.bias, running)
         return Transformed(node, norm._replace(moments=moments))
     x, layers = chain_to(node)

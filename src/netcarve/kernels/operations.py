@@ -21,7 +21,9 @@ from netcarve.kernels.units import square_size
 
 MAX_WINDOW = 256  # a maximum's place in its window is kept in one byte
 _MOST_DENSE_WEIGHTS = 2**19  # each thread sums a gradient of its own, which should stay in cache
-_MOST_WINOGRAD_FILTERS = 128 * 128
+_MOST_WINOGRAD_FILTERS = 384 * 384  # likewise
+_WIDE_FILTERS = 128 * 128  # beyond these, small maps have a kernel of their own
+_SMALL_MAP = 16 * 16
 _FEWEST_WINOGRAD_INPUTS = 8
 _MOST_THIN_INPUTS = 32  # such a layer waits for memory, however quick the products are
 _leaves_products = False
@@ -49,7 +51,7 @@ def _are_float32(*tensors: Any) -> bool:
 
 
 def _pair(size: Any) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size[0], size[-1])
+    return (size[0], size[-1]) if isinstance(size, Sequence) else (size, size)
 
 
 def _convolution_dtype(x: Node) -> torch.dtype | None:
@@ -110,11 +112,12 @@ def _dense(x: Node, window: Window, dtype: torch.dtype, weight: Tensor, bias: Te
         return None
     keeps_size = (window.rows, window.columns) == (Axis(height, height, 3, 1, 1), Axis(width, width, 3, 1, 1))
     filters = inputs * window.outputs
-    is_wide = filters > _MOST_WINOGRAD_FILTERS
-    if keeps_size and is_wide and (batch * height * width < 24 * window.outputs or filters > 384 * 384):
+    fits_chain = filters <= _MOST_WINOGRAD_FILTERS
+    is_small = batch * height * width < 24 * window.outputs if fits_chain else height * width <= _SMALL_MAP
+    if keeps_size and filters > _WIDE_FILTERS and is_small:
         y = small_maps.small_maps_conv2d(x.tensor(), weight)
         return Known((y if bias is None else y + bias[:, None, None]).to(dtype))
-    if keeps_size and winograd_pays(height, width, inputs, window.outputs):
+    if keeps_size and fits_chain and winograd_pays(height, width, inputs, window.outputs):
         return Windowed(x, window._replace(kind=chain.WINOGRAD), dtype, weight, bias)
     return Windowed(x, window, dtype, weight, bias) if weight.numel() <= _MOST_DENSE_WEIGHTS else None
 

@@ -35,4 +35,4 @@ def orthogonalise_in_place(filters: Sequence[Tensor], quintic: Sequence[float], 
 def _cost(tensor: Tensor) -> int:
     """Return about four times the multiplications for one filter."""
     side, other = sorted([tensor.shape[0], tensor.shape[1:].numel()])
-    return side * side * (7 * other + 32 * side)
+    return side * side * (6 * other + 40 * side)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from netcarve.kernels.library import call, channels_last, empty
+from netcarve.kernels.library import call, channels_last, empty, instruction_set, kernel_backward
 
 _OUTPUT, _INPUT_GRADIENT, _WEIGHT_GRADIENT = range(3)  # as in small_maps.c
 
@@ -37,11 +36,12 @@ class _SmallMaps(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         y = empty(len(x), len(weight), *x.shape[2:])
         _compute(_OUTPUT, x, y, weight)
+        ctx.kernels = instruction_set()
         ctx.save_for_backward(x, weight)
         return y
 
     @staticmethod
-    @once_differentiable
+    @kernel_backward
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         dy = channels_last(dy)

@@ -20,7 +20,8 @@ _TRUSTED = {
     *(nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish),
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d),
 }
-_LIBRARIES = (torch, nn, F, math, torch._C, torch._C._nn)
+_PUBLIC_LIBRARIES = (torch, nn, F, math)
+_LIBRARIES = (*_PUBLIC_LIBRARIES, torch._C, torch._C._nn)  # the code that torch.fx writes names these too
 _BUILTINS = {
     "abs",
     "enumerate",
@@ -37,7 +38,8 @@ _BUILTINS = {
     "zip",
 }
 _CONTAINER_METHODS = {"append", "children", "items", "values"}
-_TELLTALES = {"is_tensor", "register_hook", "retain_grad"}
+_TELLTALES = {"is_tensor", "register_hook", "retain_grad"}  # they depend on what kind of object a tensor is
+_WAYS_TO_CHANGE_WEIGHTS = {"data", "detach"}  # which work that was put off would read too late
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "YIELD_VALUE"}
 
@@ -69,7 +71,7 @@ def _names(code: types.CodeType) -> frozenset[str] | None:
 
 def _is_harmless(value: Any, module: nn.Module, seen: set[Any]) -> bool:
     """Return whether code that reaches this value stays transparent. `seen` has the functions being looked into."""
-    if isinstance(value, (*_CONSTANTS, Tensor, nn.Module)):
+    if isinstance(value, (*_CONSTANTS, Tensor)):  # not a module, unless it is a child and so has a route
         return True
     if isinstance(value, tuple):
         return all(_is_harmless(item, module, seen) for item in value)
@@ -82,13 +84,16 @@ def _is_harmless(value: Any, module: nn.Module, seen: set[Any]) -> bool:
     if value in seen:
         return True
     seen.add(value)
+    defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    if not _is_harmless(defaults, module, seen):
+        return False
     names = _names(value.__code__)
     return names is not None and all(_is_harmless_name(name, value, module, seen) for name in names)
 
 
 def _is_harmless_name(name: str, function: types.FunctionType, module: nn.Module, seen: set[Any]) -> bool:
     """Return whether a name is known, and harmless in each place where it might be looked up."""
-    if name in _TELLTALES:
+    if name in _TELLTALES or name in _WAYS_TO_CHANGE_WEIGHTS:
         return False
     if name in _CONTAINER_METHODS:
         return True
@@ -104,6 +109,6 @@ def _is_harmless_name(name: str, function: types.FunctionType, module: nn.Module
     if not (found or is_known):
         if hasattr(builtins, name):
             return False
-        found = [vars(library)[name] for library in _LIBRARIES[:4] if name in vars(library)]
+        found = [vars(library)[name] for library in _PUBLIC_LIBRARIES if name in vars(library)]
         is_known = name == "_nn" or hasattr(torch._C._nn, name)
     return bool(found or is_known) and all(_is_harmless(value, module, seen) for value in found)

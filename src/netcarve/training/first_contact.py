@@ -60,7 +60,10 @@ class Verdict(NamedTuple):
 
     def applied_to(self, runtime: Runtime) -> Runtime:
         runtime = runtime.in_plain_form() if self.needs_plain_form else runtime
-        return replace(runtime, precision="fp32", pytorch_products=False) if self.needs_float32 else runtime
+        was_timed_with_kernels = self.needs_plain_form and runtime.device == "cpu"
+        if self.needs_float32 or was_timed_with_kernels:
+            return replace(runtime, precision="fp32", pytorch_products=False)
+        return runtime
 
 
 def judge(network: nn.Module, input_shape: Sequence[int], runtime: Runtime, is_lean: bool = False) -> Verdict:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -32,7 +32,6 @@ _LEAST_GAIN = 1.1  # less is not worth the rounding, and may be noise
 _ROUNDS = 5
 _HOPELESS = 2  # a way that takes so many times as long as the best is not timed again
 _WIDE_CHANNELS = 192
-_MOST_LINEARS_IN_A_HEAD = 3
 
 
 class Arithmetic(NamedTuple):
@@ -75,11 +74,15 @@ FAMILIES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 }
 
 
+def _weights(layers: list[Any]) -> int:
+    return sum(layer.weight.numel() for layer in layers)
+
+
 def family_of(network: nn.Module) -> str:
     """Return the family whose speed says most about a network's."""
     convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
-    linears = sum(isinstance(layer, nn.Linear) for layer in network.modules())
-    if not convolutions or linears > _MOST_LINEARS_IN_A_HEAD:
+    linears = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    if _weights(linears[:-1]) >= _weights(convolutions):  # the last is the head, which runs once for each picture
         return "linear"
     if any(layer.groups == layer.in_channels > 1 for layer in convolutions):
         return "separable"

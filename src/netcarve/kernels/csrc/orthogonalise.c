@@ -1,7 +1,8 @@
 /* Muon's Newton-Schulz iteration, for many matrices at once. Each thread takes whole matrices.
  *
- * It iterates on the Gram matrix of the shorter side, and applies the product of the steps once. All those matrices
- * are polynomials of the first, and so symmetric: only half of each product is computed.
+ * It iterates on the Gram matrix of the shorter side, and applies the product of the steps once. Of a product
+ * that is symmetric by its form, only half is computed. The others are symmetric but for rounding, and taking them
+ * to be so would magnify that.
  */
 #include "gemm.h"
 
@@ -40,6 +41,11 @@ static void symmetric_product(const float *a, const float *b, float *c, i64 side
     }
 }
 
+static void square_product(const float *a, const float *b, float *c, i64 side) {
+    i64 step = row_step(whole(side));
+    gemm(a, step, 1, b, step, c, step, side, side, side, 0, NULL);
+}
+
 INLINE void swap(float **one, float **other) {
     float *was = *one;
     *one = *other, *other = was;
@@ -70,11 +76,11 @@ static void orthogonalise_one(const Job *job, Matrix m, float *scratch) {
         symmetric_product(b.gram, b.gram, b.step, side, side);
         for (i64 i = 0; i < size; i += LANES) AT(b.step + i) = job->b * AT(b.gram + i) + job->c * AT(b.step + i);
         for (i64 i = 0; i < side; i++) b.step[i * step + i] += job->a;
-        if (iteration) symmetric_product(b.step, b.product, b.spare, side, side), swap(&b.product, &b.spare);
+        if (iteration) square_product(b.product, b.step, b.spare, side), swap(&b.product, &b.spare);
         else memcpy(b.product, b.step, size * sizeof(float));
         if (iteration + 1 == job->iterations) break;
-        symmetric_product(b.step, b.gram, b.spare, side, side);
-        symmetric_product(b.spare, b.step, b.gram, side, side);
+        square_product(b.gram, b.step, b.spare, side);
+        symmetric_product(b.step, b.spare, b.gram, side, side);
     }
 
     /* tall times the product, a few rows at a time. */

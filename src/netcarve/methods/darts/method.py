@@ -79,7 +79,7 @@ class Darts(Method):
     @classmethod
     def plan(cls, problem: Problem, profiler: Profiler) -> Plan:
         plan = super().plan(problem, profiler)
-        if problem.options["order"] == 2 and not problem.options.get("precision"):
+        if problem.options["order"] == 2:
             plan.precision = "fp32"  # its finite differences are smaller than the rounding of bfloat16
         return plan
 
