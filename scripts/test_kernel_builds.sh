@@ -51,7 +51,8 @@ esac
 case $way in aarch64*)
     [ -d "$folder/site" ] || make_aarch64_python
     export _PYTHON_HOST_PLATFORM=linux-aarch64
-    run="qemu-aarch64 -L $folder/root -E PYTHONPATH=$copy/src:$folder/site $folder/root/usr/bin/python3.11"
+    # This processor has NEON and no SVE, with which emulated PyTorch itself gives wrong gradients.
+    run="qemu-aarch64 -cpu neoverse-n1 -L $folder/root -E PYTHONPATH=$copy/src:$folder/site $folder/root/usr/bin/python3.11"
 esac
 LDSHARED="$CC -shared" "$python" setup.py --quiet build_ext --inplace
 unset _PYTHON_HOST_PLATFORM
