@@ -60,7 +60,9 @@ def run(entrant: str, batch: int, device: str) -> dict:
     import torch
 
     from netcarve.engine import create_supervised_trainer, devices
+    from netcarve.job.resources import choose_runtime
     from netcarve.models import CapsNet
+    from netcarve.training.precision import family_of, fastest_arithmetic
 
     torch.optim.Adam([torch.zeros(1)])  # its imports belong to the idle process
     idle = psutil.Process().memory_info().rss
@@ -70,7 +72,11 @@ def run(entrant: str, batch: int, device: str) -> dict:
         way.prepare(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     x, y = torch.rand(batch, 1, 28, 28, device=device), torch.randint(10, (batch,), device=device)
-    trainer, times = create_supervised_trainer(model, optimizer), []
+    amp_mode = None
+    if entrant == "netcarve":
+        runtime = choose_runtime(device, False)
+        amp_mode = fastest_arithmetic(runtime, family_of(model)).applied_to(runtime).amp_mode
+    trainer, times = create_supervised_trainer(model, optimizer, amp_mode=amp_mode), []
     for _ in range(4):
         start = time.perf_counter()
         if entrant != "netcarve":
@@ -108,7 +114,10 @@ def main() -> None:
     if args.entrant == "facts":
         return print(json.dumps(facts(args.batch, args.device)))
     if args.entrant:
-        return print(json.dumps(run(args.entrant, args.batch, args.device)))
+        from netcarve.engine import host
+
+        with nullcontext() if args.entrant == "textbook" else host.keeping_memory(True):
+            return print(json.dumps(run(args.entrant, args.batch, args.device)))
     machine = json.loads(measure(__file__, "--entrant", "facts", "--batch", args.batch, "--device", args.device).output)
     rows: dict[str, list] = {entrant: [] for entrant in ("textbook", *machine["ways"], "netcarve")}
     for _ in range(args.rounds):

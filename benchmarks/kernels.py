@@ -32,6 +32,10 @@ def conv(inputs, outputs, kernel, stride=1, dilation=1, groups=1):
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2 * dilation, dilation, groups, bias=False)
 
 
+def with_norm(layer):
+    return nn.Sequential(layer, nn.BatchNorm2d(layer.out_channels), nn.SiLU())
+
+
 def bottleneck(channels, kernel):
     return InvertedResidual(channels, 6 * channels, channels, kernel, 1, nn.ReLU6, gated=False, tf=False)
 
@@ -44,9 +48,10 @@ LAYERS = {
     "3x3, 512 channels": (conv(512, 512, 3), 32, 512, 3),
     "3x3 of stride 2, 64 to 128": (conv(64, 128, 3, 2), 32, 64, 24),
     "1x1, 96 to 576": (conv(96, 576, 1), 32, 96, 14),
+    "1x1, with batch norm and SiLU": (with_norm(conv(96, 576, 1)), 32, 96, 14),
     "Depthwise 3x3, 96 channels": (conv(96, 96, 3, groups=96), 256, 96, 8),
+    "Depthwise 3x3, with batch norm and SiLU": (with_norm(conv(96, 96, 3, groups=96)), 256, 96, 8),
     "Depthwise 5x5, 96 channels": (conv(96, 96, 5, groups=96), 256, 96, 8),
-    "Batch norm with SiLU": (nn.Sequential(nn.BatchNorm2d(32), nn.SiLU()), 256, 32, 16),
     "Max pool": (nn.MaxPool2d(2), 256, 32, 16),
     "Inverted bottleneck, 24 channels": (bottleneck(24, 3), 32, 24, 56),
     "The same, frozen batch norms": (bottleneck(24, 3).eval(), 32, 24, 56),

@@ -48,7 +48,7 @@ def test_a_dense_convolution(check, batch, height, width, inputs, outputs, kerne
 def test_winograd(check, batch, height, width, data, threads):
     inputs, outputs, precision = data.draw(st.tuples(st.integers(8, 90), st.integers(8, 90), precisions))
     assert operations.winograd_pays(height, width, inputs, outputs)
-    row = nn.Sequential(nn.BatchNorm2d(inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
+    row = nn.Sequential(nn.BatchNorm2d(inputs).eval(), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
     assert check(row, (batch, inputs, height, width), threads, precision) <= ONLY_KERNELS
 
 
@@ -93,7 +93,15 @@ def test_a_max_pool_shares_ties_as_pytorch_does(native, batch, height, width, ch
 def test_a_batch_norm_and_its_statistics(check, height, width, channels, activation, data, threads):
     affine, tracks, training = data.draw(st.tuples(st.booleans(), st.booleans(), st.booleans()))
     norm = nn.BatchNorm2d(channels, 0.01, data.draw(st.sampled_from([0.3, None])), affine, tracks).train(training)
-    assert check(nn.Sequential(norm, activation()), (4, channels, height, width), threads, "float32") <= ONLY_KERNELS
+    assert (
+        check(
+            nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), norm, activation()),
+            (4, channels, height, width),
+            threads,
+            "float32",
+        )
+        <= ONLY_KERNELS
+    )
 
 
 @given(st.integers(2, 5), sides, sides, st.integers(2, 20), st.data(), threads, precisions)
@@ -156,7 +164,8 @@ def test_a_pool_after_a_gated_bottleneck_leaves_the_gradient_through_its_statist
 def test_statistics_survive_a_large_mean(native, monkeypatch):
     monkeypatch.setattr(nodes, "_FEWEST_VALUES_TO_REMAKE", 0)
     x = torch.randn(4, 5, 30, 30) + 1000
-    for row in (nn.Sequential(nn.BatchNorm2d(5)), nn.Sequential(nn.Conv2d(5, 20, 1), nn.BatchNorm2d(20))):
+    for outputs in (5, 20):  # the second's come from the input's covariance
+        row = nn.Sequential(nn.Conv2d(5, outputs, 1), nn.BatchNorm2d(outputs))
         with kernels.accelerated(row):
             deviations = row(x).std((0, 2, 3))
         torch.testing.assert_close(deviations, torch.ones_like(deviations), atol=2e-3, rtol=0)
@@ -183,8 +192,11 @@ def test_a_nan_is_not_swallowed(native, dtype):
         assert kernels.conv2d(x, torch.randn(5, 3, 1, 1)).isnan().sum() == 5
     assert kernels.max_pool(x.to(dtype), (2, 2)).isnan().sum() == 1
     for activation in ("relu", "silu", "relu6", "hardswish"):
-        y = kernels.batch_norm(x.to(dtype), torch.zeros(3), torch.ones(3), None, None, True, activation=activation)
-        assert y.isnan().all((0, 2, 3)).tolist() == [False, True, False]
+        y = kernels.batch_norm(x.to(dtype), torch.zeros(3), torch.ones(3), None, None, False, activation=activation)
+        assert torch.equal(y.isnan(), x.isnan())
+    row = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1, groups=3), nn.BatchNorm2d(3), nn.ReLU())
+    with kernels.accelerated(row):
+        assert row(x).isnan().all((0, 2, 3)).tolist() == [False, True, False]
 
 
 def test_mismatched_shapes_get_pytorchs_error_and_never_reach_c():

@@ -41,9 +41,6 @@ from netcarve.training.profiler import Profiler
 _IMBALANCED = 3  # times as many pictures in the largest class as in the smallest
 _FEWEST_STEPS = 5  # of the winner's training
 
-# On a CPU. A user's code may not expect bfloat16, and the kernel for a CapsNet has only float32.
-_KEEP_FLOAT32 = ("own", "capsnet")
-
 
 class Planner:
     """Plans a new run in three steps: `input_shape` before decoding, `data_facts` after splitting, and `settings`.
@@ -200,8 +197,9 @@ class Planner:
 
     def _arithmetic(self, plan: Plan, space: Space, typical: Architecture) -> Arithmetic:
         """Return what the plan or a paper's protocol asks for, or else the fastest for a built-in method and space."""
-        is_built_in = self.components.method_class.__module__.startswith("netcarve.")
-        if plan.precision or self.request.paper or not is_built_in or space.info.name in _KEEP_FLOAT32:
+        # A user's code may not expect bfloat16.
+        is_built_in = self.components.method_class.__module__.startswith("netcarve.") and space.info.name != "own"
+        if plan.precision or self.request.paper or not is_built_in:
             return Arithmetic(plan.precision or self.runtime.precision)
         return fastest_arithmetic(self.runtime, family_of(space.network(typical)))
 

@@ -123,7 +123,7 @@ def run_chain(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype, residual: 
 
 
 def run_with_moments(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype, running: Running) -> tuple[Tensor, Tensor]:
-    """Return the chain's output and its moments, and move the running statistics. The chain may be empty."""
+    """Return the chain's output and its moments, and move the running statistics."""
     return _run(x, layers, dtype, None, running)
 
 
@@ -141,8 +141,6 @@ def _run(
     running: Any,
     stores_output: bool = True,
 ) -> Any:
-    stores_output = stores_output and bool(layers)
-    layers = layers or [Layer(Transform(), Window.copying(x.shape))]
     last = layers[-1].window
     plan = _Plan(
         [(window, transform.activation, transform.eps, transform.running) for transform, window, _, _ in layers],
@@ -187,14 +185,14 @@ def _pass_record(plan: _Plan, x_dtype: torch.dtype, momentum: float = 0.0, **ten
 
 def _forward(
     plan: _Plan, running: Running | None, where: Tensor | None, x: Tensor, residual: Tensor | None, *tensors: Any
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor | None, Tensor | None]:
     y = empty(*plan.shape, dtype=plan.dtype) if plan.stores_output else None
     moments = x.new_empty(2, plan.shape[1], dtype=torch.float32) if running else None
     mean, variance, momentum = running or (None, None, 0.0)
     statistics = {"moments": moments, "running_mean": mean, "running_variance": variance}
     record = _pass_record(plan, x.dtype, momentum, x=x, y=y, residual=residual, **statistics)
     call("chain", record + _layer_records(plan, where, tensors, [None] * len(tensors)))
-    return x if y is None else y, moments
+    return y, moments
 
 
 class _Chain(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from netcarve.kernels.convolution import is_unsafe, safe_forward
 from netcarve.kernels.deferred import Deferred, call_on_tensors, unwrapped, wrapped
 from netcarve.kernels.layout import padded_average_pool
-from netcarve.kernels.library import PLAIN, instruction_set, is_readable
+from netcarve.kernels.library import PLAIN, fixed, instruction_set, is_readable
 from netcarve.kernels.transparency import is_transparent
 from netcarve.kernels.units import has_hooks, square_size
 from netcarve.kernels.views import lenient_forward
@@ -45,7 +45,7 @@ def accelerated(model: nn.Module) -> Iterator[None]:
         return
     routes: dict[nn.Module, Any] = {}
     _add_routes(model, routes)
-    with patch_forward({module: route for module, route in routes.items() if route}):
+    with patch_forward({module: route for module, route in routes.items() if route}), fixed():
         yield
 
 

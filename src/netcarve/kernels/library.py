@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,14 +40,14 @@ def _load(name: str) -> ctypes.CDLL | str:
     return library
 
 
-def _requested() -> str:
-    return _forced or os.environ.get("NETCARVE_KERNELS") or _best_built()
-
-
 @functools.cache
 def _best_built() -> str:
     """An old compiler may have built only the lesser instruction sets."""
     return next((name for name in runnable() if not isinstance(_load(name), str)), runnable()[0])
+
+
+def _requested() -> str:
+    return _forced or os.environ.get("NETCARVE_KERNELS") or _best_built()
 
 
 def instruction_set() -> str:
@@ -63,6 +63,11 @@ def describe() -> str:
         return "plain PyTorch (asked for)"
     problem = _load(name)
     return f"plain PyTorch, which is slower ({problem})" if isinstance(problem, str) else f"native, {name}"
+
+
+def fixed() -> AbstractContextManager:
+    """Keep the present instruction set within a block, so that each call need not read the environment."""
+    return using(_requested())
 
 
 @contextmanager
@@ -146,6 +151,8 @@ def kernel_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
     @once_differentiable
     @functools.wraps(backward)
     def on_the_same_kernels(ctx: Any, *gradients: Any) -> Any:
+        if ctx.kernels == _forced:
+            return backward(ctx, *gradients)
         with using(ctx.kernels):
             return backward(ctx, *gradients)
 

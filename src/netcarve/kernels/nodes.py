@@ -195,19 +195,16 @@ def chain_to(node: Node) -> tuple[Tensor, list[Layer]]:
     return node.tensor(), layers[::-1]
 
 
-def with_batch_statistics(node: Node, running: Running, norm: Transform) -> Node:
-    """Return a batch norm of `node`. It must know all of `node` first, but need not always store it."""
-    if isinstance(node, Windowed) and node.value is None and node.is_remade_expansion:
+def with_batch_statistics(node: Windowed, running: Running, norm: Transform) -> Node:
+    """Return a batch norm of a window that is not computed yet. It must know all of that, but need not store it."""
+    if node.is_remade_expansion:
         assert node.weight is not None
         node.length = 1  # its source is computed now, so its chain begins there
         moments = moments_after(node.source.tensor(), node.weight, node.bias, running)
         return Transformed(node, norm._replace(moments=moments))
-    x, layers = chain_to(node)
-    if isinstance(node, Windowed) and layers and node.is_remade_depthwise:
-        moments = chain.measure(x, layers, node.dtype, running)
+    if node.is_remade_depthwise:
+        moments = chain.measure(*chain_to(node), node.dtype, running)
         return Transformed(node, norm._replace(moments=moments, owns_moments=True))
-    y, moments = chain.run_with_moments(x, layers, node.dtype, running)
-    if layers:
-        node.settle(y)
-    # Without layers y is a view of x, whose gradient goes back together with that of the moments.
-    return Transformed(node if layers else Known(y), norm._replace(moments=moments))
+    y, moments = chain.run_with_moments(*chain_to(node), node.dtype, running)
+    node.settle(y)
+    return Transformed(node, norm._replace(moments=moments))

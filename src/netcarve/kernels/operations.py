@@ -147,6 +147,8 @@ def batch_norm(
     if not training:
         norm = Transform(None, weight, bias, running=(running_mean, running_var), eps=eps)
         return Transformed(_ready_for_transform(x), norm) if has_statistics else None
+    if not isinstance(x, Windowed) or x.value is not None:
+        return None  # the statistics would need a pass of their own, and then PyTorch is as quick
     if batch * height * width < 2 or (not has_statistics and running_mean is not running_var):
         return None
     return with_batch_statistics(

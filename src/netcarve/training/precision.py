@@ -25,6 +25,7 @@ from netcarve.errors import InputError, StorageError
 from netcarve.files import checksum, write_json
 from netcarve.models.backbones.layers import InvertedResidual
 from netcarve.models.backbones.resnet import BasicBlock
+from netcarve.models.capsules.network import CapsNet
 from netcarve.version import VERSION
 
 _FORMAT = 1  # part of the name of a measurement in the cache
@@ -80,6 +81,8 @@ def _weights(layers: list[Any]) -> int:
 
 def family_of(network: nn.Module) -> str:
     """Return the family whose speed says most about a network's."""
+    if isinstance(network, CapsNet):  # in bfloat16, all its work is PyTorch's own products
+        return "linear"
     convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     linears = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     if _weights(linears[:-1]) >= _weights(convolutions):  # the last is the head, which runs once for each picture

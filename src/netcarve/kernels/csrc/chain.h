@@ -92,10 +92,20 @@ typedef struct {
 } Block;
 
 /* How every layer reads and writes, in ports.c. A block that is read ends each pixel with zeros, to a whole vector. */
-void read_input(const Stage *s, Block block);
-void write_output(const Stage *s, Block block);
-void read_output_gradient(const Stage *s, Block block);
-void write_input_gradient(const Stage *s, Block block);
+#define PORT(name)                                         \
+    void name##_block(const Stage *s, const Block *block); \
+    INLINE void name(const Stage *s, Block block) { name##_block(s, &block); } /* a copy of a block would stall */
+PORT(read_input)
+PORT(write_output)
+PORT(read_output_gradient)
+PORT(write_input_gradient)
+
+/* Say that a block of a tensor is about to be used. See ahead.h. */
+INLINE void will_use(const Stage *s, int stream, Map map, Block b) {
+    i64 bytes = map.step * (map.is_bfloat ? 2 : 4);
+    uintptr_t first = (uintptr_t)map.data + b.pixel * bytes;
+    if (map.data && map.is_in_memory) announce(s->ahead->streams + stream, first, first + b.rows * b.width * bytes);
+}
 
 /* Between layers, a port would often only copy. A layer may then use the tile itself, which has room to spare. */
 INLINE int is_inside(Map map) { return !map.is_in_memory && map.step % LANES == 0; }

@@ -147,19 +147,19 @@ INLINE void correlate(const Stage *s, Buffers b, vec *taps, const int kernel, co
     }
 }
 
-typedef void Sweep(const Stage *s, Buffers b, vec *taps);
+typedef void Sweep(const Stage *s, const Buffers *b, vec *taps);
 typedef struct { i64 kernel, stride, dilation; Sweep *convolve, *spread, *correlate; } Form;
 
 /* The forms that exist are listed in chain.py too. */
 #define EACH_FORM(F) F(3, 1, 1) F(3, 2, 1) F(5, 1, 1) F(5, 2, 1) F(7, 1, 1) F(7, 2, 1) F(3, 1, 2) F(3, 2, 2) F(5, 1, 2) F(5, 2, 2)
 #define SWEEP(name, is_half, k, s, d)                                          \
-    static void name##k##s##d(const Stage *stage, Buffers b, vec *taps) {      \
-        if (is_half) name(stage, b, taps, k, s, d, RUN / 2);                   \
-        else name(stage, b, taps, k, s, d, RUN);                               \
+    static void name##k##s##d(const Stage *stage, const Buffers *b, vec *taps) {\
+        if (is_half) name(stage, *b, taps, k, s, d, RUN / 2);                   \
+        else name(stage, *b, taps, k, s, d, RUN);                               \
     }
 #define DEFINE(k, s, d)                                                             \
     SWEEP(convolve, takes_half_runs(stage->layer->columns.result), k, s, d)         \
-    SWEEP(spread, takes_half_runs(stage->layer->columns.size + b.offset), k, s, d)  \
+    SWEEP(spread, takes_half_runs(stage->layer->columns.size + b->offset), k, s, d)  \
     SWEEP(correlate, LANES == 8 || takes_half_runs(stage->layer->columns.result), k, s, d)
 #define LIST(k, s, d) {k, s, d, convolve##k##s##d, spread##k##s##d, correlate##k##s##d},
 EACH_FORM(DEFINE)
@@ -185,7 +185,7 @@ static void forward(const Stage *s) {
         for (i64 c = 0; c < l->inputs; c += LANES) {
             fill_frame(s, b, picture, c);
             b.results = (vec *)(is_inside(s->z) ? pixel_of(s->z, first_output(s, picture)) + c : s->out);
-            form->convolve(s, b, (vec *)(s->packed + c * tap_count(l)));
+            form->convolve(s, &b, (vec *)(s->packed + c * tap_count(l)));
             if (!is_inside(s->z)) write_output(s, output_block(s, picture, c, 1, s->out, b.out_pitch, LANES));
         }
 }
@@ -199,10 +199,10 @@ static void backward(const Stage *s) {
             read_output_gradient(s, output_block(s, picture, c, 1, s->in + b.margin * LANES, b.out_pitch, LANES));
             if (l->dweight) {
                 fill_frame(s, b, picture, c);
-                form->correlate(s, b, (vec *)(s->dweight + c * tap_count(l)));
+                form->correlate(s, &b, (vec *)(s->dweight + c * tap_count(l)));
             }
             if (!s->passes_back) continue;
-            form->spread(s, b, (vec *)(s->packed + c * tap_count(l)));
+            form->spread(s, &b, (vec *)(s->packed + c * tap_count(l)));
             write_input_gradient(s, input_block(s, picture, c, 1, s->dframe + b.offset * LANES, b.back_pitch, LANES));
         }
 }

@@ -63,7 +63,14 @@ void copy_rows(const float *from, i64 from_row, Range rows, i64 columns, float *
         for (i64 c = 0; c < columns; c += LANES) AT(to + row * to_row + c) = load(from + row * from_row + c, columns - c);
 }
 
-INLINE vec pair(vec first, vec second) { return (vec)(rounded(first) >> 16 | (rounded(second) & 0xFFFF0000u)); }
+INLINE vec pair(vec first, vec second) {
+#if LANES == 16
+    const ivec zipped = (ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    return (vec)_mm512_permutexvar_epi16((__m512i)zipped, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+#else
+    return (vec)(rounded(first) >> 16 | (rounded(second) & 0xFFFF0000u));
+#endif
+}
 
 void pair_rows(const float *from, i64 from_row, Range rows, i64 columns, float *to, i64 to_row) {
     i64 whole = columns / LANES * LANES, rest = columns - whole;

@@ -117,21 +117,27 @@ static void lay_out_chunk(Stage *s, Arena *shared, Arena *own) {
 
 INLINE i64 pixels_in(const Stage *s) { return length(s->rows_in) * s->layer->columns.size; }
 
+/* A float32 tensor in whole vectors can serve as a block, which spares the port that would only copy it. */
+INLINE int can_be_block(const Stage *s, Map map) { return map.data && !map.is_bfloat && s->layer->inputs % LANES == 0; }
+
+INLINE Block block_in(Map map, Block b) {
+    b.data = pixel_of(map, b.pixel), b.pixel_step = map.step;
+    return b;
+}
+
 static void copy_forward(const Stage *s) {
+    int only_writes = !s->pass->residual && can_be_block(s, s->z);
     EACH_CHUNK(s, first_input(s, s->pictures.first), length(s->pictures) * pixels_in(s)) {
-        read_input(s, b);
-        write_output(s, b);
+        if (only_writes) will_use(s, Z_STREAM, s->z, b), read_input(s, block_in(s->z, b));
+        else read_input(s, b), write_output(s, b);
     }
 }
 
 static void copy_backward(const Stage *s) {
-    /* Whether the gradient can serve as a block where it is. */
-    int is_ready = !s->dz.is_bfloat && s->layer->inputs % LANES == 0 && !s->through_moments.level && !s->pass->dy_scale;
+    int only_reads = !s->pass->dy_scale && can_be_block(s, s->dz);
     EACH_CHUNK(s, first_input(s, s->pictures.first), length(s->pictures) * pixels_in(s)) {
-        Block gradients = b;
-        if (is_ready) gradients.data = pixel_of(s->dz, b.pixel), gradients.pixel_step = s->dz.step;
-        else read_output_gradient(s, b);
-        write_input_gradient(s, gradients);
+        if (only_reads) will_use(s, DZ_STREAM, s->dz, b), write_input_gradient(s, block_in(s->dz, b));
+        else read_output_gradient(s, b), write_input_gradient(s, b);
     }
 }
 

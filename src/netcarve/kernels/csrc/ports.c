@@ -4,13 +4,22 @@
 
 enum { UNCHANGED = HARDSWISH + 1 }; /* in place of an activation: the input is not transformed at all */
 
+INLINE vec reciprocal(vec x) {
+#if LANES == 16 /* an estimate and one step of Newton's method are quicker than a division */
+    vec estimate = _mm512_rcp14_ps(x);
+    return estimate + estimate * (1 - x * estimate);
+#else
+    return 1 / x;
+#endif
+}
+
 INLINE vec sigmoid(vec z) {
     /* exp(-z) = 2^n 2^f with n whole and |f| <= 1/2; 2^f by its series, to about 1e-7. */
     vec t = smaller(splat(60), larger(splat(-60), z * -1.44269504f));
     vec shifted = t + 12582912.f, f = t - (shifted - 12582912.f); /* 1.5 * 2^23 rounds to whole */
     vec p = 1.5403530e-4f * f + 1.3333558e-3f;
     p = ((((p * f + 9.6181291e-3f) * f + 5.5504109e-2f) * f + 2.4022651e-1f) * f + 6.9314718e-1f) * f + 1;
-    return 1 / (1 + p * (vec)(((uvec)shifted + 127) << 23));
+    return reciprocal(1 + p * (vec)(((uvec)shifted + 127) << 23));
 }
 
 /* LINEAR and RELU run as RELU6 does, with other bounds. */
@@ -33,12 +42,6 @@ INLINE vec back_through(vec gradient, vec z, Bounds bounds, const int kind) {
     }
     if (kind == HARDSWISH) return blend(z <= -3, ZERO, blend(z < 3, gradient * (z * (1.f / 3) + 0.5f), gradient));
     return blend(z <= bounds.floor, ZERO, blend(z >= bounds.ceiling, ZERO, gradient));
-}
-
-INLINE void will_use(const Stage *s, int stream, Map map, Block b) {
-    i64 bytes = map.step * (map.is_bfloat ? 2 : 4);
-    uintptr_t first = (uintptr_t)map.data + b.pixel * bytes;
-    if (map.data && map.is_in_memory) announce(s->ahead->streams + stream, first, first + b.rows * b.width * bytes);
 }
 
 /* The last channels come first: the zeros after them may fall on the next pixel, whose own values then follow. */
@@ -131,7 +134,8 @@ INLINE Block next_piece(const Stage *s, Block *rest) {
     return piece;
 }
 
-void read_input(const Stage *s, Block rest) {
+void read_input_block(const Stage *s, const Block *block) {
+    Block rest = *block;
     will_use(s, X_STREAM, s->x, rest);
     while (rest.width) {
         Block b = next_piece(s, &rest);
@@ -139,7 +143,8 @@ void read_input(const Stage *s, Block rest) {
     }
 }
 
-void write_input_gradient(const Stage *s, Block rest) {
+void write_input_gradient_block(const Stage *s, const Block *block) {
+    Block rest = *block;
     if (s->transforms) will_use(s, X_STREAM, s->x, rest);
     will_use(s, DX_STREAM, s->dx, rest);
     while (rest.width) {
@@ -156,7 +161,7 @@ INLINE void add_moments(double *totals, double count, vec pivot, vec sum, vec sq
     ((dvec *)totals)[1] += __builtin_convertvector(squares, dvec) + p * (about + plain);
 }
 
-INLINE void write_with(const Stage *s, Block b, const int is_bfloat) {
+INLINE void write_with(const Stage *s, Block b, const int is_bfloat, const int has_moments) {
     const Layer *l = s->layer;
     const void *residual = s->z.data == s->pass->y ? s->pass->residual : NULL;
     void *z = s->z.data;
@@ -171,13 +176,15 @@ INLINE void write_with(const Stage *s, Block b, const int is_bfloat) {
             if (residual) value += get(residual, at, left, is_bfloat);
             if (z) put(z, at, left, is_bfloat, value + bias);
         }
-        if (s->totals) add_moments(s->totals + 2 * c, b.rows * b.width, pivot + bias, sum, squares);
+        if (has_moments) add_moments(s->totals + 2 * c, b.rows * b.width, pivot + bias, sum, squares);
     }
 }
 
-void write_output(const Stage *s, Block b) {
+void write_output_block(const Stage *s, const Block *block) {
+    Block b = *block;
     will_use(s, Z_STREAM, s->z, b);
-    s->z.is_bfloat ? write_with(s, b, 1) : write_with(s, b, 0);
+    if (s->totals) s->z.is_bfloat ? write_with(s, b, 1, 1) : write_with(s, b, 0, 1);
+    else s->z.is_bfloat ? write_with(s, b, 1, 0) : write_with(s, b, 0, 0);
 }
 
 INLINE void read_gradient_with(const Stage *s, Block b, const int is_bfloat, const int has_moments) {
@@ -203,7 +210,8 @@ INLINE void read_gradient_with(const Stage *s, Block b, const int is_bfloat, con
     }
 }
 
-void read_output_gradient(const Stage *s, Block b) {
+void read_output_gradient_block(const Stage *s, const Block *block) {
+    Block b = *block;
     will_use(s, DZ_STREAM, s->dz, b);
     if (s->through_moments.level) will_use(s, Z_STREAM, s->z, b);
     if (s->through_moments.level) s->dz.is_bfloat ? read_gradient_with(s, b, 1, 1) : read_gradient_with(s, b, 0, 1);
