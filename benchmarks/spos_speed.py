@@ -81,8 +81,9 @@ def own_training(space, context, recipe):
         def draw():
             select(found, method.path(random.Random(training.step)))
 
+        last = training.step + STEPS
         with context.runtime.products():
-            training.train((training.step + STEPS) / context.recipe.steps, draw)
+            training.train(lambda: training.step >= last, draw)
 
     return some_steps
 
@@ -132,7 +133,7 @@ def plain_evolution(space, weights, context, loader, evaluations):
 
 
 def compare_evolution(space, context, loader, fresh, evaluations):
-    method = SinglePath(space, context, {**SinglePath.all_defaults(), "evaluations": evaluations})
+    method = SinglePath(space, context, {**SinglePath.all_defaults(), "evaluations": evaluations, "share": 1})
     with host.keeping_memory(True):
         method._train_supernet()
 

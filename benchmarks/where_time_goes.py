@@ -64,7 +64,7 @@ def main():
     sampler = threading.Thread(target=sample, args=(seconds, is_over))
     sampler.start()
     with tempfile.TemporaryDirectory() as scratch:
-        sys.argv = ["netcarve", "search", *sys.argv[1:], "--out", f"{scratch}/run"]
+        sys.argv = ["netcarve", "search", "--out", f"{scratch}/run", *sys.argv[1:]]  # a later --out counts
         try:
             runpy.run_module("netcarve", run_name="__main__")
         except SystemExit as end:
