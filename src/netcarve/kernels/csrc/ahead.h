@@ -12,7 +12,7 @@ typedef struct { Stream streams[STREAMS]; } Ahead;
 
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
-/* The memory from `first` to `needed` is about to be used, and about as much after that soon. A thread only moves on. */
+/* The memory from `first` to `needed` is about to be used, and as much again soon. A thread only moves on. */
 INLINE void announce(Stream *stream, uintptr_t first, uintptr_t needed) {
     uintptr_t next = MAX(stream->next, first);
     for (; next < needed; next += LINE) prefetch(next);

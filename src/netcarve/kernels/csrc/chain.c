@@ -6,7 +6,8 @@
 #define SPARE_PIXELS 8     /* after a tile, for loops that go in whole runs */
 #define TILE_PIXELS 256    /* small pictures go together, to share each load of the weights */
 
-static const Kind *const KINDS[] = {&copy_kind, &dense_kind, &depthwise_kind, &winograd_kind, &pool_kind, &pool_kind, &mean_kind};
+static const Kind *const KINDS[] = {&copy_kind, &dense_kind, &depthwise_kind, &winograd_kind,
+                                    &pool_kind, &pool_kind,  &mean_kind};
 
 typedef struct {
     const Pass *pass;
@@ -44,7 +45,9 @@ static void choose_tiles(Chain *chain) {
     chain->group = chain->bands > 1 ? 1 : ceil_div(own_pictures, ceil_div(own_pictures, group));
 }
 
-INLINE int learns_before_window(const Layer *l) { return l->dmoments || l->dgamma || l->dbeta || l->dgate || l->daddend; }
+INLINE int learns_before_window(const Layer *l) {
+    return l->dmoments || l->dgamma || l->dbeta || l->dgate || l->daddend;
+}
 
 INLINE Line take_line(Arena *arena, i64 step) {
     float *level = take(arena, step);
@@ -91,8 +94,12 @@ static Arena lay_out(const Chain *chain, i64 thread, Stage *stages, i64 *own_siz
     return shared;
 }
 
-INLINE double output_pixels(const Stage *s) { return (double)s->pass->batch * s->layer->rows.result * s->layer->columns.result; }
-INLINE float inverse_deviation(const Layer *l, i64 c) { return l->mean ? 1 / __builtin_sqrtf(l->variance[c] + l->eps) : 1; }
+INLINE double output_pixels(const Stage *s) {
+    return (double)s->pass->batch * s->layer->rows.result * s->layer->columns.result;
+}
+INLINE float inverse_deviation(const Layer *l, i64 c) {
+    return l->mean ? 1 / __builtin_sqrtf(l->variance[c] + l->eps) : 1;
+}
 
 static void set_line(Line line, const float *dmoments, i64 channels, double pixels, Part part) {
     Range mine = share(part, line.level ? round_up(channels, LANES) : 0);
@@ -113,12 +120,14 @@ static void prepare(void *job, Part part) {
         Range mine = share(part, s->in_step);
         for (i64 c = mine.first; c < mine.end; c++) {
             int exists = c < l->inputs;
-            s->mean[c] = (exists && l->mean ? l->mean[c] : 0) - (exists && s > stages && l[-1].bias ? l[-1].bias[c] : 0);
+            s->mean[c] =
+                (exists && l->mean ? l->mean[c] : 0) - (exists && s > stages && l[-1].bias ? l[-1].bias[c] : 0);
             s->scale[c] = exists ? inverse_deviation(l, c) * (l->gamma ? l->gamma[c] : 1) : 0;
             s->shift[c] = exists && l->beta ? l->beta[c] : 0;
         }
         set_line(s->through_moments, pass->dmoments, l->outputs, output_pixels(s), part);
-        set_line(s->through_inner_moments, pass->inner_dmoments, l->inputs, (double)pass->batch * l->rows.size * l->columns.size, part);
+        set_line(s->through_inner_moments, pass->inner_dmoments, l->inputs,
+                 (double)pass->batch * l->rows.size * l->columns.size, part);
         if (KINDS[l->kind]->pack) KINDS[l->kind]->pack(s, part);
     }
 }

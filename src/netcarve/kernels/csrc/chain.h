@@ -39,7 +39,7 @@ typedef struct {
     void *dx, *dy;
     const float *dy_scale; /* dy is multiplied by this, for each channel */
     const float *dmoments;
-    const float *inner_dmoments; /* the gradient of the moments in the last layer's own norm, if an earlier pass found it */
+    const float *inner_dmoments; /* that of the moments in the last layer's own norm, if an earlier pass found it */
     i64 y_step; /* if y or, backward, dy is some channels of a wider tensor: its values to a pixel. Else 0. */
 } Pass;
 
@@ -123,10 +123,12 @@ INLINE i64 first_output(const Stage *s, i64 picture) {
 
 /* The tile's part of one picture, from `channel` on. */
 INLINE Block input_block(const Stage *s, i64 picture, i64 channel, i64 channels, float *data, i64 pitch, i64 step) {
-    return (Block){first_input(s, picture), length(s->rows_in), s->layer->columns.size, channel, channels, data, pitch * step, step};
+    i64 pixel = first_input(s, picture), rows = length(s->rows_in), width = s->layer->columns.size;
+    return (Block){pixel, rows, width, channel, channels, data, pitch * step, step};
 }
 INLINE Block output_block(const Stage *s, i64 picture, i64 channel, i64 channels, float *data, i64 pitch, i64 step) {
-    return (Block){first_output(s, picture), length(s->rows_out), s->layer->columns.result, channel, channels, data, pitch * step, step};
+    i64 pixel = first_output(s, picture), rows = length(s->rows_out), width = s->layer->columns.result;
+    return (Block){pixel, rows, width, channel, channels, data, pitch * step, step};
 }
 
 /* A kind of layer. One without weights has no `pack` and no `gather`. */

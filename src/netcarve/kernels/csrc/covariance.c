@@ -33,7 +33,8 @@ static void add_up(void *data, Part part) {
         i64 count = MIN(CHUNK, mine.end - first);
         for (i64 c = 0; c < job.channels; c += LANES) {
             vec pivot = channels_at(&job, 0, c), sum = ZERO;
-            for (i64 p = 0; p < count; p++) sum += AT(b.chunk + p * job.step + c) = channels_at(&job, first + p, c) - pivot;
+            for (i64 p = 0; p < count; p++)
+                sum += AT(b.chunk + p * job.step + c) = channels_at(&job, first + p, c) - pivot;
             for (int lane = 0; lane < LANES; lane++) b.totals[job.channels * job.step + c + lane] += sum[lane];
         }
         gemm(b.chunk, 1, job.step, b.chunk, job.step, b.products, job.step, job.channels, job.channels, count, 0, NULL);
@@ -41,7 +42,8 @@ static void add_up(void *data, Part part) {
     }
 }
 
-EXPORT int covariance(const void *x, i64 is_bfloat, double *mean, double *matrix, i64 pixels, i64 channels, i64 threads) {
+EXPORT int covariance(const void *x, i64 is_bfloat, double *mean, double *matrix, i64 pixels, i64 channels,
+                      i64 threads) {
     Job job = {x, is_bfloat, pixels, channels, round_up(channels, LANES)};
     Arena arena = {NULL};
     buffers_of(&job, &arena);
@@ -54,7 +56,8 @@ EXPORT int covariance(const void *x, i64 is_bfloat, double *mean, double *matrix
         for (i64 i = 0; i < (channels + 1) * job.step; i++) totals[i] += totals[thread * job.scratch_each / 2 + i];
     for (i64 i = 0; i < channels; i++) {
         mean[i] = channels_at(&job, 0, i)[0] + sums[i] / pixels;
-        for (i64 j = 0; j < channels; j++) matrix[i * channels + j] = (totals[i * job.step + j] - sums[i] * sums[j] / pixels) / pixels;
+        for (i64 j = 0; j < channels; j++)
+            matrix[i * channels + j] = (totals[i * job.step + j] - sums[i] * sums[j] / pixels) / pixels;
     }
     free(job.scratch);
     return DONE;

@@ -25,8 +25,10 @@ static void pack(const Stage *s, Part part) {
     i64 depth = depth_of(l);
     Range rows = share(part, s->out_step / LANES);
     rows = (Range){rows.first * LANES, MIN(rows.end * LANES, l->outputs)};
-    if (s->goes_forward) transpose_rows(l->weight, depth, rows, depth, s->packed, row_step(l->outputs), s->pass->in_pairs);
-    if (s->passes_back) (s->pass->in_pairs ? pair_rows : copy_rows)(l->weight, depth, rows, depth, s->packed_back, row_step(depth));
+    if (s->goes_forward)
+        transpose_rows(l->weight, depth, rows, depth, s->packed, row_step(l->outputs), s->pass->in_pairs);
+    if (s->passes_back)
+        (s->pass->in_pairs ? pair_rows : copy_rows)(l->weight, depth, rows, depth, s->packed_back, row_step(depth));
 }
 
 /* Copy the windows of some of the tile's output pixels from the frames to the rows of s->in. Or with `back`, add
@@ -80,7 +82,8 @@ static void multiply(const Stage *s, Rows a, float *a_pairs, const float *b, Row
         pair_columns(a.data, a.step, (Range){0, rows}, depth, a_pairs, row_step(pairs));
         a = (Rows){a_pairs, row_step(pairs)}, depth = pairs;
     }
-    gemm(a.data, a.step, 1, b, row_step(columns), c.data, c.step, rows, columns, depth, a_pairs ? IN_PAIRS : 0, s->ahead);
+    gemm(a.data, a.step, 1, b, row_step(columns), c.data, c.step, rows, columns, depth, a_pairs ? IN_PAIRS : 0,
+         s->ahead);
 }
 
 #define EACH_CHUNK(s)                                                                                        \
@@ -107,7 +110,8 @@ static void learn(const Stage *s, Rows in, Rows out, i64 count) {
         in = (Rows){s->in_pairs, row_step(depth)}, out = (Rows){s->out_pairs, row_step(outputs)};
         count = ceil_div(count, 2), options |= IN_PAIRS;
     }
-    gemm(out.data, 1, out.step, in.data, in.step, s->dweight, row_step(depth), outputs, depth, count, options, s->ahead);
+    gemm(out.data, 1, out.step, in.data, in.step, s->dweight, row_step(depth), outputs, depth, count, options,
+         s->ahead);
 }
 
 static void backward(const Stage *s) {
@@ -134,7 +138,8 @@ static void gather(const Stage *s, i64 threads, i64 apart, Part part) {
     Range rows = share(part, s->layer->outputs);
     for (i64 row = rows.first; row < rows.end; row++)
         for (i64 c = 0; c < depth; c += LANES)
-            store(s->layer->dweight + row * depth + c, depth - c, summed(s->dweight + row * row_step(depth) + c, threads, apart));
+            store(s->layer->dweight + row * depth + c, depth - c,
+                  summed(s->dweight + row * row_step(depth) + c, threads, apart));
 }
 
 const Kind dense_kind = {lay_out, pack, forward, backward, gather};

@@ -53,7 +53,8 @@ static void gather(const Stage *s, i64 threads, i64 apart, Part part) {
     for (i64 c = mine.first * LANES; c < mine.end * LANES; c += LANES)
         for (i64 tap = 0; tap < taps; tap++) {
             vec sum = summed(s->dweight + c * taps + tap * LANES, threads, apart);
-            for (i64 lane = 0; lane < MIN(LANES, s->layer->inputs - c); lane++) s->layer->dweight[(c + lane) * taps + tap] = sum[lane];
+            for (i64 lane = 0; lane < MIN(LANES, s->layer->inputs - c); lane++)
+                s->layer->dweight[(c + lane) * taps + tap] = sum[lane];
         }
 }
 
@@ -61,7 +62,8 @@ static void gather(const Stage *s, i64 threads, i64 apart, Part part) {
  * all the results that it reaches. */
 
 /* From s->frame to the results. */
-INLINE void convolve(const Stage *s, Buffers b, vec *taps, const int kernel, const int stride, const int dilation, const int run) {
+INLINE void convolve(const Stage *s, Buffers b, vec *taps, const int kernel, const int stride, const int dilation,
+                     const int run) {
     const i64 across = s->layer->columns.result, rows_in = length(s->rows_in), rows_out = length(s->rows_out);
     const vec *frame = (vec *)s->frame;
     vec *out = b.results;
@@ -90,7 +92,8 @@ INLINE void convolve(const Stage *s, Buffers b, vec *taps, const int kernel, con
 }
 
 /* From the output's gradient in s->in to the input's in s->dframe. */
-INLINE void spread(const Stage *s, Buffers b, vec *taps, const int kernel, const int stride, const int dilation, const int run) {
+INLINE void spread(const Stage *s, Buffers b, vec *taps, const int kernel, const int stride, const int dilation,
+                   const int run) {
     const i64 width = s->layer->columns.size + b.offset, rows_in = length(s->rows_in), rows_out = length(s->rows_out);
     const int margin = (kernel - 1) * dilation / stride;
     const vec *gradients = (vec *)s->in + s->layer->columns.padding / stride;
@@ -119,7 +122,8 @@ INLINE void spread(const Stage *s, Buffers b, vec *taps, const int kernel, const
 }
 
 /* From s->frame and the output's gradient in s->in, add to the taps' gradient. */
-INLINE void correlate(const Stage *s, Buffers b, vec *taps, const int kernel, const int stride, const int dilation, const int run) {
+INLINE void correlate(const Stage *s, Buffers b, vec *taps, const int kernel, const int stride, const int dilation,
+                      const int run) {
     const i64 across = s->layer->columns.result, rows_in = length(s->rows_in), rows_out = length(s->rows_out);
     const vec *frame = (vec *)s->frame, *gradients = (vec *)s->in + b.margin;
     const i64 top = s->rows_out.first * stride - s->layer->rows.padding - s->rows_in.first;
@@ -138,7 +142,8 @@ INLINE void correlate(const Stage *s, Buffers b, vec *taps, const int kernel, co
                     vec value = in_register(from[q]);
                     UNROLL for (int j = 0; j < kernel; j++) {
                         int p = q - j * dilation;
-                        if (p >= 0 && p % stride == 0 && p / stride < run) sum[p / stride % sums][j] += g[p / stride] * value;
+                        if (p >= 0 && p % stride == 0 && p / stride < run)
+                            sum[p / stride % sums][j] += g[p / stride] * value;
                     }
                 }
             }
@@ -151,7 +156,8 @@ typedef void Sweep(const Stage *s, const Buffers *b, vec *taps);
 typedef struct { i64 kernel, stride, dilation; Sweep *convolve, *spread, *correlate; } Form;
 
 /* The forms that exist are listed in chain.py too. */
-#define EACH_FORM(F) F(3, 1, 1) F(3, 2, 1) F(5, 1, 1) F(5, 2, 1) F(7, 1, 1) F(7, 2, 1) F(3, 1, 2) F(3, 2, 2) F(5, 1, 2) F(5, 2, 2)
+#define EACH_FORM(F) \
+    F(3, 1, 1) F(3, 2, 1) F(5, 1, 1) F(5, 2, 1) F(7, 1, 1) F(7, 2, 1) F(3, 1, 2) F(3, 2, 2) F(5, 1, 2) F(5, 2, 2)
 #define SWEEP(name, is_half, k, s, d)                                          \
     static void name##k##s##d(const Stage *stage, const Buffers *b, vec *taps) {\
         if (is_half) name(stage, *b, taps, k, s, d, RUN / 2);                   \

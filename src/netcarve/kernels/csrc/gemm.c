@@ -41,7 +41,8 @@ INLINE void panel(const float *a, i64 a_row, i64 a_depth, const float *b, i64 b_
         }
         out = c + row * c_row;
         UNROLL for (int i = 0; i < TILE_ROWS; i++, out = opaque(out + c_row))
-            UNROLL for (int j = 0; j < vectors; j++) AT(out + j * LANES) = accumulate ? sum[i][j] + AT(out + j * LANES) : sum[i][j];
+            UNROLL for (int j = 0; j < vectors; j++)
+                AT(out + j * LANES) = accumulate ? sum[i][j] + AT(out + j * LANES) : sum[i][j];
     }
 }
 
@@ -51,7 +52,8 @@ void gemm(const float *a, i64 a_row, i64 a_depth, const float *b, i64 b_row, flo
     for (i64 done = 0; done < columns;) {
         /* Four vectors go as two and two: a panel of one cannot hide the latency of its adds. */
         i64 left = ceil_div(columns - done, LANES), vectors = left == 4 ? 2 : MIN(left, 3);
-#define PANEL(vectors, pairs) panel(a, a_row, a_depth, b + done, b_row, c + done, c_row, rows, depth, accumulate, ahead, vectors, pairs)
+#define PANEL(vectors, pairs) \
+    panel(a, a_row, a_depth, b + done, b_row, c + done, c_row, rows, depth, accumulate, ahead, vectors, pairs)
         if (options & IN_PAIRS) vectors == 3 ? PANEL(3, 1) : vectors == 2 ? PANEL(2, 1) : PANEL(1, 1);
         else vectors == 3 ? PANEL(3, 0) : vectors == 2 ? PANEL(2, 0) : PANEL(1, 0);
         done += vectors * LANES;
@@ -60,7 +62,8 @@ void gemm(const float *a, i64 a_row, i64 a_depth, const float *b, i64 b_row, flo
 
 void copy_rows(const float *from, i64 from_row, Range rows, i64 columns, float *to, i64 to_row) {
     for (i64 row = rows.first; row < rows.end; row++)
-        for (i64 c = 0; c < columns; c += LANES) AT(to + row * to_row + c) = load(from + row * from_row + c, columns - c);
+        for (i64 c = 0; c < columns; c += LANES)
+            AT(to + row * to_row + c) = load(from + row * from_row + c, columns - c);
 }
 
 INLINE vec pair(vec first, vec second) {
@@ -113,7 +116,8 @@ void transpose_rows(const float *from, i64 from_row, Range rows, i64 columns, fl
             UNROLL for (int i = 0; i < LANES; i++) {
                 const float *in = from + (row + i) * from_row;
                 if (row + i >= rows.end) square[i] = ZERO;
-                else square[i] = pairs ? neighbours(in + 2 * item, columns - 2 * item) : load(in + item, columns - item);
+                else
+                    square[i] = pairs ? neighbours(in + 2 * item, columns - 2 * item) : load(in + item, columns - item);
             }
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++)

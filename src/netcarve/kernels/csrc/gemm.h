@@ -16,7 +16,8 @@
 enum { ACCUMULATE = 1, IN_PAIRS = 2 };
 
 /* c[rows x columns] (+)= a[rows x depth] b[depth x columns], with a[i, k] at i * a_row + k * a_depth.
- * The rows and the columns are rounded up to TILE_ROWS and LANES, so the operands need that room. `ahead` may be null. */
+ * The rows and the columns are rounded up to TILE_ROWS and LANES, so the operands need that room.
+ * `ahead` may be null. */
 void gemm(const float *a, i64 a_row, i64 a_depth, const float *b, i64 b_row, float *c, i64 c_row, i64 rows,
           i64 columns, i64 depth, int options, Ahead *ahead);
 

@@ -34,13 +34,21 @@ typedef struct {
 } Mixture;
 
 INLINE float *moments_of(const Mixture *m, const Unit *u) { return m->kept + u->kept; }
-INLINE float gamma_of(const Mixture *m, const Unit *u, i64 c) { return u->gamma ? m->tensors[u->gamma][u->first_output + c] : 1; }
-INLINE float beta_of(const Mixture *m, const Unit *u, i64 c) { return u->beta ? m->tensors[u->beta][u->first_output + c] : 0; }
+INLINE float gamma_of(const Mixture *m, const Unit *u, i64 c) {
+    return u->gamma ? m->tensors[u->gamma][u->first_output + c] : 1;
+}
+INLINE float beta_of(const Mixture *m, const Unit *u, i64 c) {
+    return u->beta ? m->tensors[u->beta][u->first_output + c] : 0;
+}
 INLINE void *output_of(const Mixture *m, const Unit *u) {
     return u->kind == SEPARABLE ? moments_of(m, u) + round_up(2 * u->outputs, 16) : m->spare[0];
 }
-INLINE void *part_of_y(const Mixture *m, const Unit *u) { return (char *)m->y + u->first_output * (m->is_bfloat ? 2 : 4); }
-INLINE Pass pass_of(const Mixture *m, i64 layers) { return (Pass){layers, m->batch, m->is_bfloat, m->is_bfloat, m->in_pairs}; }
+INLINE void *part_of_y(const Mixture *m, const Unit *u) {
+    return (char *)m->y + u->first_output * (m->is_bfloat ? 2 : 4);
+}
+INLINE Pass pass_of(const Mixture *m, i64 layers) {
+    return (Pass){layers, m->batch, m->is_bfloat, m->is_bfloat, m->in_pairs};
+}
 
 INLINE Layer pointwise(const Mixture *m, i64 kind, i64 inputs, i64 outputs) {
     return (Layer){kind, LINEAR, inputs, outputs, 1, {m->down, m->down, 1, 1}, {m->across, m->across, 1, 1}};
@@ -55,8 +63,13 @@ static Pass describe(const Mixture *m, const Unit *u, Layer *layers) {
     Pass pass = pass_of(m, u->filter && u->mixer ? 2 : 1);
     pass.x = u->source ? m->tensors[u->source] : output_of(m, u - 1), pass.y = output_of(m, u);
     i64 kind = u->kind == MAX_UNIT ? MAX_POOL : u->kind == AVERAGE_UNIT ? AVERAGE_POOL : u->filter ? DEPTHWISE : DENSE;
-    layers[0] = (Layer){kind, u->rectifies ? RELU : LINEAR, u->inputs, u->filter ? u->inputs : u->outputs, u->dilation,
-                        {u->height, m->down, u->kernel, u->stride, u->padding}, {u->width, m->across, u->kernel, u->stride, u->padding}};
+    layers[0] = (Layer){kind,
+                        u->rectifies ? RELU : LINEAR,
+                        u->inputs,
+                        u->filter ? u->inputs : u->outputs,
+                        u->dilation,
+                        {u->height, m->down, u->kernel, u->stride, u->padding},
+                        {u->width, m->across, u->kernel, u->stride, u->padding}};
     layers[0].weight = m->tensors[u->filter ? u->filter : u->mixer];
     if (!u->source) {
         normalise_by(m, u - 1, layers);
@@ -162,7 +175,7 @@ static int back_through_term(const Mixture *m, const Unit *u, float *dmoments) {
     return DONE;
 }
 
-/* `turn` is 0 and 1 for neighbouring units: one of each pair of buffers has this unit's gradients, and one the next's. */
+/* `turn` is 0 and 1 for neighbouring units: one buffer of a pair has this unit's gradients, and one the next's. */
 static int backward(const Mixture *m, const Unit *u, int turn) {
     if (u->kind == IDENTITY) {
         double dweight = add_skip(m, u, m->y, m->gradients[u->source], m->dweights ? m->tensors[u->source] : NULL);
@@ -180,7 +193,10 @@ static int backward(const Mixture *m, const Unit *u, int turn) {
     }
     if (u->norm == BATCH) pass.moments = moments_of(m, u), pass.dmoments = m->dmoments[turn];
     if (u->source) pass.dx = m->gradients[u->source], pass.adds_to_dx = 1;
-    else pass.dx = m->spare[!turn], layers->dmoments = m->dmoments[!turn], layers->dgamma = m->dgamma, layers->dbeta = m->dbeta;
+    else {
+        pass.dx = m->spare[!turn];
+        layers->dmoments = m->dmoments[!turn], layers->dgamma = m->dgamma, layers->dbeta = m->dbeta;
+    }
     if (m->gradients[u->filter]) layers[0].dweight = m->dfilter;
     if (m->gradients[u->mixer]) layers[pass.layers - 1].dweight = m->dmixer;
     if (run_chain(&pass, layers, m->threads)) return NO_MEMORY;
@@ -201,16 +217,18 @@ static i64 lay_out(Mixture *m, const Unit *units, i64 count, float *base) {
     m->dgamma = take(&arena, channels), m->dbeta = take(&arena, channels);
     m->dmoments[0] = take(&arena, 2 * channels), m->dmoments[1] = take(&arena, 2 * channels);
     m->dfilter = take(&arena, filter), m->dmixer = take(&arena, mixer);
-    m->where = (uint8_t *)take(&arena, m->gradients ? m->batch * m->down * m->across * round_up(channels, LANES) / 4 : 0);
+    m->where =
+        (uint8_t *)take(&arena, m->gradients ? m->batch * m->down * m->across * round_up(channels, LANES) / 4 : 0);
     return arena.used;
 }
 
 /* Without `gradients`, the sum is added to y. With them, y is its gradient, and the gradient of each tensor and of
  * the weights is added to what is not null. Every unit of a row gives all `channels`, at the output's size. */
-EXPORT int mixture(const Unit *units, float **tensors, const float *weights, float *kept, void *spare, void *second_spare,
-                   void *y, float **gradients, float *dweights, i64 is_bfloat, i64 in_pairs, i64 count, i64 batch,
-                   i64 channels, i64 down, i64 across, i64 threads) {
-    Mixture m = {tensors, gradients, kept, dweights, weights, y, {spare, second_spare}, is_bfloat, in_pairs, batch, channels, down, across, threads};
+EXPORT int mixture(const Unit *units, float **tensors, const float *weights, float *kept, void *spare,
+                   void *second_spare, void *y, float **gradients, float *dweights, i64 is_bfloat, i64 in_pairs,
+                   i64 count, i64 batch, i64 channels, i64 down, i64 across, i64 threads) {
+    Mixture m = {tensors,   gradients, kept,  dweights, weights, y,      {spare, second_spare},
+                 is_bfloat, in_pairs,  batch, channels, down,    across, threads};
     float *scratch = floats(lay_out(&m, units, count, NULL));
     if (!scratch) return NO_MEMORY;
     lay_out(&m, units, count, scratch);

@@ -25,7 +25,8 @@ static Buffers buffers_for(Matrix m, Arena *arena) {
     i64 side = MIN(m.rows, m.columns), other = MAX(m.rows, m.columns), square = whole(side) * row_step(whole(side));
     Buffers b;
     b.tall = take(arena, whole(other) * row_step(whole(side))), b.wide = take(arena, whole(side) * row_step(other));
-    b.gram = take(arena, square), b.step = take(arena, square), b.product = take(arena, square), b.spare = take(arena, square);
+    b.gram = take(arena, square), b.step = take(arena, square), b.product = take(arena, square),
+    b.spare = take(arena, square);
     return b;
 }
 
@@ -35,8 +36,8 @@ static void symmetric_product(const float *a, const float *b, float *c, i64 side
     for (i64 first = 0; first < side; first += PANEL) {
         i64 end = MIN(first + PANEL, side);
         for (i64 k = 0; k < depth; k += DEPTH)
-            gemm(a + k * step, 1, step, b + k * step + first, step, c + first, step, end, end - first, MIN(DEPTH, depth - k),
-                 k ? ACCUMULATE : 0, NULL);
+            gemm(a + k * step, 1, step, b + k * step + first, step, c + first, step, end, end - first,
+                 MIN(DEPTH, depth - k), k ? ACCUMULATE : 0, NULL);
         transpose_rows(c + first, step, (Range){0, first}, end - first, c + first * step, step, 0);
     }
 }
@@ -53,7 +54,8 @@ INLINE void swap(float **one, float **other) {
 
 static void orthogonalise_one(const Job *job, Matrix m, float *scratch) {
     const int is_wide = m.rows < m.columns;
-    const i64 side = MIN(m.rows, m.columns), other = MAX(m.rows, m.columns), step = row_step(whole(side)), size = side * step;
+    const i64 side = MIN(m.rows, m.columns), other = MAX(m.rows, m.columns), step = row_step(whole(side)),
+              size = side * step;
     const Range rows = {0, m.rows};
     Arena arena = {scratch};
     Buffers b = buffers_for(m, &arena);

@@ -50,7 +50,8 @@ INLINE void resample(const Job *job, const float *view, const Pixel *from, float
             *(ivec *)corners = top * (int32_t)width + left;
             for (i64 i = 0; i < MIN(LANES, width - first); i++, to += channels) {
                 const Pixel *p = from + corners[i];
-                Pixel upper = p[0] + across[i] * (p[1] - p[0]), lower = p[width] + across[i] * (p[width + 1] - p[width]);
+                Pixel upper = p[0] + across[i] * (p[1] - p[0]),
+                      lower = p[width] + across[i] * (p[width + 1] - p[width]);
                 *(Pixel *)to = upper + down[i] * (lower - upper); /* the next pixel replaces the excess */
             }
         }
@@ -86,7 +87,8 @@ INLINE void make(const Job *job, Part part, const i64 channels) {
         if (job->colours) recolour(job, job->colours + 3 * n, values, channels);
         for (i64 at = 0; at < size; at += line)
             for (i64 i = 0, left = line; i < line; i += LANES, left -= LANES)
-                store(job->out + n * size + at + i, left, AT(values + at + i) * load(job->scale + i, left) + load(job->offset + i, left));
+                store(job->out + n * size + at + i, left,
+                      AT(values + at + i) * load(job->scale + i, left) + load(job->offset + i, left));
     }
 }
 
@@ -96,11 +98,13 @@ static void make_part(void *data, Part part) {
 }
 
 /* The pictures have one channel or three. */
-EXPORT int pictures(const uint8_t *store, const i64 *lines, const i64 *columns, const float *views, const float *colours,
-                    const float *scale, const float *offset, float *out, i64 count, i64 height, i64 width, i64 channels,
-                    i64 threads) {
-    i64 each = round_up(height * width * channels + LANES, 16) + (views ? round_up(4 * ((height + 1) * width + 1), 16) : 0);
-    Job job = {store, lines, columns, views, colours, scale, offset, out, count, height, width, channels, floats(threads * each), each};
+EXPORT int pictures(const uint8_t *store, const i64 *lines, const i64 *columns, const float *views,
+                    const float *colours, const float *scale, const float *offset, float *out, i64 count, i64 height,
+                    i64 width, i64 channels, i64 threads) {
+    i64 each =
+        round_up(height * width * channels + LANES, 16) + (views ? round_up(4 * ((height + 1) * width + 1), 16) : 0);
+    Job job = {store, lines, columns, views, colours, scale, offset, out, count, height, width, channels};
+    job.scratch = floats(threads * each), job.scratch_each = each;
     if (!job.scratch) return NO_MEMORY;
     in_parallel(make_part, &job, threads);
     free(job.scratch);

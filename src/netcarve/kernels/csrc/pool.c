@@ -148,7 +148,8 @@ static void mean_forward(const Stage *s) {
         memset(s->out, 0, s->in_step * sizeof(float));
         EACH_CHUNK(s, first_input(s, picture), pixels_in(s)) {
             read_input(s, b);
-            for (i64 c = 0; c < s->in_step; c += LANES) AT(s->out + c) += summed(s->in + c, b.width, s->in_step) / (float)pixels_in(s);
+            for (i64 c = 0; c < s->in_step; c += LANES)
+                AT(s->out + c) += summed(s->in + c, b.width, s->in_step) / (float)pixels_in(s);
         }
         write_output(s, output_block(s, picture, 0, s->layer->inputs, s->out, 1, s->in_step));
     }

@@ -47,8 +47,10 @@ INLINE vec back_through(vec gradient, vec z, Bounds bounds, const int kind) {
 /* The last channels come first: the zeros after them may fall on the next pixel, whose own values then follow. */
 #define EACH_VECTOR(b) for (i64 c = b.channel + (b.channels - 1) / LANES * LANES; c >= b.channel; c -= LANES)
 #define EACH_ROW(b) for (i64 row = 0; row < b.rows; row++)
-#define EACH_PIXEL(b, step)                                                                                    \
-    for (i64 at = (b.pixel + row * b.width) * step + c, end = at + b.width * step, own = row * b.row_step + c - b.channel; \
+/* `at` is a pixel's place in the tensor, and `own` its place in the block's buffer. */
+#define EACH_PIXEL(b, step)                                                          \
+    for (i64 at = (b.pixel + row * b.width) * step + c, end = at + b.width * step,   \
+             own = row * b.row_step + c - b.channel;                                 \
          at < end; at += step, own += b.pixel_step)
 
 INLINE i64 picture_size(const Layer *l) { return l->rows.size * l->columns.size; }
@@ -66,17 +68,20 @@ INLINE void read_with(const Stage *s, Block b, const int is_bfloat, const int ki
         if (l->addend) {
             EACH_ROW(b) EACH_PIXEL(b, step) {
                 vec addend = get(l->addend, at, left, s->pass->y_is_bfloat);
-                AT(b.data + own) = activate((get(x, at, left, is_bfloat) - mean) * scale + shift + addend, bounds, kind);
+                AT(b.data + own) =
+                    activate((get(x, at, left, is_bfloat) - mean) * scale + shift + addend, bounds, kind);
             }
             continue;
         }
         EACH_ROW(b) EACH_PIXEL(b, step) {
             vec value = get(x, at, left, is_bfloat);
-            AT(b.data + own) = kind == UNCHANGED ? value : gate * activate((value - mean) * scale + shift, bounds, kind);
+            AT(b.data + own) =
+                kind == UNCHANGED ? value : gate * activate((value - mean) * scale + shift, bounds, kind);
         }
     }
 }
 
+/* `is_usual` says that there is no gate, no addend, and nothing to add by way of the moments. */
 INLINE void write_gradient_with(const Stage *s, Block b, const int is_bfloat, const int kind, const int is_usual) {
     const Layer *l = s->layer;
     const void *x = s->x.data, *addend = is_usual ? NULL : l->addend;
@@ -112,7 +117,8 @@ INLINE void write_gradient_with(const Stage *s, Block b, const int is_bfloat, co
 }
 
 INLINE void write_gradient_either(const Stage *s, Block b, const int is_bfloat, const int kind) {
-    if (kind != UNCHANGED && (s->layer->gate || s->layer->addend || s->through_inner_moments.level)) write_gradient_with(s, b, is_bfloat, kind, 0);
+    if (kind != UNCHANGED && (s->layer->gate || s->layer->addend || s->through_inner_moments.level))
+        write_gradient_with(s, b, is_bfloat, kind, 0);
     else write_gradient_with(s, b, is_bfloat, kind, 1);
 }
 
@@ -156,7 +162,8 @@ void write_input_gradient_block(const Stage *s, const Block *block) {
 /* Add a block's sums to the float64 totals. They were taken about `pivot`, or a large mean would swamp the variance. */
 INLINE void add_moments(double *totals, double count, vec pivot, vec sum, vec squares) {
     typedef double dvec __attribute__((vector_size(8 * LANES), aligned(8)));
-    dvec p = __builtin_convertvector(pivot, dvec), about = __builtin_convertvector(sum, dvec), plain = about + count * p;
+    dvec p = __builtin_convertvector(pivot, dvec), about = __builtin_convertvector(sum, dvec),
+         plain = about + count * p;
     ((dvec *)totals)[0] += plain;
     ((dvec *)totals)[1] += __builtin_convertvector(squares, dvec) + p * (about + plain);
 }

@@ -42,7 +42,8 @@ INLINE void spread(const Job *job, Side side, Range tiles, const int are_patches
         for (i64 c = 0; c < side.channels; c += LANES) {
             Tile t;
             EACH(m + 2 * are_patches)
-                t[i][j] = tile < job->tiles && is_in_picture(job, at, i, j) ? load(PIXEL(side, at), side.channels - c) : ZERO;
+                t[i][j] =
+                    tile < job->tiles && is_in_picture(job, at, i, j) ? load(PIXEL(side, at), side.channels - c) : ZERO;
             are_patches ? from_patch(t, m) : from_outputs(t, m);
             store_planes(t, side.planes + tile * side.step + c, side.apart, m);
         }
@@ -63,11 +64,12 @@ INLINE void convolve_panel(const Job *job, Range panel, float *scratch, const in
     float *filters = scratch, *sums = scratch + planes * filter_plane;
     for (i64 first = 0; first < from.channels; first += DEPTH) {
         Range depth = {first, MIN(first + DEPTH, from.channels)};
-        if (job->is_transposed) transform_filters(job->weight, to.channels, depth, panel, filters, PANEL, filter_plane, 0, 1, m);
+        if (job->is_transposed)
+            transform_filters(job->weight, to.channels, depth, panel, filters, PANEL, filter_plane, 0, 1, m);
         else transform_filters(job->weight, from.channels, panel, depth, filters, PANEL, filter_plane, 1, 0, m);
         for (i64 p = 0; p < planes; p++)
-            gemm(from.planes + p * from.apart + first, from.step, 1, filters + p * filter_plane, PANEL, sums + p * sum_plane, PANEL,
-                 job->tiles, length(panel), length(depth), first ? ACCUMULATE : 0, NULL);
+            gemm(from.planes + p * from.apart + first, from.step, 1, filters + p * filter_plane, PANEL,
+                 sums + p * sum_plane, PANEL, job->tiles, length(panel), length(depth), first ? ACCUMULATE : 0, NULL);
     }
     for (i64 tile = 0; tile < job->tiles; tile++) {
         Corner at = corner_of(job, tile, 0);
@@ -95,8 +97,8 @@ INLINE void learn_panel(const Job *job, Range outs, float *sums, const int m) {
     for (i64 first = 0; first < x.channels; first += DEPTH) {
         i64 count = MIN(DEPTH, x.channels - first);
         for (i64 p = 0; p < (m + 2) * (m + 2); p++)
-            gemm(dy.planes + p * dy.apart + outs.first, 1, dy.step, x.planes + p * x.apart + first, x.step, sums + p * apart, step,
-                 length(outs), count, job->tiles, 0, NULL);
+            gemm(dy.planes + p * dy.apart + outs.first, 1, dy.step, x.planes + p * x.apart + first, x.step,
+                 sums + p * apart, step, length(outs), count, job->tiles, 0, NULL);
         for (i64 out = outs.first; out < outs.end; out++)
             for (i64 c = 0; c < count; c += LANES) {
                 Tile t;
@@ -127,7 +129,8 @@ EXPORT int small_maps(float *from, float *to, float *weight, i64 wanted, i64 m, 
     job.from = (Side){from, NULL, from_channels, row_step(from_channels), plane_size(rows, row_step(from_channels))};
     job.to = (Side){to, NULL, to_channels, row_step(to_channels), plane_size(rows, row_step(to_channels))};
     int learns = wanted == WEIGHT_GRADIENT;
-    job.scratch_each = planes * (learns ? plane_size(PANEL, row_step(DEPTH)) : plane_size(DEPTH, PANEL) + plane_size(rows, PANEL));
+    job.scratch_each =
+        planes * (learns ? plane_size(PANEL, row_step(DEPTH)) : plane_size(DEPTH, PANEL) + plane_size(rows, PANEL));
     float *memory = floats(planes * (job.from.apart + (learns ? job.to.apart : 0)) + threads * job.scratch_each);
     if (!memory) return NO_MEMORY;
     job.scratch = memory, job.from.planes = memory + threads * job.scratch_each;

@@ -1,7 +1,8 @@
 #include "threads.h"
 
 /* `torch_parallel_for`, of PyTorch's stable C interface. */
-typedef int32_t ParallelFor(i64 begin, i64 end, i64 grain, void (*run)(i64 begin, i64 end, void *context), void *context);
+typedef int32_t ParallelFor(i64 begin, i64 end, i64 grain, void (*run)(i64 begin, i64 end, void *context),
+                            void *context);
 static ParallelFor *parallel_for;
 
 EXPORT void use_threads(ParallelFor *function) { parallel_for = function; }

@@ -14,10 +14,16 @@ typedef struct {
 } Layout;
 
 INLINE Layout layout_of(const Stage *s) {
-    i64 block = block_of(s->layer), rows = round_up(s->most_rows_out, 4), across = ceil_div(s->layer->columns.result, 4);
+    i64 block = block_of(s->layer), rows = round_up(s->most_rows_out, 4),
+        across = ceil_div(s->layer->columns.result, 4);
     Frame results = {rows, 4 * across, s->out_step, rows * 4 * across * s->out_step};
-    return (Layout){frame_of(s, 4, s->in_step), results, across, ceil_div(length(s->rows_out), 4), plane_size(block, s->in_step),
-                    plane_size(block, s->out_step), plane_size(round_up(s->out_step, TILE_ROWS), s->in_step)};
+    return (Layout){frame_of(s, 4, s->in_step),
+                    results,
+                    across,
+                    ceil_div(length(s->rows_out), 4),
+                    plane_size(block, s->in_step),
+                    plane_size(block, s->out_step),
+                    plane_size(round_up(s->out_step, TILE_ROWS), s->in_step)};
 }
 
 static void lay_out(Stage *s, Arena *shared, Arena *own) {
@@ -36,9 +42,11 @@ static void pack(const Stage *s, Part part) {
     Range outs = share(part, s->out_step / LANES), ins = {0, l->inputs};
     outs = (Range){outs.first * LANES, MIN(outs.end * LANES, l->outputs)};
     i64 apart = layout_of(s).filter_plane;
-    if (s->goes_forward) transform_filters(l->weight, l->inputs, outs, ins, s->packed + outs.first, s->out_step, apart, 1, 0, 4);
+    if (s->goes_forward)
+        transform_filters(l->weight, l->inputs, outs, ins, s->packed + outs.first, s->out_step, apart, 1, 0, 4);
     if (s->passes_back)
-        transform_filters(l->weight, l->inputs, outs, ins, s->packed_back + outs.first * s->in_step, s->in_step, apart, 0, 0, 4);
+        transform_filters(l->weight, l->inputs, outs, ins, s->packed_back + outs.first * s->in_step, s->in_step, apart,
+                          0, 0, 4);
 }
 
 enum { READ_PATCHES, WRITE_OUTPUTS, READ_GRADIENTS, ADD_TO_PATCHES };
@@ -73,7 +81,9 @@ INLINE void move_tiles(const Stage *s, const Layout *y, i64 first, i64 count, co
     }
 }
 
-static void read_patches(const Stage *s, const Layout *y, i64 first, i64 count) { move_tiles(s, y, first, count, READ_PATCHES); }
+static void read_patches(const Stage *s, const Layout *y, i64 first, i64 count) {
+    move_tiles(s, y, first, count, READ_PATCHES);
+}
 
 INLINE Block results_of(const Stage *s, const Layout *y, i64 picture) {
     float *data = s->results + (picture - s->pictures.first) * y->results.size;
@@ -90,11 +100,12 @@ static void forward(const Stage *s) {
     EACH_BLOCK(s, y) {
         read_patches(s, &y, first, count);
         for (int p = 0; p < 36; p++)
-            gemm(s->in + p * y.in_plane, s->in_step, 1, s->packed + p * y.filter_plane, s->out_step, s->out + p * y.out_plane,
-                 s->out_step, count, s->out_step, s->layer->inputs, 0, s->ahead);
+            gemm(s->in + p * y.in_plane, s->in_step, 1, s->packed + p * y.filter_plane, s->out_step,
+                 s->out + p * y.out_plane, s->out_step, count, s->out_step, s->layer->inputs, 0, s->ahead);
         move_tiles(s, &y, first, count, WRITE_OUTPUTS);
     }
-    for (i64 picture = s->pictures.first; picture < s->pictures.end; picture++) write_output(s, results_of(s, &y, picture));
+    for (i64 picture = s->pictures.first; picture < s->pictures.end; picture++)
+        write_output(s, results_of(s, &y, picture));
 }
 
 static void backward(const Stage *s) {
@@ -103,16 +114,19 @@ static void backward(const Stage *s) {
     if (l->dweight) fill_frames(s, y.frame);
     if (length(s->rows_out) % 4 || l->columns.result % 4) /* tiles reach past the picture */
         memset(s->results, 0, length(s->pictures) * y.results.size * sizeof(float));
-    for (i64 picture = s->pictures.first; picture < s->pictures.end; picture++) read_output_gradient(s, results_of(s, &y, picture));
+    for (i64 picture = s->pictures.first; picture < s->pictures.end; picture++)
+        read_output_gradient(s, results_of(s, &y, picture));
     EACH_BLOCK(s, y) {
         move_tiles(s, &y, first, count, READ_GRADIENTS);
         if (l->dweight) read_patches(s, &y, first, count);
         for (int p = 0; p < 36; p++) {
             float *in = s->in + p * y.in_plane, *out = s->out + p * y.out_plane;
             if (l->dweight)
-                gemm(out, 1, s->out_step, in, s->in_step, s->dweight + p * y.filter_plane, s->in_step, l->outputs, l->inputs, count, ACCUMULATE, s->ahead);
+                gemm(out, 1, s->out_step, in, s->in_step, s->dweight + p * y.filter_plane, s->in_step, l->outputs,
+                     l->inputs, count, ACCUMULATE, s->ahead);
             if (s->passes_back)
-                gemm(out, s->out_step, 1, s->packed_back + p * y.filter_plane, s->in_step, in, s->in_step, count, l->inputs, l->outputs, 0, s->ahead);
+                gemm(out, s->out_step, 1, s->packed_back + p * y.filter_plane, s->in_step, in, s->in_step, count,
+                     l->inputs, l->outputs, 0, s->ahead);
         }
         if (s->passes_back) move_tiles(s, &y, first, count, ADD_TO_PATCHES);
     }
@@ -126,7 +140,8 @@ static void gather(const Stage *s, i64 threads, i64 apart, Part part) {
     for (i64 out = outs.first; out < outs.end; out++)
         for (i64 c = 0; c < l->inputs; c += LANES) {
             vec sums[36];
-            for (int p = 0; p < 36; p++) sums[p] = summed(s->dweight + p * plane + out * s->in_step + c, threads, apart);
+            for (int p = 0; p < 36; p++)
+                sums[p] = summed(s->dweight + p * plane + out * s->in_step + c, threads, apart);
             Tile t;
             load_planes(t, (float *)sums, LANES, 4), to_filter(t, 4);
             EACH(3) store(l->dweight + (9 * out + 3 * i + j) * l->inputs + c, l->inputs - c, t[i][j]);

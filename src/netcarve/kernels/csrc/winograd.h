@@ -12,12 +12,22 @@ typedef float Matrix[6][6];
 static const Matrix B_TRANSPOSED[] = {
     {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}},
     {{2, -1, -2, 1, 0}, {0, -2, -1, 1, 0}, {0, 2, -3, 1, 0}, {0, -1, 0, 1, 0}, {0, 2, -1, -2, 1}},
-    {{4, 0, -5, 0, 1, 0}, {0, -4, -4, 1, 1, 0}, {0, 4, -4, -1, 1, 0}, {0, -2, -1, 2, 1, 0}, {0, 2, -1, -2, 1, 0}, {0, 4, 0, -5, 0, 1}},
+    {{4, 0, -5, 0, 1, 0},
+     {0, -4, -4, 1, 1, 0},
+     {0, 4, -4, -1, 1, 0},
+     {0, -2, -1, 2, 1, 0},
+     {0, 2, -1, -2, 1, 0},
+     {0, 4, 0, -5, 0, 1}},
 };
 static const Matrix G[] = {
     {{1, 0, 0}, {.5, .5, .5}, {.5, -.5, .5}, {0, 0, 1}},
     {{.5, 0, 0}, {-.5, -.5, -.5}, {-1. / 6, 1. / 6, -1. / 6}, {1. / 6, 1. / 3, 2. / 3}, {0, 0, 1}},
-    {{.25, 0, 0}, {-1. / 6, -1. / 6, -1. / 6}, {-1. / 6, 1. / 6, -1. / 6}, {1. / 24, 1. / 12, 1. / 6}, {1. / 24, -1. / 12, 1. / 6}, {0, 0, 1}},
+    {{.25, 0, 0},
+     {-1. / 6, -1. / 6, -1. / 6},
+     {-1. / 6, 1. / 6, -1. / 6},
+     {1. / 24, 1. / 12, 1. / 6},
+     {1. / 24, -1. / 12, 1. / 6},
+     {0, 0, 1}},
 };
 static const Matrix A_TRANSPOSED[] = {
     {{1, 1, 1, 0}, {0, 1, -1, -1}},
@@ -30,7 +40,8 @@ typedef vec Tile[6][6];
 #define EACH(size) UNROLL for (int i = 0; i < size; i++) UNROLL for (int j = 0; j < size; j++)
 
 /* Multiply a line of a tile, whose items are `apart` vectors from each other. The compiler drops the zeros. */
-INLINE void multiply_line(const Matrix matrix, const int transposed, vec *line, const int apart, const int from, const int to) {
+INLINE void multiply_line(const Matrix matrix, const int transposed, vec *line, const int apart, const int from,
+                          const int to) {
     vec result[6];
     UNROLL for (int i = 0; i < to; i++) {
         result[i] = -ZERO; /* adding to minus zero is no operation */
@@ -59,24 +70,29 @@ INLINE void from_outputs(Tile t, const int m) { transform(A_TRANSPOSED[m - 2], 1
  * apart, so that a tile's vectors do not all compete for one cache set. */
 INLINE i64 plane_size(i64 rows, i64 step) { return rows * step + 16; }
 
-INLINE void load_planes(Tile t, const float *planes, i64 apart, const int m) { EACH(m + 2) t[i][j] = AT(planes + (i * (m + 2) + j) * apart); }
-INLINE void store_planes(Tile t, float *planes, i64 apart, const int m) { EACH(m + 2) AT(planes + (i * (m + 2) + j) * apart) = t[i][j]; }
+INLINE void load_planes(Tile t, const float *planes, i64 apart, const int m) {
+    EACH(m + 2) t[i][j] = AT(planes + (i * (m + 2) + j) * apart);
+}
+INLINE void store_planes(Tile t, float *planes, i64 apart, const int m) {
+    EACH(m + 2) AT(planes + (i * (m + 2) + j) * apart) = t[i][j];
+}
 
 /* Transform the filters [output][3][3][input] of some outputs and some inputs. Each plane takes them as
  * [output][input] or, `transposed`, as [input][output]. Both ranges begin at whole vectors. */
-INLINE void transform_filters(const float *weight, i64 inputs, Range outs, Range ins, float *planes, i64 step, i64 apart,
-                              const int transposed, const int flipped, const int m) {
+INLINE void transform_filters(const float *weight, i64 inputs, Range outs, Range ins, float *planes, i64 step,
+                              i64 apart, const int transposed, const int flipped, const int m) {
     for (i64 out = outs.first; out < outs.end; out += LANES)
         for (i64 in = ins.first; in < ins.end; in += LANES) {
             vec taps[9][LANES];
             for (int tap = 0; tap < 9; tap++) {
                 vec square[LANES];
-                UNROLL for (int k = 0; k < LANES; k++)
-                    square[k] = out + k < outs.end ? load(weight + ((out + k) * 9 + tap) * inputs + in, ins.end - in) : ZERO;
+                UNROLL for (int k = 0; k < LANES; k++) square[k] =
+                    out + k < outs.end ? load(weight + ((out + k) * 9 + tap) * inputs + in, ins.end - in) : ZERO;
                 if (transposed) transpose(square);
                 UNROLL for (int k = 0; k < LANES; k++) taps[flipped ? 8 - tap : tap][k] = square[k];
             }
-            i64 row = transposed ? in - ins.first : out - outs.first, column = transposed ? out - outs.first : in - ins.first;
+            i64 row = transposed ? in - ins.first : out - outs.first,
+                column = transposed ? out - outs.first : in - ins.first;
             for (int k = 0; k < LANES; k++) {
                 Tile t;
                 EACH(3) t[i][j] = taps[3 * i + j][k];
