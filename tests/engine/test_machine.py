@@ -121,3 +121,15 @@ def test_a_driver_that_does_not_match_is_reported(build, script, message, cards,
     from netcarve.job.commands.doctor import examine_machine
 
     assert message in examine_machine()["problems"][0]
+
+
+def test_an_inner_block_leaves_the_allocator_as_the_outer_one_had_it(monkeypatch):
+    thresholds = {}
+    glibc = SimpleNamespace(mallopt=thresholds.__setitem__, malloc_trim=lambda _: None)
+    monkeypatch.setattr(host, "_glibc", lambda: glibc)
+    for keep in (True, False):
+        with host.keeping_memory(keep):
+            outer = dict(thresholds)
+            with host.keeping_memory(not keep):
+                assert thresholds != outer
+            assert thresholds == outer

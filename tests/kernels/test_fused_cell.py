@@ -24,7 +24,7 @@ NAMES = [*STANDARD, "sep_conv_7x7", "dil_conv_7x7", "conv_3x3"]  # the last has 
 def stack(monkeypatch):
     """Take the GPU's way on the CPU."""
     monkeypatch.setattr(sys.modules["netcarve.kernels.mixture"], "native_mixture", stacked_mixture)
-    monkeypatch.setattr(sys.modules["netcarve.kernels.mixture"], "_suits_kernels", lambda *_: True)
+    monkeypatch.setattr(sys.modules["netcarve.kernels.mixture"], "suits", lambda *_: True)
 
 
 def close(mine, theirs, tolerance=3e-4):

@@ -12,6 +12,7 @@ import netcarve
 from netcarve import InputError, kernels
 from netcarve.engine import devices
 from netcarve.job.resources import choose_runtime
+from netcarve.models import CapsNet
 from netcarve.models.backbones import ARCHITECTURES
 from netcarve.training import precision
 from netcarve.training.precision import FAMILIES, Arithmetic, family_of, fastest_arithmetic
@@ -67,6 +68,7 @@ def test_networks_fall_into_their_families():
     assert [family_of(ARCHITECTURES[name](3, 2)) for name in names] == ["wide", "separable"]
     assert family_of(nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 64, 3), nn.Linear(64, 2))) == "narrow"
     assert family_of(nn.Sequential(nn.Conv2d(3, 32, 3), *(nn.Linear(32, 32) for _ in range(8)))) == "linear"
+    assert family_of(CapsNet()) == "linear"
 
 
 def test_pytorch_gets_the_wide_products_only_if_the_runtime_says_so(native):

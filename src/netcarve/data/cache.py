@@ -1,24 +1,28 @@
-"""The cache: decoded pictures and unpacked archives, each in a folder of its own."""
+"""The cache: decoded pictures and unpacked archives, each in a folder of its own, and findings about the machine."""
 
 import functools
 import hashlib
+import json
 import logging
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import filelock
 
 from netcarve.errors import StorageError
+from netcarve.files import checksum, write_json
 from netcarve.units import format_bytes
 
 log = logging.getLogger(__name__)
 FORMAT = 1  # part of every entry's name, so that one of another format is made again
 _KEPT_SECONDS = 30 * 24 * 3600
+Record = TypeVar("Record")
 
 
 def root() -> Path:
@@ -42,6 +46,17 @@ def writable(name: str) -> Path:
 def _temporary_cache() -> tempfile.TemporaryDirectory:
     log.warning("The cache %s cannot be written, so nothing is kept for next time. Set NETCARVE_CACHE.", root())
     return tempfile.TemporaryDirectory(prefix="netcarve-")
+
+
+def remembered(folder: str, key: object, kind: Callable[..., Record], find: Callable[[], Any]) -> Record:
+    """Return the named tuple that is stored for a key. If there is none, or it is damaged, `find` it and store it."""
+    path = writable(folder) / f"{checksum(ascii(key).encode())[:24]}.json"
+    with suppress(OSError, ValueError, TypeError):
+        return kind(**json.loads(path.read_bytes()))
+    record = find()
+    with suppress(StorageError):
+        write_json(path, record._asdict())
+    return record
 
 
 @contextmanager

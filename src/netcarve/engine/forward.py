@@ -14,6 +14,14 @@ from netcarve.errors import InputError
 from netcarve.kernels.in_place import is_foreign, may_overwrite
 
 
+def autocast(amp_mode: str | None, device: torch.device) -> AbstractContextManager:
+    """Return a block that computes as `amp_mode` says."""
+    if amp_mode == "bf16" or (amp_mode and has_bfloat16(device)):
+        # Inside a caller's own autocast block the cache is never emptied, and would serve stale weights.
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+    return nullcontext()
+
+
 @dataclass
 class Forward:
     model: nn.Module
@@ -55,10 +63,7 @@ class Forward:
         return x, y
 
     def precision(self, device: torch.device) -> AbstractContextManager:
-        if self.amp_mode == "bf16" or (self.amp_mode and has_bfloat16(device)):
-            # Inside a caller's own autocast block the cache is never emptied, and would serve stale weights.
-            return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
-        return nullcontext()
+        return autocast(self.amp_mode, device)
 
     def __call__(self, x: Any) -> Any:
         output = self.model_fn(self.model, x) if self.model_fn else self.model(x)

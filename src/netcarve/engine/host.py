@@ -14,6 +14,9 @@ import psutil
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# By `_keeps`. glibc's own values cannot be read, so those for None are where its own tuning ends up.
+_THRESHOLDS = {True: (2**30, 2**31 - 1), False: (2**17, 2**20), None: (2**25, 2**26)}
+_keeps: bool | None = None  # as the innermost `keeping_memory` asked
 
 
 def _words(path: Path) -> list[str]:
@@ -93,13 +96,20 @@ def keeping_memory(keep: bool) -> Iterator[None]:
 
     That is faster, but the heap fragments. Without it, the resident size follows the live tensors.
     """
-    if library := _glibc():
-        library.mallopt(_M_MMAP_THRESHOLD, 2**30 if keep else 2**17)
-        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**20)
+    global _keeps
+    before, _keeps = _keeps, keep
+    _tune_allocator()
     try:
         yield
     finally:
-        if library:  # the old values cannot be read; these are where glibc's own tuning ends up
-            library.mallopt(_M_MMAP_THRESHOLD, 2**25)
-            library.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        _keeps = before
+        _tune_allocator()
+        if _glibc():
             release_memory()
+
+
+def _tune_allocator() -> None:
+    if library := _glibc():
+        mapped_from, trimmed_from = _THRESHOLDS[_keeps]
+        library.mallopt(_M_MMAP_THRESHOLD, mapped_from)
+        library.mallopt(_M_TRIM_THRESHOLD, trimmed_from)

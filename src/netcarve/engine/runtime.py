@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from netcarve import kernels
+from netcarve.engine.forward import autocast
 from netcarve.engine.snapshots import scratch_random
 from netcarve.kernels import layout
 from netcarve.kernels.operations import leaving_products_to_pytorch
@@ -35,6 +36,9 @@ class Runtime:
         """Return this runtime with nothing but PyTorch's own operations, in their usual layout."""
         return replace(self, kernels="plain", contiguous=True, pytorch_products=False)
 
+    def in_float32(self) -> "Runtime":
+        return replace(self, precision="fp32", pytorch_products=False)
+
     def share(self, batch_size: int) -> int:
         """Return the most samples that one process takes of a batch."""
         return max(min(batch_size, 2), math.ceil(batch_size / self.processes))
@@ -46,9 +50,7 @@ class Runtime:
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Compute in this precision within a block, for a forward pass that no engine runs."""
-        is_reduced = self.precision == "bf16"
-        autocast = torch.autocast(torch.device(self.device).type, torch.bfloat16) if is_reduced else nullcontext()
-        with self.products(), autocast:
+        with self.products(), autocast(self.amp_mode, torch.device(self.device)):
             yield
 
     @contextmanager

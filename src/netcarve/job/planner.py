@@ -30,7 +30,6 @@ from netcarve.models.pretrained import DEFAULT_BACKBONES
 from netcarve.models.resnet import weights
 from netcarve.models.space import Shapes, Space
 from netcarve.own_code import is_reference
-from netcarve.space import Architecture
 from netcarve.tasks import Task
 from netcarve.tasks.catalogue import TASKS
 from netcarve.training import prediction
@@ -175,15 +174,15 @@ class Planner:
             int8=bool(self.request.int8),
         )
         space = components.space(settings)
-        typical = plan.shortlist[0] if plan.shortlist else space.baseline()
+        typical = space.network(plan.shortlist[0] if plan.shortlist else space.baseline())
         settings = replace(settings, runtime=self._arithmetic(plan, space, typical).applied_to(self.runtime))
         if not space.info.scales:  # it may be a user's code, which is better refused now than after the training
-            require_exportable(space.network(typical), random_pictures(2, facts.input_shape))
+            require_exportable(typical, random_pictures(2, facts.input_shape))
         settings = settings.with_memory(plan_memory(components, settings, train))
 
         samples = float((self.request.epochs or 0) * len(data.train))
         if plan.seconds:
-            samples, reserve = self._spend_time(problem, plan, settings, space.network(typical), train)
+            samples, reserve = self._spend_time(problem, plan, settings, typical, train)
             settings = replace(settings, reserve=reserve)
         if not plan.recipe_is_final:
             epochs = (1 - settings.options.get("share", 0.0)) * samples / len(data.train)
@@ -195,13 +194,13 @@ class Planner:
         departures = paper_protocol.departures(data, settings) if self.request.paper else []
         return replace(settings, notes=[*self._notes, *plan.notes, *departures])
 
-    def _arithmetic(self, plan: Plan, space: Space, typical: Architecture) -> Arithmetic:
+    def _arithmetic(self, plan: Plan, space: Space, typical: nn.Module) -> Arithmetic:
         """Return what the plan or a paper's protocol asks for, or else the fastest for a built-in method and space."""
         # A user's code may not expect bfloat16.
         is_built_in = self.components.method_class.__module__.startswith("netcarve.") and space.info.name != "own"
         if plan.precision or self.request.paper or not is_built_in:
             return Arithmetic(plan.precision or self.runtime.precision)
-        return fastest_arithmetic(self.runtime, family_of(space.network(typical)))
+        return fastest_arithmetic(self.runtime, family_of(typical))
 
     def _spend_time(
         self, problem: Problem, plan: Plan, settings: Settings, network: nn.Module, train: Feed

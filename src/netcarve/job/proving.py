@@ -1,8 +1,6 @@
 """Proves a run's device, precision and kernels on its own network, once for each machine."""
 
-import json
 import platform
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -12,8 +10,7 @@ from netcarve.data import cache
 from netcarve.engine import devices, processes
 from netcarve.engine.runtime import seed_torch
 from netcarve.engine.snapshots import scratch_random
-from netcarve.errors import StorageError, short_cause
-from netcarve.files import checksum, write_json
+from netcarve.errors import short_cause
 from netcarve.job.components import Components
 from netcarve.job.selecting import cut_space
 from netcarve.job.settings import Settings, versions
@@ -46,17 +43,11 @@ def _remembered_verdict(settings: Settings, components: Components) -> Verdict:
     with scratch_random(device):
         seed_torch(0, device)
         network = _own_network(settings, components)
-        key = ascii((_FORMAT, machine, form, _kinds_of_layers(network)))
-        path = cache.writable("proofs") / f"{checksum(key.encode())[:24]}.json"
-        with suppress(OSError, ValueError, TypeError):
-            return Verdict(**json.loads(path.read_bytes()))
+        key = (_FORMAT, machine, form, _kinds_of_layers(network))
         try:
-            verdict = _first_complaint(network, settings)
+            return cache.remembered("proofs", key, Verdict, lambda: _first_complaint(network, settings))
         except Exception as error:  # a user's network may refuse to be copied, and a device may be full
             return Verdict(warnings=[f"This network could not be checked on {device} ({short_cause(error)})."])
-    with suppress(StorageError):
-        write_json(path, verdict._asdict())
-    return verdict
 
 
 def _kinds_of_layers(network: nn.Module) -> list[str]:

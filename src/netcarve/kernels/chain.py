@@ -7,8 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from netcarve.kernels import library
-from netcarve.kernels.library import address, call, channels_last, empty, instruction_set, kernel_backward, padded
+from netcarve.kernels.library import (
+    Shape,
+    address,
+    call,
+    channels_last,
+    empty,
+    instruction_set,
+    is_in_pairs,
+    kernel_backward,
+    padded,
+)
 
 COPY, DENSE, DEPTHWISE, WINOGRAD, MAX_POOL, AVERAGE_POOL, MEAN = range(7)  # as in chain.h
 LINEAR, RELU, RELU6, SILU, HARDSWISH = range(5)
@@ -23,7 +32,6 @@ _PASS_TENSORS = (
     *("dx", "dy", "dy_scale", "dmoments", "inner_dmoments"),
 )
 _LAYER = struct.Struct("15qd16Q")
-Shape = tuple[int, int, int, int]
 
 
 class Axis(NamedTuple):
@@ -74,6 +82,10 @@ class Transform(NamedTuple):
     activation: int = LINEAR
     owns_moments: bool = False
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """Return those that may have a gradient."""
+        return self.moments, self.gamma, self.beta, self.gate, self.addend
+
     @property
     def has_norm(self) -> bool:
         return self.moments is not None or self.running is not None
@@ -91,11 +103,12 @@ class Layer(NamedTuple):
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """Return those that may have a gradient, in the order of the gradients in chain.h."""
-        transform = self.transform
-        return (*transform[:4], self.weight, self.bias, transform.addend)
+        moments, gamma, beta, gate, addend = self.transform.tensors()
+        return moments, gamma, beta, gate, self.weight, self.bias, addend
 
 
-_TENSORS = 7  # of a layer
+_TENSORS = 7  # in `Layer.tensors`
+_GATE = 3  # its place among them
 
 
 class Running(NamedTuple):
@@ -112,7 +125,6 @@ class _Plan(NamedTuple):
     layers: list[tuple[Window, int, float, tuple[Tensor, Tensor] | None]]  # each with its activation, eps and running
     shape: Shape
     dtype: torch.dtype
-    in_pairs: bool
     owns_moments: bool  # as its last layer does
     stores_output: bool
 
@@ -146,7 +158,6 @@ def _run(
         [(window, transform.activation, transform.eps, transform.running) for transform, window, _, _ in layers],
         (x.shape[0], last.outputs, last.rows.result, last.columns.result),
         dtype,
-        dtype == torch.bfloat16 and library.multiplies_pairs(),
         layers[-1].transform.owns_moments,
         stores_output,
     )
@@ -178,7 +189,7 @@ def _layer_records(plan: _Plan, where: Tensor | None, tensors: Sequence[Any], gr
 
 def _pass_record(plan: _Plan, x_dtype: torch.dtype, momentum: float = 0.0, **tensors: Tensor | None) -> bytes:
     """Return a `Pass` of chain.h. The tensors that are not named are null."""
-    storage = (x_dtype == torch.bfloat16, plan.dtype == torch.bfloat16, plan.in_pairs)
+    storage = (x_dtype == torch.bfloat16, plan.dtype == torch.bfloat16, is_in_pairs(plan.dtype))
     pointers = (address(tensors.get(name)) for name in _PASS_TENSORS)
     return _PASS.pack(len(plan.layers), plan.shape[0], *storage, False, momentum, *pointers, 0)
 
@@ -218,7 +229,7 @@ class _Chain(torch.autograd.Function):
         dy = channels_last(dy)
         dx = empty(*ctx.x_shape, dtype=ctx.x_dtype) if wants_dx else None
         gradients = [torch.empty_like(tensor) if wants else None for tensor, wants in zip(tensors, wanted)]
-        for dgate in gradients[3::_TENSORS]:
+        for dgate in gradients[_GATE::_TENSORS]:
             if dgate is not None:
                 dgate.zero_()
         plan, dmoments = ctx.plan, _laid_out(dmoments)

@@ -76,11 +76,7 @@ def _add_special_methods() -> None:
     names = [f"{prefix}{name}" for name in _OPERATORS.split() for prefix in ("", "r", "i")]
     for name in (f"__{name}__" for name in (*names, *_OTHER_SPECIAL_METHODS.split())):
         if hasattr(Tensor, name):
-            setattr(Deferred, name, functools.partialmethod(_call_method, getattr(Tensor, name)))
-
-
-def _call_method(self: Deferred, method: Any, *args: Any) -> Any:
-    return _call(method, self, *args)
+            setattr(Deferred, name, functools.partialmethod(functools.partial(_call, getattr(Tensor, name))))
 
 
 def _pending() -> "weakref.WeakValueDictionary[int, Deferred]":

@@ -4,7 +4,7 @@ import array
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 PLAIN = "plain"
 Argument = Tensor | array.array | bytes | int | float | None
+Shape = tuple[int, int, int, int]
 _forced: str | None = None
 
 
@@ -86,6 +87,11 @@ def multiplies_pairs() -> bool:
     return instruction_set() == "avx512" and torch.cpu._is_avx512_bf16_supported()
 
 
+def is_in_pairs(dtype: torch.dtype) -> bool:
+    """Return whether the dense products of a result of this type are of bfloat16 values."""
+    return dtype == torch.bfloat16 and multiplies_pairs()
+
+
 def computing_dtype() -> torch.dtype:
     """Return the type that a convolution of float32 weights gives on a CPU: autocast's, if that is on."""
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
@@ -104,14 +110,11 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
 
 
-def suits(x: Tensor, *others: Tensor | None) -> bool:
-    """Return whether the float32 kernels may read these tensors, with pictures in `x`."""
-    return (
-        is_readable(x)
-        and all(is_cpu_float32(tensor) for tensor in (x, *others) if tensor is not None)
-        and not torch.is_autocast_enabled("cpu")
-        and instruction_set() != PLAIN
-    )
+def suits(pictures: Iterable[Tensor], weights: Tensor) -> bool:
+    """Return whether kernels are in use, and may read these pictures in the type that a convolution would give."""
+    dtype = computing_dtype()
+    are_readable = all(is_readable(x) and x.dtype == dtype for x in pictures)
+    return are_readable and is_cpu_float32(weights) and instruction_set() != PLAIN
 
 
 def _function(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The weighted sum of many operations that a cell's node is, by the quickest way that the device has."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from netcarve.kernels import layout
 from netcarve.kernels.in_place import run_sparing_inputs
 from netcarve.kernels.layers import Zero
-from netcarve.kernels.library import PLAIN, computing_dtype, instruction_set, is_cpu_float32, is_readable
+from netcarve.kernels.library import suits
 from netcarve.kernels.native_mixture import Chain, native_mixture
 from netcarve.kernels.stacked_mixture import stacked_mixture
 from netcarve.kernels.units import has_hooks, units_of
@@ -67,10 +67,4 @@ def _fuse(chains: Sequence[Chain], weights: Tensor, dropout: float) -> Tensor | 
     if not chains[0].x.is_cpu:
         return None if layout.is_contiguous() else stacked_mixture(chains, weights, dropout)
     inputs = {id(chain.x): chain.x for chain in chains}.values()
-    return native_mixture(chains, weights, dropout) if _suits_kernels(inputs, weights) else None
-
-
-def _suits_kernels(inputs: Iterable[Tensor], weights: Tensor) -> bool:
-    dtype = computing_dtype()
-    are_readable = all(is_readable(x) and x.dtype == dtype for x in inputs)
-    return are_readable and is_cpu_float32(weights) and instruction_set() != PLAIN
+    return native_mixture(chains, weights, dropout) if suits(inputs, weights) else None

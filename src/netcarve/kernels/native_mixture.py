@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from netcarve.kernels import library
 from netcarve.kernels.library import (
+    Shape,
     address,
     call,
     channels_last,
     empty,
     instruction_set,
     is_cpu_float32,
+    is_in_pairs,
     kernel_backward,
 )
 from netcarve.kernels.units import IDENTITY, SEPARABLE, Unit
 
 _RECORD = struct.Struct("20q3Q3d")  # the Unit of mixture.c
 _NO_NORM, _RUNNING, _BATCH = range(3)
-Shape = tuple[int, int, int, int]
 
 
 class Chain(NamedTuple):
@@ -57,8 +57,7 @@ def native_mixture(chains: Sequence[Chain], weights: Tensor, dropout: float) -> 
     inputs, parameters = encoder.tensors[:sources], encoder.tensors[sources:]
     if not all(is_cpu_float32(x) and x.is_contiguous() for x in itertools.chain(parameters, encoder.buffers)):
         return None
-    in_pairs = encoder.dtype == torch.bfloat16 and library.multiplies_pairs()
-    plan = _Plan(b"".join(encoder.records), len(encoder.records), encoder.kept, encoder.shape, encoder.dtype, in_pairs)
+    plan = _Plan(b"".join(encoder.records), len(encoder.records), encoder.kept, encoder.shape, encoder.dtype)
     return _Mixture.apply(plan, weights.contiguous(), *map(channels_last, inputs), *parameters)
 
 
@@ -134,13 +133,12 @@ class _Plan(NamedTuple):
     kept: int
     shape: Shape
     dtype: torch.dtype
-    in_pairs: bool
 
     def like_output(self) -> Tensor:
         return empty(*self.shape, dtype=self.dtype)
 
     def sizes(self) -> tuple[int, ...]:
-        return self.dtype == torch.bfloat16, self.in_pairs, self.units, *self.shape
+        return self.dtype == torch.bfloat16, is_in_pairs(self.dtype), self.units, *self.shape
 
 
 def _table(tensors: Sequence[Tensor | None]) -> array.array:

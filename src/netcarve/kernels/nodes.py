@@ -6,13 +6,15 @@ A cut stores a tensor in memory. Everything between two cuts runs as one chain, 
 import itertools
 import math
 from collections.abc import Iterator
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from netcarve.kernels import chain
-from netcarve.kernels.chain import Layer, Running, Shape, Transform, Window
+from netcarve.kernels.chain import Layer, Running, Transform, Window
+from netcarve.kernels.library import Shape
 from netcarve.kernels.moments import moments_after
 
 _CACHE_BYTES = 16 * 2**20  # an inverted bottleneck's wide tensor of this size is made again, and never stored
@@ -22,6 +24,7 @@ _MOST_INPUTS_TO_REMAKE = 32
 _LONGEST = 3  # convolutions in one chain. The bands of a longer one would mostly overlap.
 _PLAIN_ACTIVATIONS = (F.relu, F.relu6, F.silu, F.hardswish)
 _serials = itertools.count()
+Kind = TypeVar("Kind", bound="Node")
 
 
 class Node:
@@ -86,7 +89,7 @@ class Transformed(Node):
 
     def __init__(self, source: Node, transform: Transform) -> None:
         super().__init__(source.shape, source.dtype, False)
-        self.follow(source, *transform[:5])
+        self.follow(source, *transform.tensors())
         self.transform = transform
 
     def compute(self, residual: Tensor | None = None) -> Tensor:
@@ -119,10 +122,10 @@ class Windowed(Node):
         self.follow(source, weight, bias)
         self.window, self.weight, self.bias = window, weight, bias
         self.length = 1  # the windows in the chain that ends here
-        if isinstance(source, Transformed) and source.value is None and not self._can_apply(source):
+        if is_pending(source, Transformed) and not self._can_apply(source):
             source.tensor()
         before = source.source if is_pending(source, Transformed) else source
-        if isinstance(before, Windowed) and before.value is None and self._can_follow(before):
+        if is_pending(before, Windowed) and self._can_follow(before):
             self.length += before.length
         else:
             before.tensor()
@@ -178,17 +181,18 @@ class Windowed(Node):
         return chain.run_chain(*chain_to(self), self.dtype)
 
 
-def is_pending(node: Node, kind: type) -> bool:
+def is_pending(node: Node, kind: type[Kind]) -> TypeGuard[Kind]:
+    """Return whether a node is of this kind, and not computed yet."""
     return type(node) is kind and node.value is None
 
 
 def chain_to(node: Node) -> tuple[Tensor, list[Layer]]:
     """Return the nearest tensor before a node, and the layers that lead from there to it."""
     layers = []
-    while isinstance(node, Windowed) and node.value is None:
+    while is_pending(node, Windowed):
         source = node.source
         transform = Transform()
-        if isinstance(source, Transformed) and source.value is None:
+        if is_pending(source, Transformed):
             transform, source = source.transform, source.source
         layers.append(Layer(transform, node.window, node.weight, node.bias))
         node = source

@@ -79,7 +79,7 @@ def _native_conv2d(
     outputs, group_inputs, *kernel = weight.shape
     kernel, stride, dilation = map(square_size, (tuple(kernel), _pair(stride), _pair(dilation)))
     top, left = bottom, right = _pair(padding)
-    if isinstance(x, Padded) and x.value is None:
+    if is_pending(x, Padded):
         left, right, top, bottom = (own + more for own, more in zip((left, right, top, bottom), x.sides))
         x = x.source
     _, inputs, height, width = x.shape
@@ -147,7 +147,7 @@ def batch_norm(
     if not training:
         norm = Transform(None, weight, bias, running=(running_mean, running_var), eps=eps)
         return Transformed(_ready_for_transform(x), norm) if has_statistics else None
-    if not isinstance(x, Windowed) or x.value is not None:
+    if not is_pending(x, Windowed):
         return None  # the statistics would need a pass of their own, and then PyTorch is as quick
     if batch * height * width < 2 or (not has_statistics and running_mean is not running_var):
         return None
@@ -165,7 +165,7 @@ def _ready_for_transform(x: Node) -> Node:
 
 def _extended(x: Node, can_join: Callable[[Transform], bool], **parts: Any) -> Transformed:
     """Return `x` with further parts of a transform: of its own, if they can join that, or else of a new one."""
-    if isinstance(x, Transformed) and x.value is None and can_join(x.transform):
+    if is_pending(x, Transformed) and can_join(x.transform):
         return Transformed(x.source, x.transform._replace(**parts))
     return Transformed(_ready_for_transform(x), Transform(**parts))
 
@@ -188,7 +188,7 @@ def add(x: Node, other: Any) -> Node | None:
         return None
     earlier, later = sorted((x, other), key=lambda node: (node.value is None, node.serial))
     addend = earlier.tensor()
-    if isinstance(later, Transformed) and later.value is None and later.transform.addend is None:
+    if is_pending(later, Transformed) and later.transform.addend is None:
         if not _is_linear(later.transform):
             return Known(later.compute(residual=addend))
         return Transformed(later.source, later.transform._replace(addend=addend))
@@ -258,9 +258,11 @@ def adaptive_max_pool2d(x: Node, output_size: Any, return_indices: bool = False)
 
 
 def adaptive_avg_pool2d(x: Node, output_size: Any) -> Node | None:
+    return _spatial_mean(x) if _pair(output_size) == (1, 1) else None
+
+
+def _spatial_mean(x: Node) -> Node:
     _, channels, height, width = x.shape
-    if _pair(output_size) != (1, 1):
-        return None
     window = Window(chain.MEAN, channels, channels, Axis(height, 1, height), Axis(width, 1, width))
     return Known(Windowed(x, window, x.dtype).tensor())
 
@@ -268,8 +270,8 @@ def adaptive_avg_pool2d(x: Node, output_size: Any) -> Node | None:
 def mean(x: Node, dim: Any = None, keepdim: bool = False) -> Node | None:
     if not (isinstance(dim, list | tuple) and sorted(dim) in ([2, 3], [-2, -1])):
         return None
-    pooled = adaptive_avg_pool2d(x, 1)
-    return pooled if keepdim or pooled is None else Known(pooled.tensor().flatten(1))
+    pooled = _spatial_mean(x)
+    return pooled if keepdim else Known(pooled.tensor().flatten(1))
 
 
 # By name, which a function of `torch` or of `torch.nn.functional` shares with a tensor's method.

@@ -23,7 +23,8 @@ _FEWEST_CHANNELS, _LARGEST_SIDE = 96, 32  # beyond these the transforms cost mor
 
 def wide_conv2d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Compute `F.conv2d(x, weight, bias, stride=2)`."""
-    if not (isinstance(x, Tensor) and torch.is_grad_enabled() and suits(x, weight) and _pays(x, weight)):
+    is_float32 = isinstance(x, Tensor) and x.dtype == torch.float32 and suits([x], weight)
+    if not (is_float32 and torch.is_grad_enabled() and _pays(x, weight)):
         return F.conv2d(x, weight, bias, 2)
     return toom_cook(x, weight) + bias[:, None, None]
 

@@ -7,7 +7,6 @@ nearly any error, above all in bfloat16, so each of PyTorch's operations is also
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 
 from netcarve import kernels
 from netcarve.engine import nested
-from netcarve.engine.forward import Forward
 from netcarve.engine.placement import to_training_layout
 from netcarve.engine.runtime import Runtime
 from netcarve.engine.snapshots import scratch_random
@@ -62,14 +60,14 @@ class Verdict(NamedTuple):
         runtime = runtime.in_plain_form() if self.needs_plain_form else runtime
         was_timed_with_kernels = self.needs_plain_form and runtime.device == "cpu"
         if self.needs_float32 or was_timed_with_kernels:
-            return replace(runtime, precision="fp32", pytorch_products=False)
+            return runtime.in_float32()
         return runtime
 
 
 def judge(network: nn.Module, input_shape: Sequence[int], runtime: Runtime, is_lean: bool = False) -> Verdict:
     """Try the runtime's layout and kernels in float32, whose errors stand out, and then its precision."""
     trial = Trial(network, input_shape, is_lean)
-    exact = replace(runtime, precision="fp32", pytorch_products=False)
+    exact = runtime.in_float32()
     warnings = []
     fast = trial.compare(exact)
     if not fast.agrees and exact != exact.in_plain_form():
@@ -147,7 +145,7 @@ class Trial:
             network = to_training_layout(copy.deepcopy(self.network), device)
             x = self.x.clone(memory_format=torch.channels_last).to(device)
             with kernels.accelerated(network):
-                with Forward(network, amp_mode=runtime.amp_mode).precision(device):
+                with runtime.computing():
                     outputs = network(x)
                 return _with_gradients(outputs, network)
 

@@ -4,12 +4,10 @@ A processor's flags do not tell. bfloat16 halves the memory traffic on any of th
 quicker than float32's differs from model to model.
 """
 
-import json
 import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,11 +19,9 @@ from netcarve.data import cache
 from netcarve.engine import devices, host
 from netcarve.engine.runtime import Runtime
 from netcarve.engine.snapshots import scratch_random
-from netcarve.errors import InputError, StorageError
-from netcarve.files import checksum, write_json
+from netcarve.errors import InputError
 from netcarve.models.backbones.layers import InvertedResidual
 from netcarve.models.backbones.resnet import BasicBlock
-from netcarve.models.capsules.network import CapsNet
 from netcarve.version import VERSION
 
 _FORMAT = 1  # part of the name of a measurement in the cache
@@ -33,6 +29,7 @@ _LEAST_GAIN = 1.1  # less is not worth the rounding, and may be noise
 _ROUNDS = 5
 _HOPELESS = 2  # a way that takes so many times as long as the best is not timed again
 _WIDE_CHANNELS = 192
+_LARGEST_KERNEL = 7  # a larger one's work is PyTorch's own matrix products, like a linear layer's
 
 
 class Arithmetic(NamedTuple):
@@ -81,11 +78,11 @@ def _weights(layers: list[Any]) -> int:
 
 def family_of(network: nn.Module) -> str:
     """Return the family whose speed says most about a network's."""
-    if isinstance(network, CapsNet):  # in bfloat16, all its work is PyTorch's own products
-        return "linear"
     convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     linears = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
-    if _weights(linears[:-1]) >= _weights(convolutions):  # the last is the head, which runs once for each picture
+    # The last linear layer is the head, which runs once for each picture.
+    by_pytorch = linears[:-1] + [layer for layer in convolutions if min(layer.kernel_size) > _LARGEST_KERNEL]
+    if 2 * _weights(by_pytorch) >= _weights(linears[:-1] + convolutions):
         return "linear"
     if any(layer.groups == layer.in_channels > 1 for layer in convolutions):
         return "separable"
@@ -101,15 +98,12 @@ def fastest_arithmetic(runtime: Runtime, family: str) -> Arithmetic:
             raise InputError(f"NETCARVE_PRECISION is {asked!r}. Set it to fp32 or bf16, or leave it out.")
         return Arithmetic(asked)
     machine = (devices.processor(), VERSION, str(torch.__version__))
-    key = ascii((_FORMAT, machine, runtime.kernels, family))
-    path = cache.writable("precisions") / f"{checksum(key.encode())[:24]}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return Arithmetic(**json.loads(path.read_bytes()))
-    seconds = time_each_way(runtime, family)
-    fastest = min(seconds, key=lambda way: seconds[way] * (1 if way.precision == "fp32" else _LEAST_GAIN))
-    with suppress(StorageError):
-        write_json(path, fastest._asdict())
-    return fastest
+
+    def fastest() -> Arithmetic:
+        seconds = time_each_way(runtime, family)
+        return min(seconds, key=lambda way: seconds[way] * (1 if way.precision == "fp32" else _LEAST_GAIN))
+
+    return cache.remembered("precisions", (_FORMAT, machine, runtime.kernels, family), Arithmetic, fastest)
 
 
 def time_each_way(runtime: Runtime, family: str) -> dict[Arithmetic, float]:

@@ -11,7 +11,7 @@ from torch import nn
 from netcarve import kernels
 from netcarve.data.batches import Feed
 from netcarve.engine import MemoryPlan, devices, host, plan_memory
-from netcarve.engine.forward import Forward
+from netcarve.engine.forward import autocast
 from netcarve.engine.placement import to_training_layout
 from netcarve.engine.runtime import Runtime
 from netcarve.kernels.views import lenient_views
@@ -77,7 +77,7 @@ class Profiler:
         device = self.train.device
         x, _ = self.train.plain(np.arange(batch_size) % len(self.train))
         to_training_layout(network, device).train(backward)
-        precision = Forward(network, amp_mode=self.runtime.amp_mode if backward else None).precision(device)
+        precision = autocast(self.runtime.amp_mode if backward else None, device)
         routing = kernels.accelerated if backward else lenient_views
         times = []
         with routing(network), self.runtime.products(), torch.set_grad_enabled(backward):

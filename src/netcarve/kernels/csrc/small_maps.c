@@ -81,15 +81,6 @@ INLINE void convolve_panel(const Job *job, Range panel, float *scratch, const in
     }
 }
 
-static void convolve(void *data, Part part) {
-    const Job *job = data;
-    Range mine = share(part, ceil_div(job->to.channels, PANEL));
-    for (i64 index = mine.first; index < mine.end; index++) {
-        Range panel = {index * PANEL, MIN((index + 1) * PANEL, job->to.channels)};
-        BY_TILE_SIDE(convolve_panel, job, panel, job->scratch + part.index * job->scratch_each);
-    }
-}
-
 /* The gradient of the filters of some outputs: G'[sum over tiles of (A dy A') * (B' x B)]G */
 INLINE void learn_panel(const Job *job, Range outs, float *sums, const int m) {
     const Side x = job->from, dy = job->to;
@@ -108,12 +99,14 @@ INLINE void learn_panel(const Job *job, Range outs, float *sums, const int m) {
     }
 }
 
-static void learn(void *data, Part part) {
+static void each_panel(void *data, Part part) {
     const Job *job = data;
     Range mine = share(part, ceil_div(job->to.channels, PANEL));
     for (i64 index = mine.first; index < mine.end; index++) {
-        Range outs = {index * PANEL, MIN((index + 1) * PANEL, job->to.channels)};
-        BY_TILE_SIDE(learn_panel, job, outs, job->scratch + part.index * job->scratch_each);
+        Range panel = {index * PANEL, MIN((index + 1) * PANEL, job->to.channels)};
+        float *scratch = job->scratch + part.index * job->scratch_each;
+        if (job->to.planes) BY_TILE_SIDE(learn_panel, job, panel, scratch); /* only the weight's gradient has them */
+        else BY_TILE_SIDE(convolve_panel, job, panel, scratch);
     }
 }
 
@@ -136,7 +129,7 @@ EXPORT int small_maps(float *from, float *to, float *weight, i64 wanted, i64 m, 
     job.scratch = memory, job.from.planes = memory + threads * job.scratch_each;
     if (learns) job.to.planes = job.from.planes + planes * job.from.apart;
     in_parallel(spread_sides, &job, threads);
-    in_parallel(learns ? learn : convolve, &job, threads);
+    in_parallel(each_panel, &job, threads);
     free(memory);
     return DONE;
 }

@@ -75,7 +75,8 @@ class TeacherPass:
     def _show_first(self, count: int) -> tuple[Tensor, Tensor, float]:
         """Return the vectors and the maps of so many pictures, and the seconds that one of them took."""
         starts = range(0, count, _PICTURES_AT_ONCE)
-        parts = [self.memo.cached(f"lesson {start}", functools.partial(self._show, start)) for start in starts]
+        with self.context.runtime.computing(), accelerated(self.teacher.network):
+            parts = [self.memo.cached(f"lesson {start}", functools.partial(self._show, start)) for start in starts]
         vectors, maps, seconds = zip(*parts)
         return torch.cat(vectors)[:count], torch.cat(maps)[:count], float(np.median(seconds))
 
@@ -83,8 +84,7 @@ class TeacherPass:
         positions = self._order[start : start + _PICTURES_AT_ONCE]
         batches = inference_batches(self._feed.take(positions), self.teacher.side)
         began = time.perf_counter()
-        with self.context.runtime.computing(), accelerated(self.teacher.network):
-            vectors, maps = map(torch.cat, zip(*map(self.teacher, batches)))
+        vectors, maps = map(torch.cat, zip(*map(self.teacher, batches)))
         return vectors, maps, (time.perf_counter() - began) / len(positions)
 
     def _lessons(self, vectors: Tensor, maps: Tensor) -> Lessons:

@@ -145,10 +145,11 @@ class Trials:
         plan = Profiler(train, task, like.runtime).plan_memory(network, recipe.batch_size, self.probes.asked.memory)
         clock = Budget(Stopwatch(), recipe.steps)
         context = Context(train, held_out, task, like.runtime, recipe, plan, like.seed, clock, Supervisor())
-        with single_process(), like.runtime.products():
-            Trainer(network, context).train()
-        recalibrate(network, context, _CALIBRATION_PICTURES)
-        outputs = outputs_for(network, held_out, plan.micro_batch).float()
+        with like.runtime.products():
+            with single_process():
+                Trainer(network, context).train()
+            recalibrate(network, context, _CALIBRATION_PICTURES)
+            outputs = outputs_for(network, held_out, plan.micro_batch).float()
         labels = torch.from_numpy(held_out.split.labels)
         loss = min(float(task.search_loss(sharpness * outputs, labels)) for sharpness in _SHARPNESSES)
         return float(task.correct(outputs, labels).float().mean()), loss

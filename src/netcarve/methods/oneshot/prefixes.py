@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -63,10 +63,7 @@ class Prefixes:
     def sharing(self) -> Iterator[None]:
         """Within this block, the model's blocks look for a cached output before they run."""
         forwards = {block: functools.partial(self._call, block, block.forward) for block in self.blocks}
-        with patch_forward(forwards, repatch=True), ExitStack() as hooks:
-            for block, choices in self.blocks.items():
-                if choices:  # a hook keeps the kernels from looking inside the block
-                    hooks.enter_context(block.register_forward_hook(lambda *_: None))
+        with patch_forward(forwards, repatch=True):
             yield
 
     def begin(self, batch: Hashable | None, pictures: int) -> None:
