@@ -13,11 +13,11 @@ from measuring import measure
 CASES = [
     "search demo --method carve --epochs 2",
     "search {} --method carve --max-macs 17M --epochs 1",
-    "search {} --method carve --max-macs 17M --epochs 1 --memory 700MB",
+    "search {} --method carve --max-macs 17M --epochs 1 --memory 750MB",
     "search demo --method carve --image-size 96 --max-macs 100M --epochs 1",
     "search demo --method carve --max-macs 100M --epochs 1",
     "train demo --arch default --image-size 128 --max-macs 300M --epochs 1",
-    "train demo --arch default --image-size 128 --max-macs 300M --epochs 1 --memory 700MB",
+    "train demo --arch default --image-size 128 --max-macs 300M --epochs 1 --memory 750MB",
 ]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

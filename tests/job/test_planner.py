@@ -61,3 +61,10 @@ def test_imbalanced_classes_count_equally_in_training_and_in_scoring(plan):
 def test_a_time_budget_keeps_seconds_back_for_the_export(plan):
     settings, _ = plan(shapes(30), time="1h", max_macs="100k")
     assert 1 < settings.reserve < 60
+
+
+def test_the_default_limit_of_a_large_set_grows_with_the_time(plan):
+    large, small = (shapes(count, (16, 16)) for count in (14_000, 600))
+    usual = plan(large, epochs=1, near_duplicates=False, pretrained=None)[0].limits.macs
+    assert 4 * usual < plan(large, time="10h", near_duplicates=False, pretrained=None)[0].limits.macs <= 5 * usual
+    assert plan(small, time="10h", pretrained=None)[0].limits.macs == usual

@@ -11,7 +11,7 @@ from netcarve.training.recipe import Recipe
 
 _STAGE_SHARES = (0.38, 0.2, 0.24, 0.18)  # of a backbone's time
 ALL_STAGES = len(_STAGE_SHARES)
-_TRAINING_PASSES = 4  # the time of training a stage, over that of running it frozen
+_TRAINING_PASSES = 4.6  # the time of training a stage, over that of running it frozen
 _WHOLE_RATE = 0.07
 _SHORT_RATE = 0.14  # a network that does better without its last stage has more to learn
 _FILTER_RATE = 0.4

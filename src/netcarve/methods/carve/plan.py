@@ -26,6 +26,9 @@ FEWEST_SCORED = 7
 _FEWEST_STEPS_TO_SEARCH = 10
 _ROOM_TO_GROW = 0.8  # of the limits on MACs and parameters
 _DEFAULT_EPOCHS = 40  # that a run without a budget gets the time for
+_PICTURES_TO_GROW = 10_000  # with fewer, the default limit does not grow with the time
+_AMPLE_TIME = 3  # times what is enough to learn
+_MOST_GROWTH = 5
 
 
 def _space(problem: Problem, limits: Limits) -> ElasticSpace:
@@ -71,6 +74,8 @@ def _limits_and_time(problem: Problem, notes: list[str]) -> tuple[Limits, float 
         problem.typical_architecture(asked)  # refuses in the user's own terms
         usual = sizing.default_macs(problem.shapes) * (4 if asked.params else 1)
         limits = asked.but(macs=max(usual, _least_macs(problem)))
+        if problem.time and problem.pictures >= _PICTURES_TO_GROW:
+            limits = _grown_limits(problem, limits, problem.time)
 
     seconds = problem.time
     if not (problem.time or problem.epochs):
@@ -103,6 +108,18 @@ def _least_macs(problem: Problem) -> int:
     """Return the MACs that allow the smallest network of every kind of stem."""
     space = _space(problem, problem.limits)
     return max(space.cost(architecture).macs for architecture in space.smallest())
+
+
+def _grown_limits(problem: Problem, limits: Limits, seconds: float) -> Limits:
+    """Raise the default limit while its network would still have ample time, since more epochs then gain little."""
+    most = _MOST_GROWTH * sizing.default_macs(problem.shapes)
+    ample_samples = _AMPLE_TIME * sizing.enough_samples(problem.pictures)
+    while True:
+        higher = limits.but(macs=sizing.two_digits(1.25 * (limits.macs or 0)))
+        samples = _pictures_per_second(problem, problem.typical_architecture(higher)) * seconds
+        if samples < ample_samples or (higher.macs or 0) > most:
+            return limits
+        limits = higher
 
 
 def _affordable_limits(problem: Problem, limits: Limits, seconds: float) -> Limits:
