@@ -5,6 +5,7 @@ python benchmarks/memory_plan.py CIFAR_DIR
 
 import argparse
 import json
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -27,7 +28,11 @@ args = parser.parse_args()
 for case in CASES:
     with tempfile.TemporaryDirectory() as out:
         arguments = [word.format(args.cifar) for word in case.split()]
-        peak = measure("-m", "netcarve", *arguments, "--device", "cpu", "--out", out).peak
+        try:
+            peak = measure("-m", "netcarve", *arguments, "--device", "cpu", "--out", out).peak
+        except subprocess.CalledProcessError:
+            print(f"refused: {case.format('CIFAR')}", flush=True)
+            continue
         plan = json.loads(Path(out, "settings.json").read_text())["memory"]
     figures = f"predicted {plan['peak'] / 1e6:5.0f} MB, measured {peak / 1e6:5.0f} MB ({plan['peak'] / peak - 1:+4.0%})"
     print(
