@@ -288,3 +288,7 @@ def write_dinov2(path, width=64, layers=1, patch=14):
         tensors[f"{name}.bias"] = 0.1 * torch.randn(size[0], generator=generator)
     save_file(tensors, path)
     return path
+
+
+def temperature_of(run):
+    return json.loads((run.path / "model" / "model.json").read_text())["decision"]["temperature"]

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from netcarve.api import (
         Run,
         benchmark,
+        calibrate,
+        compare,
         doctor,
         evaluate,
         export_run,
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
         resume,
         search,
         train,
+        update,
         verify_run,
     )
     from netcarve.errors import (
@@ -44,6 +47,8 @@ __all__ = [
     "UnreadablePictures",
     "__version__",
     "benchmark",
+    "calibrate",
+    "compare",
     "doctor",
     "evaluate",
     "export_run",
@@ -55,6 +60,7 @@ __all__ = [
     "resume",
     "search",
     "train",
+    "update",
     "verify_run",
 ]
 

@@ -225,7 +225,8 @@ class TrainFlags(TypedDict, total=False):
         str | int | None,
         Flag(
             "COLUMN",
-            "The table's column of classes, by name or number; or filename, if names start with the class.",
+            "The table's column of labels, by name or number; several for tags or numbers; or filename, if names "
+            "start with the class.",
             parse=lambda column, _: str(column),
         ),
     ]
@@ -282,7 +283,8 @@ class TrainFlags(TypedDict, total=False):
     audit: Annotated[bool, Flag(None, "List a few steps' operations, device copies and waits.", False)]
     progress: Annotated[bool, Flag(None, "Show the progress and the summary.", True)]  # from Python only
     task: Annotated[
-        str | type, Flag("NAME", f"What the labels mean: classes or FILE.py:CLASS. {_LISTS_ALL}", "classes")
+        str | type,
+        Flag("NAME", "classes, multilabel, regression or FILE.py:CLASS. auto is classes, unless in doubt.", "auto"),
     ]
 
 

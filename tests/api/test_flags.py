@@ -23,6 +23,9 @@ FORMS = {
     "evaluate": netcarve.evaluate,
     "predict": netcarve.predict,
     "inspect": netcarve.inspect,
+    "calibrate": netcarve.calibrate,
+    "update": netcarve.update,
+    "compare": netcarve.compare,
     "doctor": netcarve.doctor,
     "export": netcarve.export_run,
     "verify": netcarve.verify_run,
@@ -79,7 +82,7 @@ def test_an_unknown_name_lists_them_all(what, example):
 
 
 def test_a_task_is_a_name_a_file_or_a_class():
-    assert make_request("demo").task == "classes"
+    assert make_request("demo").task == "auto"
     assert make_request("demo", task="own.py").task == f"{Path('own.py').absolute()}:Task"
     request = make_request("demo", task=Classification)
     assert (request.task, request.objects) == ("python:Classification", {"task": Classification})

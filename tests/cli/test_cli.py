@@ -112,7 +112,7 @@ def test_time_counts_from_the_programs_start_on_the_command_line_alone(cli, shap
         ("search demo --augment spin", "mirror,shift,erase"),
         ("search demo --resume yes", "auto"),
         ("search demo --set order", "NAME=VALUE"),
-        ("search demo --task colours", "one of classes"),
+        ("search demo --task colours", "one of auto, classes"),
         ("train demo --arch resnet", "no architecture 'resnet'"),
         ("train demo --arch notes.txt", "not valid JSON"),
         ("resume empty", "not a run folder"),

@@ -434,8 +434,6 @@ def test_a_column_of_splits_is_known_by_its_words():
     ("cells", "classes", "warning"),
     [
         (("EU", "NA", "SA"), {"EU", "SA"}, "'NA' counts as no label"),
-        (("ash", "ash oak", "oak"), {"ash", "ash oak", "oak"}, "several labels: 'ash oak'"),
-        (("ash", "ash|elm", "oak"), {"ash", "ash|elm", "oak"}, "several labels: 'ash|elm'"),
         (("ash", "red oak", "oak"), {"ash", "red oak", "oak"}, ""),
         (("['ash']", '{"choices": ["elm"]}', "oak"), set(CLASSES), ""),
     ],
@@ -444,6 +442,16 @@ def test_odd_cells(cells, classes, warning):
     save_table("d/t.csv", [(name, cells[n % 3]) for n, (name, _) in enumerate(rows_of(save_all("d/p{n}.png")))])
     found, warnings = read()
     assert set(found["train"].values()) == classes and (warning in warnings if warning else not warnings)
+
+
+@pytest.mark.parametrize("combined", ["ash oak", "ash|elm"])
+def test_combined_labels_are_classes_only_if_the_task_says_so(combined):
+    cells = ("ash", combined, "oak")
+    save_table("d/t.csv", [(name, cells[n % 3]) for n, (name, _) in enumerate(rows_of(save_all("d/p{n}.png")))])
+    with pytest.raises(InputError, match="--task multilabel"):
+        read()
+    found, warnings = read(label_kind="classes")
+    assert set(found["train"].values()) == set(cells) and f"several labels: {combined!r}" in warnings
 
 
 def test_a_list_of_boxes_and_a_table_of_mostly_several_labels_are_refused():

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
-from support import fresh_python, shapes, weights, write_folders
+from support import fresh_python, shapes, temperature_of, weights, write_folders
 from typer.testing import CliRunner
 
 import netcarve
@@ -194,7 +194,7 @@ def test_predict_prepares_a_picture_as_training_did(quick):
     write_folders("d", *shapes(45, (12, 40), 3))
     run = netcarve.train("d", "default", image_size="16x20", resize="pad", out="run", **quick | {"epochs": 1})
     part = read("d", size=(16, 20), resize="pad").parts["train"]
-    expected = run.model(as_input(part.images)).softmax(1).amax(1).tolist()
+    expected = (run.model(as_input(part.images)) / temperature_of(run)).softmax(1).amax(1).tolist()
     assert [row["probability"] for row in run.predict(part.files, device="cpu")] == pytest.approx(expected, abs=1e-4)
     assert run.evaluate("d", device="cpu")["accuracy"] == run.accuracy["test"]
     assert json.loads(Path("run/model/model.json").read_text())["resize"]["mode"] == "pad"

@@ -170,10 +170,12 @@ def test_outputs_are_kept_only_for_a_task_with_metrics_of_its_own():
         def metrics(self, outputs, labels):
             return super().metrics(outputs, labels) | {"outputs": outputs.numel()}
 
-    labels = np.arange(20) % 2
-    plain, split = answers_for(labels, labels)
-    assert not any(isinstance(value, torch.Tensor) for value in vars(plain).values())
-    assert answers_for(labels, labels, task=Counting)[0].metrics(split) == plain.metrics(split) | {"outputs": 40}
+    labels = np.arange(20) % 3
+    plain, split = answers_for(labels, labels, classes=3)
+    assert plain.outputs.numel() == 0
+    assert answers_for(labels, labels, classes=3, task=Counting)[0].metrics(split) == plain.metrics(split) | {
+        "outputs": 60
+    }
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import oracles, python, same_state, shapes
+from support import oracles, python, same_state, shapes, temperature_of
 from torch import nn
 from torch.nn import functional as F
 
@@ -173,7 +173,8 @@ def test_a_search_learns_by_that_loss_and_draws_its_reconstructions(shapes_npz):
     assert abs(given_.mean() - made.mean()) < 35  # an untrained decoder gives 128 everywhere
     Image.fromarray(shapes(1, seed=9)[0][0, ..., 0]).save("new.png")
     (answer,) = run.predict("new.png", device="cpu")
-    assert answer["probability"] == pytest.approx(run.model(as_input(shapes(1, seed=9)[0])).max().item(), abs=1e-3)
+    weighed = run.model(as_input(shapes(1, seed=9)[0])) ** (1 / temperature_of(run))
+    assert answer["probability"] == pytest.approx((weighed.max() / weighed.sum()).item(), abs=1e-3)
 
 
 def test_the_published_network_trains_from_the_command_line(tmp_path):

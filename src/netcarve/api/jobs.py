@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from netcarve.api.run import Run, path_of
+from netcarve.api.run import Run, open_run, path_of
 from netcarve.display.progress import showing_progress
 from netcarve.engine.processes import team
 from netcarve.flags import (
@@ -18,8 +18,9 @@ from netcarve.flags import (
     with_defaults,
 )
 from netcarve.job.folder import RunFolder
-from netcarve.job.request import Request, live_objects, make_request
+from netcarve.job.request import Request, live_objects, make_budget, make_request
 from netcarve.job.runner import Job
+from netcarve.job.updating import require_other_folder, update_request
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -76,6 +77,54 @@ def start_job(
         job = Job(listener, audit, clock_start.get())
         finished = job.start(team().own(request), out, resume, overwrite)
     return Run(finished.path, finished.result)
+
+
+def update(
+    run: AnyPath | Run,
+    data: Any,
+    *,
+    out: AnyPath | None = None,
+    time: str | float | None = None,
+    epochs: int | None = None,
+    label: str | int | None = None,
+    device: Any = None,
+    memory: str | int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    space: Any = None,
+    task: type | None = None,
+    model: Any = None,
+) -> Run:
+    """Train a finished run's model on, with more pictures, corrected labels or new classes, and return the new run.
+
+    The network and its limits stay. Old classes keep their indices, and old test pictures stay out of training.
+
+    Args:
+        run: A `Run` or its folder. It is not changed.
+        data: All the pictures, old and new, as anything that `search` takes.
+        out: The new run's folder. By default a new one in runs/.
+        time: Wall time for the whole command. By default a quarter of the first run's.
+        epochs: Epochs in place of `time`.
+        label: The table's column of labels, if that is not the run's.
+        device: Where to train. By default, as the run did.
+        memory: The most memory to use. By default, the run's own limit.
+        overwrite: Replace a run that is in `out`.
+        progress: Show the progress and the summary.
+        space: The run's space again, if that was a Python object.
+        task: The run's task again, if that was a class.
+        model: The run's model again, if that was a Python object.
+    """
+
+    def request() -> Request:
+        earlier = open_run(run)
+        given = {"label": label, "device": device, "memory": memory}
+        flags = {name: SEARCH_FLAGS[name].stored(value) for name, value in given.items() if value is not None}
+        objects = live_objects(space=space, task=task, model=model)
+        asked = update_request(earlier, data, make_budget(time, epochs), objects, **flags)
+        require_other_folder(earlier, asked, out, overwrite)
+        return asked
+
+    return start_job(request, out, None, overwrite, progress)
 
 
 def resume(

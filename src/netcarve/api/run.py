@@ -1,19 +1,26 @@
 """A finished run, and the functions that use its model."""
 
 import html
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.data.tones import asked_tones
 from netcarve.display import summaries
 from netcarve.display.progress import showing_loading
-from netcarve.display.text import printable
-from netcarve.flags import SEARCH_FLAGS, AnyPath
+from netcarve.errors import InputError
+from netcarve.flags import SEARCH_FLAGS, AnyPath, one_of, require_not_empty, whole_number
 from netcarve.job import run as stored_run
 from netcarve.job.commands.evaluate import evaluate as evaluate_model
 from netcarve.job.commands.inspect import inspect as inspect_target
 from netcarve.job.commands.inspect_model import inspect_model
 from netcarve.job.commands.predict import predict as predict_pictures
+from netcarve.job.commands.suspects import find_suspects
+from netcarve.job.request import live_objects
+from netcarve.safe_text import printable
+from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
 
 
 class Run(stored_run.Run):
@@ -44,9 +51,9 @@ class Run(stored_run.Run):
         """Return the class of each of the `pictures`. The keywords are those of `netcarve.predict`."""
         return predict(self, pictures, **options)
 
-    def inspect(self) -> dict[str, Any]:
-        """Return the run's result, as `netcarve.inspect` does."""
-        return inspect(self)
+    def inspect(self, **options: Any) -> dict[str, Any]:
+        """Return the run's result or, with `suspects=True`, its doubtful labels, as `netcarve.inspect` does."""
+        return inspect(self, **options)
 
     def _summary(self) -> str:
         return "\n".join(map(printable, summaries.result(self.result, self.path)))
@@ -101,24 +108,33 @@ def evaluate(
     Returns:
         What `netcarve evaluate --json` prints: "accuracy" and "balanced_accuracy", each with a 95% interval, each
         class's "recall", "largest_class_accuracy", "without_copies" (the figures for the pictures that are new to the
-        model, if some are not), and "classes", "samples", "split", "checked_for" and "warnings".
+        model, if some are not), and "classes", "samples", "split", "checked_for" and "warnings". Tags and numbers
+        have their own metrics. If the model has thresholds, the figures obey them, and "rules" says what they do.
     """
     device = SEARCH_FLAGS["device"].stored(device)
     near_duplicates = SEARCH_FLAGS["near_duplicates"].stored(near_duplicates)
     with showing_loading(progress) as on_progress:
-        options = _read_options(on_progress, label=label, class_depth=class_depth, keep_masks=keep_masks)
+        options = read_options(on_progress, label=label, class_depth=class_depth, keep_masks=keep_masks)
         return evaluate_model(open_run(run), data, split, device, task, options, near_duplicates)
 
 
-def _read_options(progress: Progress, pixel_range: Any = None, **flags: Any) -> ReadOptions:
+def read_options(progress: Progress, pixel_range: Any = None, **flags: Any) -> ReadOptions:
     """Check the flags that say how to read data."""
     ends = SEARCH_FLAGS["pixel_range"].stored(pixel_range)
     checked = {name: SEARCH_FLAGS[name].stored(value) for name, value in flags.items()}
     return ReadOptions(**checked, tones=asked_tones(ends), progress=progress)
 
 
-def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[dict[str, Any]]:
-    """Name the class of each picture. Pictures are resized as those of the run were.
+def predict(
+    run: AnyPath | Run,
+    pictures: Any,
+    *,
+    device: Any = "auto",
+    top: int | None = None,
+    explain: AnyPath | None = None,
+    progress: bool = False,
+) -> list[dict[str, Any]]:
+    """Give each picture its class, its tags or its numbers. Pictures are resized as those of the run were.
 
     Args:
         run: A `Run` or its folder.
@@ -126,15 +142,25 @@ def predict(run: AnyPath | Run, pictures: Any, *, device: Any = "auto") -> list[
             one picture or a stack of them, with channels first or last, in 0..1 or 0..255. For a gray model,
             N x H x W is a stack.
         device: Where the model runs.
+        top: Also list so many of the likeliest classes, as "top".
+        explain: A folder to draw each picture's heat map into. Its path is "heat_map".
+        progress: In a terminal, show a bar while heat maps are drawn.
 
     Returns:
-        The rows that `netcarve predict --json` prints: each picture's "file" (None if it is in memory), "class" and
-        "probability".
+        The rows that `netcarve predict --json` prints. Each has the picture's "file" (None if it is in memory), and
+        its "class", "probability" and every class's "probabilities". For tags it has "labels" and "probabilities",
+        and for numbers "values".
 
     Raises:
         UnreadablePictures: Some files cannot be read. The error's `rows` are the answers for the others.
     """
-    return predict_pictures(open_run(run), pictures, SEARCH_FLAGS["device"].stored(device))
+    require_not_empty(explain, "--explain")
+    top = None if top is None else whole_number(top, "--top", 1)
+    folder = None if explain is None else Path(os.path.expanduser(explain))
+    with showing_loading(progress) as on_progress:
+        return predict_pictures(
+            open_run(run), pictures, SEARCH_FLAGS["device"].stored(device), top, folder, on_progress
+        )
 
 
 def inspect(
@@ -151,6 +177,11 @@ def inspect(
     pixel_range: str | tuple[float, float] | None = None,
     near_duplicates: bool | None = None,
     split_seed: int | None = None,
+    task: str | type | None = None,
+    suspects: bool = False,
+    data: Any = None,
+    device: Any = "auto",
+    space: Any = None,
 ) -> dict[str, Any]:
     """Describe data, a run or an architecture.
 
@@ -168,16 +199,31 @@ def inspect(
         pixel_range: Black and white in pictures of more than 8 bits.
         near_duplicates: Seek every near-duplicate, or none. By default, as many as a sample warrants.
         split_seed: Decides the splits that are set aside. By default 0.
+        task: For data: "classes", "multilabel" or "regression". With `suspects`: the run's task, if that was a class.
+        suspects: For a run: list the pictures whose labels are likely to be wrong. This trains a few models, once.
+        data: With `suspects`: the run's data, if that has moved or was a Python object.
+        device: With `suspects`: where to train.
+        space: With `suspects`: the run's space again, if that was a Python object. The same goes for `model`.
 
     Returns:
-        What `netcarve inspect --json` prints. Its "kind" is "data", "run" or "architecture".
+        What `netcarve inspect --json` prints. Its "kind" is "data", "run", "architecture" or "suspects".
     """
+    if suspects:
+        objects = live_objects(space=space, task=task, model=model)
+        with showing_loading(progress) as on_progress:
+            return find_suspects(
+                open_run(data_or_run), data, SEARCH_FLAGS["device"].stored(device), objects, on_progress
+            )
+    if data is not None:
+        raise InputError("--data is for --suspects. Add that, or give the data itself to inspect.")
+    kind = one_of(DEFAULT_TASK if task is None else task, "--task", list(TASKS))
     seed = SEARCH_FLAGS["split_seed"].stored(split_seed) or 0
     near_duplicates = SEARCH_FLAGS["near_duplicates"].stored(near_duplicates)
     with showing_loading(progress) as on_progress:
-        options = _read_options(
+        options = read_options(
             on_progress, pixel_range, group=group, label=label, class_depth=class_depth, keep_masks=keep_masks
         )
+        options = replace(options, label_kind=None if kind == DEFAULT_TASK else kind)
         facts = inspect_target(data_or_run, options, seed, near_duplicates)
     if model is None and weights is None and image_size is None:
         return facts

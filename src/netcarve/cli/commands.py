@@ -8,14 +8,15 @@ from typing import Annotated, Any
 from typer import Argument, Context, Exit, Option, Typer
 
 import netcarve
+from netcarve.cli import deciding, pdarts, shipping
 from netcarve.cli import options as o
-from netcarve.cli import pdarts, shipping
 from netcarve.cli.bench import bench
 from netcarve.cli.running import long_command
 from netcarve.display import answers
-from netcarve.display.text import printable, show, show_json, warning_lines
+from netcarve.display.text import show, show_json, warning_lines
 from netcarve.errors import InputError, NetcarveError, UnreadablePictures
 from netcarve.flags import SEARCH_FLAGS, TRAIN_FLAGS
+from netcarve.safe_text import printable
 
 app = Typer(
     add_completion=False,
@@ -110,15 +111,17 @@ def predict(
     device: o.Device = "auto",
     as_json: o.Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    top: Annotated[int | None, Option(metavar="K", help="Give the K likeliest classes.")] = None,
+    explain: Annotated[str | None, Option(metavar="DIR", help="Draw there where the model looks.")] = None,
 ) -> None:
-    """Name the class of each picture."""
+    """Give each picture its class, its tags or its numbers."""
     if as_json and as_csv:
         raise InputError("Give --json or --csv, not both.")
     show_rows = answers.show_csv if as_csv else answers.show_predictions
     if as_json:
         show_rows = show_json
     try:
-        show_rows(netcarve.predict(run, files, device=device))
+        show_rows(netcarve.predict(run, files, device=device, top=top, explain=explain, progress=True))
     except UnreadablePictures as error:
         show_rows(error.rows)
         raise
@@ -137,11 +140,20 @@ def inspect(
     model: Annotated[str | None, Option(metavar="NAME", help="With DATA: show what can be cut from it.")] = None,
     weights: o.Weights = None,
     image_size: o.ImageSize = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="With DATA: classes, multilabel or regression.")] = None,
+    suspects: Annotated[bool, Option("--suspects", help="With RUN: list the labels that are likely wrong.")] = False,
+    data: o.MovedData = None,
+    device: o.Device = "auto",
     as_json: o.Json = False,
 ) -> None:
     """Show what netcarve sees in data, a trained network, a run or an architecture."""
-    from netcarve.display import summaries  # it imports PyTorch
+    from netcarve.display import decisions, summaries  # they import PyTorch
 
+    if suspects:
+        with long_command(deciding.IF_INTERRUPTED):
+            facts = netcarve.inspect(target, suspects=True, data=data, device=device)
+        show(json.dumps(facts, indent=2).splitlines() if as_json else decisions.suspects(facts))
+        return
     facts = netcarve.inspect(
         target,
         group=group,
@@ -154,6 +166,8 @@ def inspect(
         pixel_range=pixel_range,
         near_duplicates=near_duplicates,
         split_seed=split_seed,
+        task=task,
+        data=data,
     )
     if as_json:
         show_json(facts)
@@ -179,6 +193,9 @@ def doctor(
         raise Exit(1)
 
 
+app.command()(deciding.calibrate)
+app.command()(deciding.update)
+app.command()(deciding.compare)
 for command in (shipping.export, shipping.verify, shipping.report, shipping.profile, bench):
     app.command()(command)
 app.add_typer(pdarts.app, name="pdarts")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from netcarve.data import pictures, stores, tones
-from netcarve.data.dataset import Part, Shape, Source
+from netcarve.data import pictures, stores, targets, tones
+from netcarve.data.dataset import MULTILABEL, Part, Shape, Source
 from netcarve.data.names import as_text, natural_order
 from netcarve.data.read_options import DataPreview, ReadOptions
 from netcarve.data.stores import Store
@@ -44,7 +44,7 @@ def to_source(
     stored = {split: images for split, (images, _) in pairs.items() if len(images)}
     if not stored:
         raise InputError(f"{origin} holds no pictures.")
-    encoded = {split: encode_labels(pairs[split][1][:], names, origin) for split in stored}
+    encoded = {split: encode_labels(pairs[split][1][:], names, origin, options) for split in stored}
     first = "train" if "train" in stored else next(iter(stored))
     rule = options.tones or Tones(own_range(stored[first]), converts_profiles=True)
     ranges, warnings = find_ranges(stored, first, origin, rule, any_range)
@@ -57,8 +57,7 @@ def to_source(
             done += len(chunk)
             options.progress(f"converting the {split} pictures", done / len(stored[split]))
 
-    classes = len(np.unique(encoded[first][0]))
-    options.require_few_classes(classes)
+    classes = count_outputs(*encoded[first], options)
     _, height, width, channels = channels_last(stored[first][:1], options.channels).shape
     count = len(stored[first])
     shapes = np.array([[channels, height, width]])
@@ -164,9 +163,34 @@ def _usual_range(images: Store, origin: object, any_range: bool = False) -> tupl
     ]
 
 
-def encode_labels(labels: np.ndarray, names: Sequence[str] | None, origin: object) -> tuple[np.ndarray, list[str]]:
+def count_outputs(labels: np.ndarray, names: list[str], options: ReadOptions) -> int:
+    return options.count_outputs([names[label] for label in np.unique(labels)])
+
+
+def _encode_targets(
+    labels: np.ndarray, names: Sequence[str] | None, origin: object, kind: object
+) -> tuple[np.ndarray, list[str]]:
+    """Turn rows of tags or numbers into indices of their distinct texts, and return both."""
+    rows = labels.reshape(len(labels), -1).astype(float)
+    is_usable = np.isin(rows, (0, 1)).all() if kind == MULTILABEL else (np.abs(rows) < targets.LARGEST).all()
+    if labels.ndim > 2 or not is_usable:
+        wanted = "a row of ones and zeros" if kind == MULTILABEL else "a finite number, or a row of them"
+        raise InputError(
+            f"The labels of {origin} (shape {labels.shape}) do not suit --task {kind}. Give each {wanted}."
+        )
+    if names is None or len(set(names)) != rows.shape[1]:
+        names = [targets.UNNAMED] if rows.shape[1] == 1 else [str(index) for index in range(rows.shape[1])]
+    distinct, indices = np.unique(rows, axis=0, return_inverse=True)
+    return indices.ravel(), [targets.as_label(dict(zip(names, row))) for row in distinct.tolist()]
+
+
+def encode_labels(
+    labels: np.ndarray, names: Sequence[str] | None, origin: object, options: ReadOptions
+) -> tuple[np.ndarray, list[str]]:
     """Turn numbers, text or one-hot rows into class indices, and return those with the names of the classes."""
     numeric = labels.dtype.kind in "buif"
+    if numeric and options.reads_targets:
+        return _encode_targets(labels, names, origin, options.label_kind)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and numeric and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
@@ -174,7 +198,7 @@ def encode_labels(labels: np.ndarray, names: Sequence[str] | None, origin: objec
     if labels.ndim != 1 or (numeric and not (np.isfinite(labels).all() and (labels % 1 == 0).all())):
         raise InputError(
             f"The labels of {origin} ({labels.dtype}, shape {labels.shape}) are not one class per picture. "
-            "Use whole numbers, text or one-hot rows."
+            "Use whole numbers, text or one-hot rows, or add --task multilabel or --task regression."
         )
     if numeric and names is not None:
         if labels.min() < 0 or labels.max() >= len(names):

@@ -105,7 +105,13 @@ class Feed:
         indices = torch.from_numpy(np.stack([rows, self.split.labels[positions]]))
         uploaded = self._upload(indices)
         pixels = self._upload(store.index_select(0, indices[0] if store.is_cpu else uploaded[0]))
-        return self._as_pictures(self._normalise(pixels.flatten(2))), uploaded[1]
+        return self._as_pictures(self._normalise(pixels.flatten(2))), self._targets(positions, uploaded[1])
+
+    def _targets(self, positions: np.ndarray, labels: Tensor | None = None) -> Tensor:
+        """Return the pictures' targets on the device. `labels` are their labels, if those are there already."""
+        if labels is not None and self.split.values is None:
+            return labels
+        return self._upload(torch.from_numpy(self.split.targets[positions]))
 
     def in_order(self, size: int) -> Iterator[Batch]:
         """Yield every picture once, without augmentation."""
@@ -159,8 +165,7 @@ class Feed:
         extra = 1 if augmentation.mixup else 0  # each picture is blended with the one before
         made = np.arange(rows.start - extra, rows.stop)
         x, y = self._pictures(positions[made], flips[made], augmentation, Draws(rng, size, made))
-        labels = self._upload(torch.from_numpy(self.split.labels[positions]))
-        return BatchPart((x[extra:], y[extra:]), rows, labels)
+        return BatchPart((x[extra:], y[extra:]), rows, self._targets(positions))
 
     def _pictures(self, positions: np.ndarray, flips: np.ndarray, augmentation: Augmentation, draws: Draws) -> Batch:
         """Draw each picture's changes, and make them: by the kernel if that can, and else in PyTorch."""
@@ -200,7 +205,7 @@ class Feed:
             x = blend(x, distortion.own_shares, self._upload)
         if "blank rows" in uploaded:
             x.mul_(_rectangles(uploaded["blank rows"], uploaded["blank values"]).neg_().add_(1))
-        return self._as_pictures(x), uploaded["labels"].flatten().contiguous()
+        return self._as_pictures(x), self._targets(positions, uploaded["labels"].flatten().contiguous())
 
     def _make_in_pytorch(
         self, store: Tensor, host_lines: Tensor | None, uploaded: dict[str, Tensor], distortion: Distortion

@@ -41,15 +41,15 @@ def odd_label_warnings(labels: Collection[str]) -> list[str]:
         warnings.append(f"Labels that differ only in letter case or spaces are different classes: {listing(alike)}.")
     if marks := sorted(label for label in labels if label.casefold() in _PROBABLY_NO_LABEL):
         warnings.append(f"{listing(marks)} counts as a class. If it marks pictures without one, move them away.")
-    if combined := sorted(label for label in labels if _is_made_of(label, labels)):
+    if combined := sorted(label for label in labels if is_made_of(label, labels)):
         warnings.append(
-            f"Some pictures seem to have several labels: {listing(combined, 3)}. netcarve gives a picture one class, "
-            "so each combination counts as a class of its own."
+            f"Some pictures seem to have several labels: {listing(combined, 3)}. Each combination counts as a class "
+            "of its own, unless you add --task multilabel."
         )
     return warnings
 
 
-def _is_made_of(label: str, labels: Collection[str]) -> bool:
+def is_made_of(label: str, labels: Collection[str]) -> bool:
     """Return whether a label is a list of the others, or a list with | or ; in it of which one part is another."""
     for separator in "|;,+/& ":
         parts = [part.strip() for part in label.split(separator) if part.strip()]

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from netcarve.data import columns
+from netcarve.data import columns, target_columns
 from netcarve.data.cells import labels_in
 from netcarve.data.class_folders import label_by_folders
 from netcarve.data.file_index import FileIndex
@@ -29,17 +29,11 @@ def label_by_tables_or_folders(root: Folder, files: FileIndex, options: ReadOpti
             f"--label names a column, but no table in {root.path} has one beside its pictures. Leave it out, or give "
             f"--label {BY_FILE_NAME} if the pictures' names start with their classes."
         )
-    by_folders, refusal = _by_folders(root, search, files, options)
-    candidates = _candidates(search, by_folders, files, options)
-    tables_lead = _tables_lead(candidates, by_folders, files, options)
-    used = [] if tables_lead else _add_splits_of_tables(by_folders, search.tables, files, options)
-    if tables_lead or (options.label is not None and not used):
-        used = candidates or search.tables
-        labelling = _by_leading_tables(used, by_folders, refusal, files, options)
-    elif refusal:
-        raise InputError(refusal)
+    used = _tables_of_targets(search, files, options)
+    if used:
+        labelling = label_by_given_tables(used, files, options)
     else:
-        labelling = by_folders
+        labelling, used = _choose(root, search, files, options)
 
     unused = _unused_tables(search.tables, used)
     lists = [table for table in unused if _is_only_a_list(table)]
@@ -58,13 +52,40 @@ def label_by_tables_or_folders(root: Folder, files: FileIndex, options: ReadOpti
     return labelling
 
 
+def _tables_of_targets(search: Search, files: FileIndex, options: ReadOptions) -> list[Table]:
+    """Return the tables to take tags or numbers from, if those are wanted. Folders give them only for lack of any."""
+    if not options.reads_targets or options.class_depth is not None:
+        return []
+    if options.label is None:
+        return _likeliest(search.near or search.far, files)
+    named = [table for table in search.tables if target_columns.named_columns(table, options.label)]
+    return _likeliest(named or search.tables, files)
+
+
+def _choose(root: Folder, search: Search, files: FileIndex, options: ReadOptions) -> tuple[Labelling, list[Table]]:
+    """Return the labelling by class folders, by tables or by both, and the tables that it has used."""
+    by_folders, refusal = _by_folders(root, search, files, options)
+    candidates = _candidates(search, by_folders, files, options)
+    tables_lead = _tables_lead(candidates, by_folders, files, options)
+    used = [] if tables_lead else _add_splits_of_tables(by_folders, search.tables, files, options)
+    if tables_lead or (options.label is not None and not used):
+        used = candidates or search.tables
+        return _by_leading_tables(used, by_folders, refusal, files, options), used
+    if refusal:
+        raise InputError(refusal)
+    return by_folders, used
+
+
 def label_by_given_tables(given: list[Table], files: FileIndex, options: ReadOptions) -> Labelling:
     """Read these tables. With --label, read those of them that have that column."""
     if options.class_depth is not None:
         raise InputError(f"--class-depth is for class folders, and the labels are in {given[0].path}. Leave it out.")
     if options.label is None:
-        return label_by_tables([(table, None) for table in given], files, options.group)
+        return label_by_tables([(table, None) for table in given], files, options)
     with_columns = [(table, columns.column_called(table, options.label)) for table in given]
+    if options.reads_targets:  # there may be several columns, which the reader finds again
+        found = [(table, target_columns.named_columns(table, options.label)) for table in given]
+        with_columns = [(table, some[0] if some else None) for table, some in found]
     if all(column is None for _, column in with_columns):
         table = given[0]
         titles = [table.title(column) for column in range(len(table.header)) if column != table.file_column]
@@ -72,7 +93,7 @@ def label_by_given_tables(given: list[Table], files: FileIndex, options: ReadOpt
             f"--label is {options.label!r}, but beside its files {table.path} has only {', '.join(titles[:12])}. "
             "Give a column's name, or its number from 1."
         )
-    return label_by_tables([pair for pair in with_columns if pair[1] is not None], files, options.group)
+    return label_by_tables([pair for pair in with_columns if pair[1] is not None], files, options)
 
 
 def _by_folders(root: Folder, search: Search, files: FileIndex, options: ReadOptions) -> tuple[Labelling, str | None]:
@@ -201,7 +222,7 @@ def _add_splits_of_tables(
             column = columns.column_of_classes(table, classes)
         if column is not None:
             with suppress(InputError):  # it is then reported as unused
-                by_table = label_by_tables([(table, column)], files, options.group, needs_training=False)
+                by_table = label_by_tables([(table, column)], files, options, needs_training=False)
                 if _add_splits(labelling, by_table):
                     labelling.warnings += by_table.warnings
                     used.append(table)

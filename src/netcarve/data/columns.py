@@ -111,6 +111,8 @@ def label_column(table: Table, taken: Collection[int | None], warnings: list[str
             )
     if len(likely) > 1:
         offers = " ".join(_offer(table, column, values[column]) for column in likely[:_MOST_OFFERED])
+        if len(marked_columns(table, likely)) > 1:
+            offers = f"--task multilabel takes each column of ones and zeros for a tag. {offers}"
         raise InputError(f"{table.path} has several columns that may be the class. {offers} Add one of these.")
     return in_column(table, likely[0]) if likely else LabelColumn([()] * len(table.rows), None, "no column")
 
@@ -145,7 +147,7 @@ def _offer(table: Table, column: int, values: set[str | None]) -> str:
 
 
 @functools.lru_cache(64)
-def _mark(cell: str) -> bool | None:
+def mark(cell: str) -> bool | None:
     """Return whether a cell is marked, or None if it is neither a one nor a zero."""
     text = (label_of(cell) or "").lower()
     with suppress(ValueError):
@@ -153,13 +155,15 @@ def _mark(cell: str) -> bool | None:
     return None
 
 
+def marked_columns(table: Table, columns: list[int]) -> list[int]:
+    """Return those of the columns that have a name, and nearly nothing but ones and zeros."""
+    most_others = (1 - _LEAST_MARKS) * len(table.rows)
+    return [c for c in columns if table.header[c] and list(map(mark, table.cells(c))).count(None) <= most_others]
+
+
 def _one_hot(table: Table, columns: list[int]) -> LabelColumn | None:
     """Read the columns of ones and zeros as one class each, if nearly every row has just one mark among them."""
-    marks = {}
-    for column in columns:
-        cells = list(map(_mark, table.cells(column)))
-        if table.header[column] and cells.count(None) <= (1 - _LEAST_MARKS) * len(cells):
-            marks[table.header[column]] = cells
+    marks = {table.header[column]: list(map(mark, table.cells(column))) for column in marked_columns(table, columns)}
     rows = zip(*marks.values())
     labels = [() if None in row else tuple(name for name, is_marked in zip(marks, row) if is_marked) for row in rows]
     if len(marks) < 2 or sum(1 for some in labels if len(some) == 1) < _LEAST_WITH_ONE_MARK * len(labels):

@@ -13,6 +13,7 @@ from netcarve.data.tones import Tones
 
 SPLITS = ("train", "validation", "test")
 MAX_CLASSES = 10_000
+CLASSES, MULTILABEL, REGRESSION = "classes", "multilabel", "regression"  # the kinds of label
 _MAX_GROWTH = 20  # balancing makes a split at most about this many times as large
 Shape = tuple[int, int, int]  # channels, height, width
 
@@ -38,6 +39,7 @@ class Part:
     files: Sequence[str] | None = None
     groups: Sequence[str | None] | None = None
     known_digests: np.ndarray | None = None
+    values: np.ndarray | None = None  # tags or numbers, N x outputs. The labels are then strata: see targets.py.
 
     @functools.cached_property
     def digests(self) -> np.ndarray:
@@ -54,11 +56,27 @@ class Source:
     labels_from: str = ""  # where exactly the labels are, if the layout does not say it all
     colour_modes: dict[str, int] = field(default_factory=dict)  # how many training files are gray, RGB and so on
     tones: Tones = field(default_factory=Tones)
+    label_kind: str = CLASSES
+    outputs: Sequence[str] = ()  # the names of the parts' `values`
+
+    def first_place(self, split: str) -> int:
+        """Return where a part begins, if the `ordered_parts` are laid one after another."""
+        before = SPLITS[: SPLITS.index(split)]
+        return sum(len(part.labels) for name, part in self.parts.items() if name in before)
+
+    def picture_names(self) -> list[str]:
+        """Return the file at each such place or, for an array, the picture's index in it."""
+        parts = self.ordered_parts.items()
+        return [name for split, part in parts for name in part.files or _numbered(split, len(part.labels))]
 
     @property
     def ordered_parts(self) -> dict[str, Part]:
         """The parts with the training split first, then the validation split, and then the test split."""
         return {name: self.parts[name] for name in SPLITS if name in self.parts}
+
+
+def _numbered(split: str, count: int) -> list[str]:
+    return [f"{split} picture {row}" for row in range(count)]
 
 
 @dataclass(frozen=True)
@@ -83,6 +101,8 @@ class Split:
     Attributes:
         groups: A number for each picture, which it shares with the others of its object, in any split of the data.
         store_digests: The hash of each picture in the store, if those are known.
+        values: Each picture's tags or numbers, if it has those. Its label is then only a stratum.
+        places: Where each picture is in its source, if that is known. See `Source.first_place`.
     """
 
     store: Store
@@ -90,6 +110,8 @@ class Split:
     labels: np.ndarray
     groups: np.ndarray | None = None
     store_digests: np.ndarray | None = None
+    values: np.ndarray | None = None
+    places: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         # On Windows, NumPy 1 makes whole numbers 32 bits wide, and PyTorch takes no such labels.
@@ -99,9 +121,15 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def targets(self) -> np.ndarray:
+        """The labels as a task takes them."""
+        return self.labels if self.values is None else self.values
+
     def take(self, positions: np.ndarray | slice) -> "Split":
-        groups = None if self.groups is None else self.groups[positions]
-        return Split(self.store, self.rows[positions], self.labels[positions], groups, self.store_digests)
+        groups, values, places = (None if x is None else x[positions] for x in (self.groups, self.values, self.places))
+        rows, labels = self.rows[positions], self.labels[positions]
+        return Split(self.store, rows, labels, groups, self.store_digests, values, places)
 
     def groups_or_singles(self) -> np.ndarray:
         """Return the groups. If none are known, each picture has its own, with a negative number."""
@@ -137,7 +165,12 @@ def joined(*splits: Split) -> Split:
     groups = np.where(groups < 0, -1 - rows, groups)  # rows of different stores are different pictures
     known = {id(split.store): split.store_digests for split in splits if split.store_digests is not None}
     store_digests = np.concatenate([known[id(store)] for store in stores]) if len(known) == len(stores) else None
-    return Split(stores[0] if len(stores) == 1 else chain, rows, labels, groups, store_digests)
+    values, places = (_all_of([getattr(split, name) for split in splits]) for name in ("values", "places"))
+    return Split(stores[0] if len(stores) == 1 else chain, rows, labels, groups, store_digests, values, places)
+
+
+def _all_of(arrays: list[np.ndarray]) -> np.ndarray | None:
+    return None if any(array is None for array in arrays) else np.concatenate(arrays)
 
 
 @dataclass(frozen=True)
@@ -153,6 +186,16 @@ class Dataset:
     copies: Copies | None = None
     tones: Tones = field(default_factory=Tones)
     description: Sequence[tuple[str, str]] = ()  # as `describe` gives it
+    source: Source | None = None
+
+    @property
+    def label_kind(self) -> str:
+        return self.source.label_kind if self.source else CLASSES
+
+    @property
+    def labelled(self) -> Split:
+        """The training pictures, and then the validation pictures."""
+        return joined(self.train, self.validation)
 
     @property
     def validation_or_train(self) -> Split:
@@ -189,4 +232,6 @@ def fingerprint(source: Source) -> str:
         digest.update(part.digests.astype("<i8").tobytes())
         digest.update(ascii(part.groups).encode())
         digest.update(part.labels.astype("<i8").tobytes())
+        if part.values is not None:
+            digest.update(ascii(source.outputs).encode() + part.values.astype("<f4").tobytes())
     return digest.hexdigest()

@@ -150,8 +150,7 @@ def decode(
     """Decode all splits to the shape that training decides. `classes` gives their order, if the data states one."""
     splits = {name: _CachedSplit(origin, name, items, options) for name, items in items_by_split.items() if items}
     first = splits.get("train") or max(splits.values(), key=lambda split: len(split.items))
-    class_count = len({item.label for item in first.items})
-    options.require_few_classes(class_count)
+    class_count = options.count_outputs({item.label for item in first.items})
     total = sum(len(split.items) for split in splits.values())
     done = 0
     seconds_per_picture = functools.cache(lambda: _seconds_per_picture(first.items, options.threads))

@@ -1,9 +1,11 @@
 """Says in a few lines what the data was taken to be. A run shows them before it trains, and so does `inspect`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from netcarve.data import linking, pictures
-from netcarve.data.dataset import SPLITS, Copies, Dataset, Source
+from netcarve.data.dataset import MULTILABEL, REGRESSION, SPLITS, Copies, Dataset, Source
 from netcarve.units import counted
 
 Row = tuple[str, str]  # a label and its text
@@ -12,7 +14,7 @@ _CLASSES_SHOWN = 6
 
 def describe(source: Source, data: Dataset, seed: int) -> list[Row]:
     """Describe the labels, the classes, the splits, and anything special about the copies and the pixels."""
-    rows = [("labels", source.labels_from or source.layout), ("classes", _classes(data))]
+    rows = [("labels", source.labels_from or source.layout), _about_labels(data)]
     own = [name for name in SPLITS[1:] if name in source.parts and name not in data.set_aside]
     origins = [f"the data's own {' and '.join(own)}"] if own else []
     if set_aside := [name for name in data.set_aside if len(getattr(data, name))]:
@@ -36,10 +38,22 @@ def describe_pixels(source: Source) -> list[Row]:
     return [("pixels", "; ".join(parts))] if parts else []
 
 
-def _classes(data: Dataset) -> str:
+def _about_labels(data: Dataset) -> Row:
+    targets = data.train.targets
+    if data.label_kind == REGRESSION:
+        columns = list(zip(data.classes, targets.T))[:_CLASSES_SHOWN]
+        ranges = [f"{name!r} from {x.min():.4g} to {x.max():.4g}, with a mean of {x.mean():.4g}" for name, x in columns]
+        return "numbers", "; ".join(ranges)
+    if data.label_kind == MULTILABEL:
+        text = f"{_counted(data.classes, targets.sum(0).astype(int))}; {targets.sum(1).mean():.2g} to a picture"
+        without = int((~targets.any(1)).sum())
+        return "tags", f"{text}, and {without:,} have none" if without else text
+    return "classes", _counted(data.classes, np.bincount(targets, minlength=len(data.classes)))
+
+
+def _counted(names: Sequence[str], counts: np.ndarray) -> str:
     """List the classes with their numbers of training pictures: the largest ones, and the smallest."""
-    counts = np.bincount(data.train.labels, minlength=len(data.classes))
-    texts = [f"{data.classes[label]!r} {counts[label]:,}" for label in np.argsort(-counts, kind="stable")]
+    texts = [f"{names[label]!r} {counts[label]:,}" for label in np.argsort(-counts, kind="stable")]
     if len(texts) > _CLASSES_SHOWN:
         texts[_CLASSES_SHOWN - 2 : -1] = [f"{len(texts) - _CLASSES_SHOWN + 1:,} more"]
     return f"{', '.join(texts)} in training"

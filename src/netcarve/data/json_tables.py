@@ -11,7 +11,7 @@ from netcarve.errors import InputError, first_line
 
 SUFFIXES = (".jsonl", ".json", ".labels")
 _NOT_LABELS = ("predictions", "drafts")  # what Label Studio keeps beside a person's answer
-_MOST_VALUES_IN_CELL = 4
+_MOST_VALUES_IN_CELL = 200
 _MOST_COLUMNS = 200
 Keys = tuple[str, ...]  # the way from a record to one of its values
 

@@ -49,7 +49,8 @@ def read_pictures(path: Path, options: ReadOptions, may_leave: bool = True) -> S
         example = os.path.relpath(masks[0], root.path)
         warnings.append(f"Left out {len(masks):,} masks, such as {example!r}. --keep-masks takes them for pictures.")
     warnings += leftovers.unused_pictures(root, labelling)
-    warnings += odd_label_warnings({item.label for items in labelling.items.values() for item in items})
+    if not options.reads_targets:
+        warnings += odd_label_warnings({item.label for items in labelling.items.values() for item in items})
     source = decode(labelling.layout, root.path, labelling.items, options, warnings)
     source.labels_from = labelling.origin
     return source

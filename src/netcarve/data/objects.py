@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from netcarve.data import arrays, pictures, stores, tones
+from netcarve.data import arrays, pictures, stores, targets, tones
 from netcarve.data.dataset import Part, Shape, Source
 from netcarve.data.decoding import skipped_warning
 from netcarve.data.names import SPLIT_NAMES, listing, plain_name
@@ -34,7 +34,11 @@ def _array(value: Any) -> np.ndarray:
 
 
 def _label_array(labels: Any) -> np.ndarray:
-    array = _array(list(map(_array, labels)) if isinstance(labels, list | tuple) else labels)
+    if isinstance(labels, list | tuple):
+        labels = list(map(_array, labels))
+        if any(label.ndim == 1 and label.dtype.kind == "U" for label in labels) and {x.size for x in labels} != {1}:
+            labels = [targets.as_label(sorted(map(str, label.ravel()))) for label in labels]  # lists of tags
+    array = _array(labels)
     return array.astype(str) if array.dtype == object else array
 
 
@@ -178,9 +182,8 @@ def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
     encoded = {}
     for split, survey in surveys.items():
         names = _class_names(datasets[split]) or _class_names(datasets[first])
-        encoded[split] = arrays.encode_labels(_label_array(survey.labels), names, _ORIGIN)
-    classes = len(np.unique(encoded[first][0]))
-    options.require_few_classes(classes)
+        encoded[split] = arrays.encode_labels(_label_array(survey.labels), names, _ORIGIN, options)
+    classes = arrays.count_outputs(*encoded[first], options)
     preview = DataPreview.of(np.array(surveys[first].shapes), classes)
     shape = options.shape_for(preview)
     in_memory = options.has_room(sum(len(survey.shapes) for survey in surveys.values()) * math.prod(shape))

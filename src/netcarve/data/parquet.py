@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from netcarve.data import cache
+from netcarve.data import cache, targets
 from netcarve.data.cells import label_of, labels_in
 from netcarve.data.columns import SPLIT_COLUMNS, unknown_splits_warning
-from netcarve.data.dataset import Source
+from netcarve.data.dataset import MULTILABEL, Source
 from netcarve.data.decoding import decode
 from netcarve.data.names import listing, plain_name, split_in, split_of_file
 from netcarve.data.pictures import Item
@@ -63,11 +63,14 @@ class _ParquetItem(Item):
         return self.version
 
 
-def _columns(path: Path, schema: Any, wanted: str | None) -> tuple[str, str, list[str]]:
+def _columns(path: Path, schema: Any, options: ReadOptions) -> tuple[str, str, list[str]]:
     """Return the column of the pictures, that of the labels, and the names of the classes if the file has them."""
+    wanted = options.label
     features: dict[str, Any] = {}
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    # A list of classes is described by the "feature" of its items.
+    features = {key: f.get("feature", f) for key, f in features.items() if isinstance(f, dict)}
     named = {key: list(map(str, f["names"])) for key, f in features.items() if isinstance(f, dict) and f.get("names")}
     images = [field.name for field in schema if "binary" in str(field.type) and "list" not in str(field.type)]
     images = [name for name in images if plain_name(name) in ("image", "img")] or images
@@ -75,11 +78,13 @@ def _columns(path: Path, schema: Any, wanted: str | None) -> tuple[str, str, lis
     if wanted is not None:
         labels = [name for name in schema.names if plain_name(name) == plain_name(wanted)]
         labels = labels or [name for number, name in enumerate(schema.names, 1) if str(number) == wanted]
-    has_single_labels = len(labels) == 1 and labels[0] in schema.names and not schema.field(labels[0]).type.num_fields
-    if len(images) != 1 or not has_single_labels:
+    has_labels = len(labels) == 1 and labels[0] in schema.names
+    holds_lists = has_labels and schema.field(labels[0]).type.num_fields
+    if len(images) != 1 or not has_labels or (holds_lists and options.label_kind != MULTILABEL):
         raise InputError(
             f"{path} needs one column of pictures, 'image', and one of single classes, 'label', but has "
-            f"{listing(schema.names)}. Choose the classes with --label, or rename columns."
+            f"{listing(schema.names)}. Choose the classes with --label, or rename columns. Lists of labels need "
+            "--task multilabel."
         )
     return images[0], labels[0], named.get(labels[0], [])
 
@@ -95,7 +100,7 @@ def _contents(path: Path, reader: _PictureReader, options: ReadOptions) -> _Cont
 
     file = parquet.ParquetFile(path)
     version = cache.stamp(path)
-    image_column, label_column, names = _columns(path, file.schema_arrow, options.label)
+    image_column, label_column, names = _columns(path, file.schema_arrow, options)
     by_number = dict(enumerate(names))
     plain = {plain_name(name): name for name in file.schema_arrow.names}
     group_column = plain.get(plain_name(options.group or ""))
@@ -110,6 +115,8 @@ def _contents(path: Path, reader: _PictureReader, options: ReadOptions) -> _Cont
         for row, values in enumerate(file.read_row_group(row_group, columns).to_pylist()):
             code = values[label_column]
             label = by_number.get(code) if names and type(code) is int else ", ".join(labels[len(rows)]) or None
+            if isinstance(code, list):
+                label = targets.as_label(sorted(str(by_number.get(tag, tag)) for tag in code))
             name = f"{path}, row {len(rows)}"
             if file_name := (values.get(image_column) or {}).get("path"):
                 name += f"/{file_name}"
@@ -155,6 +162,6 @@ def read_parquet(root: Path, files: list[Path], options: ReadOptions) -> Source:
             warnings.append(f"Rows of {path} without a label (empty, NA or null) are skipped: {unlabelled}.")
     if not any(items.values()):
         raise InputError(f"{files[0]} has no labelled picture. Give the files of the training split too.")
-    source = decode("Parquet files", files[0], items, options, warnings, classes)
+    source = decode("Parquet files", files[0], items, options, warnings, [] if options.reads_targets else classes)
     source.labels_from = f"the column {label_column!r} of the Parquet files"
     return source

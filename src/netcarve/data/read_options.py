@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from netcarve.data.dataset import MAX_CLASSES, Shape
+from netcarve.data import targets
+from netcarve.data.dataset import MAX_CLASSES, MULTILABEL, REGRESSION, Shape
 from netcarve.data.tones import Tones
 from netcarve.errors import InputError
 from netcarve.units import format_bytes
@@ -68,6 +69,7 @@ class ReadOptions:
     resize: str = RESIZES[0]
     group: str | None = None  # a column to read, if there is one of this name
     label: str | None = None
+    label_kind: str | None = None  # None reads classes, but refuses a table that seems to hold tags or numbers
     class_depth: str | None = None
     keep_masks: bool = False
     skips_avif: bool = False
@@ -77,6 +79,10 @@ class ReadOptions:
     choose: Callable[[DataPreview], Shape] | None = None  # in place of size and channels. It may refuse the data.
     progress: Progress = lambda activity, fraction: None
     expect: Callable[[float, int], None] | None = None  # gets the seconds and pictures of the decoding. It may refuse.
+
+    @property
+    def reads_targets(self) -> bool:
+        return self.label_kind in (MULTILABEL, REGRESSION)
 
     def shape_for(self, preview: DataPreview) -> Shape:
         if self.choose:
@@ -97,10 +103,16 @@ class ReadOptions:
                 "or store them as .npy, Parquet or picture files, which are read a piece at a time."
             )
 
-    @staticmethod
-    def require_few_classes(classes: int) -> None:
-        if classes > MAX_CLASSES:
+    def count_outputs(self, labels: Collection[str]) -> int:
+        """Return how many outputs a model needs for these distinct labels, or refuse too many."""
+        count = len(labels)
+        if self.reads_targets:
+            count = len(targets.output_names(targets.parse(list(labels), str(self.label_kind))))
+        if count == 0:
+            raise InputError("No training picture has a tag. Choose another column with --label.")
+        if count > MAX_CLASSES:
             raise InputError(
-                f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the data has {classes:,}. Check that the "
-                "labels are classes, and not names or measurements."
+                f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the data has {count:,}. Check that the "
+                "labels are classes, and not names. For measurements, add --task regression."
             )
+        return count

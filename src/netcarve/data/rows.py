@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from netcarve.data import columns
+from netcarve.data import columns, target_columns
 from netcarve.data.cells import Labels
 from netcarve.data.columns import LabelColumn
 from netcarve.data.file_index import FileIndex
 from netcarve.data.labelling import Labelling, by_split_folder, in_order
 from netcarve.data.names import SPLIT_NAMES, listing, plain_name, split_in, split_of_file
 from netcarve.data.pictures import Item
+from netcarve.data.read_options import ReadOptions
 from netcarve.data.tables import Table
 from netcarve.errors import InputError
 
@@ -19,7 +20,7 @@ _MOST_WITH_SEVERAL_LABELS = 0.2  # of the rows
 
 
 def label_by_tables(
-    chosen: Sequence[tuple[Table, int | None]], files: FileIndex, group: str | None, needs_training: bool = True
+    chosen: Sequence[tuple[Table, int | None]], files: FileIndex, options: ReadOptions, needs_training: bool = True
 ) -> Labelling:
     """Read tables, each with its column of labels, or with None if that is still to be found.
 
@@ -29,14 +30,15 @@ def label_by_tables(
     origins: dict[str, list[str]] = {}  # the tables' names, by the name of their column
     splits: dict[str | None, dict[str, tuple[Item, Path]]] = {}
     for table, column in chosen:
-        reader = _TableReader(table, column, files, group, warnings)
+        reader = _TableReader(table, column, files, options, warnings)
         origins.setdefault(reader.labels.name, []).append(str(table.path.relative_to(files.root)))
         for line, split, item in reader.items():
             earlier, other_table = splits.setdefault(split, {}).setdefault(item.name, (item, table.path))
             if earlier.label != item.label:
                 conflict = f"{table.path}, line {line}, gives {Path(item.name).name!r} the label {item.label!r}"
                 if other_table == table.path:
-                    raise InputError(f"{conflict}, but it has {earlier.label!r}. A picture has one class: keep one.")
+                    advice = "Keep one." if options.reads_targets else "Keep one class, or add --task multilabel."
+                    raise InputError(f"{conflict}, but it has {earlier.label!r}. {advice}")
                 raise InputError(
                     f"{conflict}, but {other_table} gives {earlier.label!r}. Give one of them as the data."
                 )
@@ -59,17 +61,23 @@ class _TableReader:
     labels: LabelColumn
 
     def __init__(
-        self, table: Table, column: int | None, files: FileIndex, group: str | None, warnings: list[str]
+        self, table: Table, column: int | None, files: FileIndex, options: ReadOptions, warnings: list[str]
     ) -> None:
         self.table = table
         self.files = files
         self.warnings = warnings
+        group = options.group
         self.group_column = table.column([plain_name(group)]) if group and plain_name(group) else None
         self.split_column = columns.split_column(table, warnings)
-        if column is None:
-            self.labels = columns.label_column(table, (self.group_column, self.split_column), warnings)
+        taken = (self.group_column, self.split_column)
+        if options.reads_targets:
+            self.labels = target_columns.target_column(table, str(options.label_kind), options.label, taken)
+        elif column is None:
+            self.labels = columns.label_column(table, taken, warnings)
         else:
             self.labels = columns.in_column(table, column)
+        if options.label_kind is None:
+            target_columns.require_classes(self.labels.labels, f"{self.labels.name} of {table.path}")
         if table.is_encoding_guessed and any(not cell.isascii() for _, row in table.rows for cell in row):
             warnings.append(
                 f"{table.path} is not Unicode, and is read as Windows-1252. "
@@ -153,10 +161,10 @@ class _TableReader:
         several = [row[table.file_column] for row, labels in rows if len(labels) > 1]
         if len(several) > _MOST_WITH_SEVERAL_LABELS * len(rows):
             raise InputError(
-                f"{len(several):,} rows of {table.path} have several labels: {listing(several, 3)}. netcarve gives a "
-                "picture one class. Keep one label in each row, or choose another column with --label."
+                f"{len(several):,} rows of {table.path} have several labels: {listing(several, 3)}. Add --task "
+                "multilabel, keep one label in each row, or choose another column with --label."
             )
-        self._report(several, "with several labels")
+        self._report(several, "with several labels", " --task multilabel would use them.")
         unlabelled = [row for row, labels in rows if not labels]
         words = [] if self.labels.column is None else sorted({row[self.labels.column] for row in unlabelled} - {""})
         remark = f" {listing(words)} counts as no label: if it is a class, rename it." if words else ""

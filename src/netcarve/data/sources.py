@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from netcarve.data import archives, cifar, folders, idx, known, numpy_files, parquet, tables
+from netcarve.data import archives, cifar, folders, idx, known, numpy_files, parquet, tables, targets
 from netcarve.data.dataset import Source
 from netcarve.data.labelled import read_pictures
 from netcarve.data.names import listing, split_in
@@ -43,7 +43,7 @@ def read_source(data: Any, options: ReadOptions) -> Source:
     for flag, value in (("--label", options.label), ("--class-depth", options.class_depth)):
         if value is not None and not source.labels_from:
             raise InputError(f"{flag} chooses the labels of picture files, and this is {source.layout}. Leave it out.")
-    return source
+    return targets.with_targets(source, str(options.label_kind)) if options.reads_targets else source
 
 
 def _read_location(location: str, options: ReadOptions) -> Source:

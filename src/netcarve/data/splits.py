@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from netcarve.data import groups, linking
-from netcarve.data.dataset import MAX_CLASSES, SPLITS, Copies, Dataset, Part, Source, Split
+from netcarve.data.dataset import CLASSES, MAX_CLASSES, MULTILABEL, SPLITS, Copies, Dataset, Part, Source, Split
 from netcarve.data.names import listing
 from netcarve.errors import InputError
 
@@ -17,26 +17,45 @@ _NOTABLY_MISSED = 0.08  # of the pictures
 _BLANK_RANGE = 20  # pictures whose bytes span less than this are almost blank
 
 
-def make_splits(
-    source: Source, seed: int, group: str | None = None, no_test: bool = False, copies: Copies | None = None
-) -> Dataset:
-    """Hold out the splits that the source lacks. Only training names the classes, so a test split changes no run.
-
-    With `no_test`, a source that has no test split gets an empty one.
-    """
+def classes_of(source: Source) -> tuple[str, ...]:
+    """Return the names of a model's outputs. Only training decides them, so a test split changes no run."""
     if "train" not in source.parts:
         raise InputError(f"The data has only a {' and a '.join(source.parts)} split. Add a train split.")
-    train_part = source.parts["train"]
-    classes = tuple(dict.fromkeys(train_part.names[label] for label in np.unique(train_part.labels)))
+    part = source.parts["train"]
+    if part.values is not None:
+        if len(np.unique(part.values, axis=0)) < 2 or len(source.outputs) > MAX_CLASSES:
+            problem = "all the same" if len(source.outputs) <= MAX_CLASSES else f"over {MAX_CLASSES:,} different ones"
+            raise InputError(f"The training pictures' labels are {problem}. Choose another column with --label.")
+        return tuple(source.outputs)
+    classes = tuple(dict.fromkeys(part.names[label] for label in np.unique(part.labels)))
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"A classifier needs from 2 to {MAX_CLASSES:,} classes, but the training data has {len(classes):,}: "
             f"{listing(classes)}. Give each class a folder, or a label, of its own. {' '.join(source.warnings)}".strip()
         )
+    return classes
+
+
+def make_splits(
+    source: Source,
+    seed: int,
+    group: str | None = None,
+    no_test: bool = False,
+    copies: Copies | None = None,
+    classes: Sequence[str] = (),
+    no_validation: bool = False,
+) -> Dataset:
+    """Hold out the splits that the source lacks, or with `no_test` and `no_validation` give it empty ones.
+
+    `classes` is the order of the outputs, if that is settled.
+    """
+    classes = tuple(classes) or classes_of(source)
+    train_part = source.parts["train"]
+    has_classes = source.label_kind == CLASSES
     warnings = [*source.warnings, *groups.leak_warnings(source, group)]
-    if np.median(np.unique(train_part.labels, return_counts=True)[1]) < 2:
+    if has_classes and np.median(np.unique(train_part.labels, return_counts=True)[1]) < 2:
         warnings.append("Most labels occur only once, as names do and classes do not. Check them, and --label.")
-    splits = {name: relabel(part, classes, name, warnings) for name, part in source.ordered_parts.items()}
+    splits = {name: relabel(source, name, classes, warnings) for name in source.ordered_parts}
     blank = [name for name, split in splits.items() if _is_blank(split)]
     if blank:
         warnings.append(
@@ -58,23 +77,32 @@ def make_splits(
         warnings.append("The data has a test split of its own, which is never trained on. --no-test changes nothing.")
     elif no_test:
         splits["test"] = splits["train"].take(slice(0))
+    if no_validation:
+        splits.setdefault("validation", splits["train"].take(slice(0)))
     for name in HELD_OUT:  # the test split first
         if name not in splits:
             train = splits["train"]
             held = _held_out(train, stated[train.rows], name, seed, warnings)
             splits["train"] = train.take(~held)
             splits[name] = train.take(held)
-            if small := sorted(set(range(len(classes))) - set(splits[name].labels.tolist())):
+            if small := sorted(_present(train, source) - _present(splits[name], source)):
                 names = listing([classes[label] for label in small], 20)
                 warnings.append(f"Classes too small to give the {name} split a picture: {names}.")
-    if not len(splits["validation"]):
+    if not (len(splits["validation"]) or no_validation):
         raise InputError(
             f"No picture is left for the validation split. Each class needs at least three "
             f"{'groups' if group else 'different pictures'}. {' '.join(warnings)}"
         )
     splits |= _own_splits_with_groups(splits, set_aside, source, overall)
     train, validation, test = (splits[name] for name in SPLITS)
-    return Dataset(train, validation, test, classes, tuple(warnings), set_aside=set_aside, copies=copies)
+    return Dataset(train, validation, test, classes, tuple(warnings), set_aside=set_aside, copies=copies, source=source)
+
+
+def _present(split: Split, source: Source) -> set[int]:
+    """Return the classes or the tags that a split has pictures of."""
+    if split.values is None:
+        return set(split.labels.tolist())
+    return set(np.flatnonzero(split.values.any(0)).tolist()) if source.label_kind == MULTILABEL else set()
 
 
 def _is_blank(split: Split) -> bool:
@@ -137,19 +165,46 @@ def _held_out(train: Split, stated: np.ndarray, name: str, seed: int, warnings: 
     return held
 
 
-def relabel(part: Part, classes: Sequence[str], name: str, warnings: list[str]) -> Split:
-    """Number a part's labels by `classes`, leaving out the pictures of any other class."""
+def relabel(source: Source, name: str, classes: Sequence[str], warnings: list[str]) -> Split:
+    """Number the labels of the part `name` by `classes`, leaving out the pictures of any other class."""
+    part = source.parts[name]
+    places = source.first_place(name) + np.arange(len(part.labels))
+    if part.values is not None:
+        values = _in_order_of(classes, part.values, source, warnings)
+        return Split(part.images, np.arange(len(values)), part.labels, None, part.digests, values, places)
     index = {label: position for position, label in enumerate(classes)}
     labels = np.array([index.get(label, -1) for label in part.names])[part.labels]
     unknown = labels < 0
     if unknown.any():
         names = listing([part.names[label] for label in np.unique(part.labels[unknown])])
+        which = name if len(source.parts) > 1 else "new"
         warnings.append(
-            f"Left out {unknown.sum()} {name} pictures of classes that training lacks: {names}. "
+            f"Left out {unknown.sum()} {which} pictures of classes that training lacks: {names}. "
             f"It has {listing(classes)}."
         )
     rows = np.flatnonzero(~unknown)
-    return Split(part.images, rows, labels[rows], store_digests=part.digests)
+    return Split(part.images, rows, labels[rows], store_digests=part.digests, places=places[rows])
+
+
+def _in_order_of(names: Sequence[str], values: np.ndarray, source: Source, warnings: list[str]) -> np.ndarray:
+    """Return the columns of tags or numbers that have these names. A single number may have any name."""
+    columns = dict(zip(source.outputs, values.T))
+    if source.label_kind != MULTILABEL:
+        if len(names) == len(columns) == 1:
+            return values
+        if set(names) != set(columns):
+            raise InputError(
+                f"The data's numbers ({listing(source.outputs)}) are not the model's ({listing(names)}). Choose "
+                "those with --label, or rename the columns."
+            )
+    elif others := [name for name in columns if name not in names]:
+        if len(others) == len(columns):
+            raise InputError(
+                f"The data's tags ({listing(others)}) are not the model's ({listing(names)}). Rename them."
+            )
+        warning = f"Tags that the model lacks are ignored: {listing(others)}."
+        warnings += [warning] if warning not in warnings else []
+    return np.stack([columns.get(name, np.zeros(len(values), np.float32)) for name in names], 1)
 
 
 def _hold_out(labels: np.ndarray, group_ids: np.ndarray, turns: np.ndarray, share: float, most: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from netcarve.display.text import printable
+from netcarve.safe_text import printable
 
 
 class Lines:

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from netcarve import shell
-from netcarve.display.accuracy import caution_rows, lowest_recalls, weakest_rows
+from netcarve.display.accuracy import (
+    caution_rows,
+    copies_rows,
+    lowest_recalls,
+    target_figures,
+    weakest_rows,
+    weakest_tags,
+)
 from netcarve.display.text import Facts, Row, labelled, table, warning_lines
 from netcarve.latency.measure import Deployment
 from netcarve.models.catalogue import space_called
@@ -24,7 +31,7 @@ def _pictures(facts: Facts, classes: int) -> str:
     channels, height, width = facts["input_shape"]
     colours = {1: "gray", 3: "RGB"}.get(channels, f"{channels} channels")
     counts = ", ".join(f"{count:,} {split}" for split, count in facts["samples"].items())
-    return f"{classes} classes, {height}x{width} {colours}; {counts}"
+    return f"{cautions.counted_outputs(classes, facts.get('task'))}, {height}x{width} {colours}; {counts}"
 
 
 def _cost(facts: Facts) -> str:
@@ -57,7 +64,7 @@ def _recipe_rows(facts: Facts) -> list[Row]:
 
 def settings(facts: Facts) -> list[str]:
     rows = [("data", _pictures(facts["data"], facts["data"]["classes"])), *facts["data"]["description"]]
-    if facts["method"] not in ("auto", "carve", "train", "fine_tune"):
+    if facts["method"] not in ("auto", "carve", "train", "fine_tune", "update"):
         rows.append(("method", f"{facts['method']} in the {facts['space']} space"))
     rows += [
         ("inputs", f"{Path(facts['folder'], 'inputs.png')} shows them as the network sees them"),
@@ -71,7 +78,8 @@ def settings(facts: Facts) -> list[str]:
 
 
 def tried(facts: Facts, metric_name: str) -> list[str]:
-    how = {"probe": "accuracy of a probe on its frozen features", "trial": f"{metric_name} after a short training"}
+    of_probe = metric_name.removeprefix("balanced ")
+    how = {"probe": f"{of_probe} of a probe on its frozen features", "trial": f"{metric_name} after a short training"}
     return [f"Tried {candidate_name(facts)}: {facts['accuracy']:.1%} {how[facts['by']]}."]
 
 
@@ -107,8 +115,24 @@ def _figure(facts: Facts, key: str, split: str) -> str:
     return f"{text}, part-way, before they joined the training" if is_early else text
 
 
+def _target_rows(facts: Facts, splits: list[str]) -> Iterator[Row]:
+    for split in splits:
+        figures = cautions.of_split(facts, split)
+        is_early = split == "validation" and facts.get("trained_on_validation")
+        pictures = f"{facts['samples'][split]:,} pictures" + (", before they joined the training" if is_early else "")
+        yield split, f"{target_figures(figures, facts['classes'])} ({pictures})"
+        if split == splits[-1]:
+            yield from weakest_tags(figures, facts["classes"])
+            yield from copies_rows(figures, f"{split} {cautions.METRIC_NAMES[facts['metric']]}", facts["metric"])
+
+
 def _accuracy_rows(facts: Facts) -> Iterator[Row]:
     splits = [split for split, value in facts["accuracy"].items() if value is not None]
+    if not splits and facts["method"] == "update":
+        yield "accuracy", "not known, for lack of a test split. netcarve evaluate measures it on other pictures"
+    if facts.get("task", "classes") != "classes":
+        yield from _target_rows(facts, splits)
+        return
     for split in splits:
         yield "accuracy" if split == splits[0] else "", _figure(facts, "accuracy", split)
     if splits and facts["metric"] == "balanced":
@@ -156,23 +180,23 @@ def _is_clearly_cheaper(point: Facts, other: Facts) -> bool:
     return any(point.get(key, 1) < _CLEARLY_CHEAPER * other.get(key, 1) for key in ("macs", "params", "latency_ms"))
 
 
-def _point_row(point: Facts) -> Row:
+def _point_row(point: Facts, metric: str) -> Row:
     text = _cost(point)
     if "latency_ms" in point:
         text += f", about {point['latency_ms']:.2g} ms"
     if point["estimated_accuracy"]:
-        text += f", an estimated {point['estimated_accuracy']:.0%} validation accuracy"
+        text += f", an estimated {point['estimated_accuracy']:.0%} validation {cautions.plain_name(metric)}"
     return f"ID {point['id']}", text
 
 
-def _front(front: list[Facts], quoted: str) -> list[str]:
+def _front(front: list[Facts], quoted: str, metric: str) -> list[str]:
     """Return lines for some of the other points of the front, each clearly cheaper than the one before."""
     points: list[Facts] = []
     for point in reversed(front):
         is_cheaper = not points or _is_clearly_cheaper(point, points[-1])
         if point["picked"] or (is_cheaper and len(points) < _POINTS_SHOWN):
             points.append(point)
-    rows = [_point_row(point) for point in points if not point["picked"]]
+    rows = [_point_row(point, metric) for point in points if not point["picked"]]
     return [f"Other points of the front, for `netcarve export {quoted} --pick ID`:", *labelled(rows)] if rows else []
 
 
@@ -206,13 +230,13 @@ def result(facts: Facts, folder: Path) -> list[str]:
         rows.append(("weights", f"fine-tuned from {weights['source']} (licence: {weights['licence']})"))
     if teacher := (facts.get("selection") or {}).get("teacher"):
         rows.append(("teacher", f"{teacher['source']} (licence: {teacher['licence']})"))
-    verb = "Trained" if facts["method"] in ("train", "fine_tune") else "Found and trained"
+    verb = {"train": "Trained", "fine_tune": "Trained", "update": "Updated"}.get(facts["method"], "Found and trained")
     return [
         f"{verb} in {format_seconds(facts['seconds'])} ({facts['epochs']:.3g} epochs):",
         *labelled(rows),
         *_beside_original(facts),
         *_selection(facts),
-        *_front(facts["front"], quoted),
+        *_front(facts["front"], quoted, facts["metric"]),
         *warnings,
         f"Next: netcarve predict {quoted} PICTURE...",
     ]
@@ -224,8 +248,8 @@ def _quality_rows(facts: Facts) -> Iterator[Row]:
         "sizes",
         f"all {median}" if smallest == largest else f"from {smallest} to {largest}, with a median of {median}",
     )
-    ratio = facts["imbalance"]
-    yield "imbalance", "none" if ratio == 1 else f"the largest class is {ratio:.3g} times the smallest"
+    if ratio := facts["imbalance"]:
+        yield "imbalance", "none" if ratio == 1 else f"the largest class is {ratio:.3g} times the smallest"
     copies = facts["duplicates"]
     names = {"all": "pictures with exact copies", "across_splits": "across splits", "across_classes": "across classes"}
     counts = ", ".join(f"{name}: {len(copies[key]):,}" for key, name in names.items())
@@ -263,7 +287,9 @@ def inspection(facts: Facts, target: str) -> list[str]:
             rows.append(("cost", f"{facts['macs']:,} MACs, {facts['params']:,} parameters for {task}"))
         return labelled(rows) + [facts[key] for key in ("genotype", "blocks", "cell", "code") if key in facts]
     lines = [f"{facts['layout']}: {_pictures(facts, len(facts['classes']))}"]
-    lines += table([[*facts["counts"], "class"], *zip(*facts["counts"].values(), facts["classes"])])
+    lines += table(
+        [[*facts["counts"], cautions.OUTPUT_NOUNS[facts["task"]][0]], *zip(*facts["counts"].values(), facts["classes"])]
+    )
     described = [row for row in facts["description"].items() if row[0] != "classes"]  # the table has those
     lines += labelled([*described, *_quality_rows(facts)])
     lines += warning_lines(facts["warnings"])

@@ -1,24 +1,13 @@
-"""Lays out and prints lines. Users' text stays text, in a terminal and in a spreadsheet."""
+"""Lays out and prints lines."""
 
 import json
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
+from netcarve.safe_text import printable
+
 Facts = dict[str, Any]
 Row = tuple[str, str]  # a label and its text
-_DIRECTION_MARKS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
-
-
-def printable(text: object) -> str:
-    """Return the text as one line, with whatever a terminal would obey spelled out."""
-    return "".join(
-        c.encode("unicode_escape").decode()
-        if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") or c in _DIRECTION_MARKS
-        else c
-        for c in str(text)
-    )
 
 
 def show(lines: Iterable[str], file: TextIO | None = None) -> None:
@@ -32,13 +21,6 @@ def show_json(value: Any) -> None:
 
 def warning_lines(messages: Iterable[str]) -> list[str]:
     return [f"Warning: {message}" for message in messages]
-
-
-def csv_cell(text: str) -> str:
-    """Return the text, after an apostrophe if a spreadsheet would run it as a formula."""
-    text = printable(text)
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-[0-9]+", text)
-    return "'" + text if is_formula else text
 
 
 def labelled(rows: Sequence[Row]) -> list[str]:

@@ -23,6 +23,7 @@ from netcarve.outputs import class_scores
 from netcarve.storage.schemas import GRAPH, MODEL
 
 log = logging.getLogger(__name__)
+Units = tuple[Sequence[float], Sequence[float]]  # the mean and the deviation of a regression's numbers
 _PLAIN_MODEL = {"resize": {"mode": "stretch"}, "scores": "logits", "pretrained": None}
 
 
@@ -40,9 +41,28 @@ class _Normalised(nn.Module):
         return class_scores(self.network((x - self.mean) / self.std))
 
 
-def with_normalisation(network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
+class _InOwnUnits(_Normalised):
+    """For a network that has learnt its numbers standardised."""
+
+    divisor: Tensor
+    offset: Tensor
+
+    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float], units: Units) -> None:
+        super().__init__(network, mean, std)
+        self.register_buffer("divisor", 1 / torch.tensor(units[1]))
+        self.register_buffer("offset", -torch.tensor(units[0]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Unlike a product and a sum, these two operations stay in floats when the model is quantised.
+        return super().forward(x) / self.divisor - self.offset
+
+
+def with_normalisation(
+    network: nn.Module, mean: Sequence[float], std: Sequence[float], units: Units | None = None
+) -> nn.Module:
     """Move a network to the CPU, and return a model in eval mode that takes pictures in 0..1."""
-    model = _Normalised(network.cpu(), mean, std).eval()
+    model = _InOwnUnits(network.cpu(), mean, std, units) if units else _Normalised(network.cpu(), mean, std)
+    model.eval()
     for parameter in model.parameters():  # give it the exported copies' layout, so that it rounds as they do
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     return model
@@ -114,12 +134,13 @@ def export(
     classes: Sequence[str],
     examples: Tensor,
     more: Mapping[str, Any] | None = None,
+    units: Units | None = None,
 ) -> None:
     """Write `network`, which moves to the CPU, and check what was written on `examples` (floats in 0..1).
 
     `more` goes into model.json.
     """
-    model = with_normalisation(network, mean, std)
+    model = with_normalisation(network, mean, std, units)
     shape = list(examples.shape[1:])
     try:
         graph, tensors = _as_graph(model, examples)

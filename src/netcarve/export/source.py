@@ -7,12 +7,12 @@ from netcarve.export.functions import FUNCTIONS
 from netcarve.export.graph import Graph, last_uses
 
 _INDENT = 8 * " "
-_TEMPLATE = '''"""An image classifier found and trained by netcarve. It needs only torch and safetensors.
+_TEMPLATE = '''"""An image model found and trained by netcarve. It needs only torch and safetensors.
 
     from model import load
-    scores = load()(pictures)  # N x {shape} floats in 0..1  ->  N x {classes} class scores
+    scores = load()(pictures)  # N x {shape} floats in 0..1  ->  N x {classes} scores
 
-model.json has the class names, in order, and says how to resize a picture.
+model.json names the scores, in order, and says how to resize a picture.
 """
 
 from pathlib import Path

@@ -24,11 +24,21 @@ class Inexpressible(Exception):
 
 def trace_graph(model: nn.Module) -> tuple[Graph, dict[str, Tensor]]:
     """Return a model's graph, and its tensors under the graph's names."""
+    writer = _written(model)
+    tensors = writer.tensors.items()
+    return writer.graph, {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors}
+
+
+def tensors_by_graph_name(model: nn.Module) -> dict[str, Tensor]:
+    """Return the model's own tensors, not copies, under the names that its export gives them."""
+    return _written(model).tensors
+
+
+def _written(model: nn.Module) -> "_Writer":
     writer = _Writer(model)
     for node in _live_nodes(fx.Tracer().trace(model), model):
         writer.add(node)
-    tensors = writer.tensors.items()
-    return writer.graph, {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors}
+    return writer
 
 
 def _live_nodes(graph: fx.Graph, model: nn.Module) -> list[fx.Node]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from netcarve.data.batches import Feed
+from netcarve.data.dataset import CLASSES
 from netcarve.errors import InputError
 from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import Settings
@@ -13,7 +14,7 @@ from netcarve.limits import Limits
 from netcarve.methods import Method, Searcher
 from netcarve.methods.auto.fine_tune import FineTune
 from netcarve.methods.carve.method import Carve, GivenElasticNetwork
-from netcarve.methods.catalogue import AUTO, FINE_TUNE, METHODS, TRAIN, TRANSFER
+from netcarve.methods.catalogue import AUTO, FINE_TUNE, METHODS, TRAIN, TRANSFER, UPDATE
 from netcarve.methods.darts.paper import PaperSearch, PaperTraining
 from netcarve.methods.given import GivenNetwork
 from netcarve.methods.options import split_options
@@ -46,6 +47,7 @@ class Components:
             self.space_class = own.space_class(request.own("space"))
         self.method_class = self._find_method()
         self.method_class.check_usable(self.space_class)
+        self._require_fit_for_task()
         self.searcher = request.part("searcher", SEARCHERS, Searcher) if request.searcher else None
         if self.searcher and not self.method_class.searcher:
             raise InputError(
@@ -77,6 +79,8 @@ class Components:
             return Carve  # unless its selection chooses pretrained weights
         if request.method == FINE_TUNE:
             return FineTune
+        if request.method == UPDATE:
+            return GivenNetwork
         if request.method in (TRAIN, TRANSFER) and self.space_class is ResNetSpace and self.weights_source:
             return ResNetTransfer
         if request.method == TRAIN:
@@ -84,6 +88,19 @@ class Components:
                 return Transfer
             return GivenElasticNetwork if self.space_class is ElasticSpace else GivenNetwork
         return request.part("method", METHODS, Method)
+
+    def _require_fit_for_task(self) -> None:
+        request = self.request
+        kind = request.task_class.label_kind
+        needs_classes = {
+            f"The space {request.space}": self.space_class.info.scores != "logits",
+            "--unlabelled": request.unlabelled,
+            "--teacher": request.teacher not in (None, "auto"),
+            "--metric": request.metric,
+        }
+        for what, is_asked in needs_classes.items():
+            if is_asked and kind != CLASSES:
+                raise InputError(f"{what} needs one class for each picture, and --task {kind} has none. Leave it out.")
 
     def _split_options(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return all the method's options, and those that were given for the space."""

@@ -1,13 +1,13 @@
 """The end of a run: export the network, measure what was exported, and write the result."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
 
 from netcarve import storage
-from netcarve.data.dataset import Dataset, Split
+from netcarve.data.dataset import CLASSES, REGRESSION, Dataset, Split
 from netcarve.data.pictures import resize_rule
 from netcarve.engine import host
 from netcarve.errors import InputError, NetcarveError, StorageError
@@ -16,7 +16,8 @@ from netcarve.export.targets.base import Calibration, ModelFunction
 from netcarve.export.targets.int8 import Int8Model
 from netcarve.files import write_bytes
 from netcarve.job import latency_checks, shipping
-from netcarve.job.diagnosis import some_groups, write_diagnosis
+from netcarve.job.decision import MOST_FITTED_OUTPUTS, fit_temperature, with_temperature, write_decision
+from netcarve.job.diagnosis import details_of_task, some_groups, write_diagnosis
 from netcarve.job.figures import Answers, figures, seen_in
 from netcarve.job.folder import RunFolder
 from netcarve.job.journal import Journal
@@ -25,17 +26,20 @@ from netcarve.job.sheets import draw_reconstructions
 from netcarve.job.shipping import ship_onnx
 from netcarve.latency import measure
 from netcarve.latency.measure import Deployment
-from netcarve.methods.catalogue import AUTO
+from netcarve.methods.catalogue import AUTO, UPDATE
 from netcarve.methods.pipeline import Pipeline
 from netcarve.models import CapsNet
+from netcarve.report.cautions import METRIC_NAMES
 from netcarve.space import cost
 from netcarve.storage.schemas import RESULT
 from netcarve.tasks import Task
+from netcarve.tasks.catalogue import BY_SCORES
 from netcarve.training.prediction import as_input, input_batches, outputs_by_batch, predict
 
 _EXAMPLES = 2  # pictures on which an export is checked
 _CALIBRATION_PICTURES = 64
 _COMPARED_PICTURES = 200
+_FEWEST_FITTED_PICTURES = 500  # for the temperature, however many classes there are
 _WARN_BELOW_AGREEMENT = 0.9
 _LEAST_AGREEMENT = 0.99  # of int8's answers with those in floats, if nothing but the file's size asks for int8
 # Every result has these, if only as nulls. A task may report more.
@@ -66,17 +70,19 @@ def deliver(
         measured = {**space.cost(winner)._asdict(), "latency_ms": None, "accuracy": {"validation": None, "test": None}}
     else:
         held_out = getattr(pipeline.final, "validation_outputs", None)
-        measured = _ship(folder, settings, data, pipeline.context.task, network, held_out, journal)
+        measured = _ship(folder, settings, data, network, held_out, journal)
     findings = dict(pipeline.findings)
     if original := getattr(pipeline.final, "original", None):
-        findings["original"] = findings["original"] | _measure_original(settings, data, pipeline.context.task, original)
+        findings["original"] = findings["original"] | _measure_original(settings, data, original)
     if settings.selection:
         findings["selection"] = settings.selection | {"unlabelled": getattr(pipeline.final, "guessed_pictures", 0)}
     if settings.request.latency_table:
         measured["predicted_latency_ms"] = float(f"{space.meter.latency(winner):.4g}")
     accuracy = measured["accuracy"]["validation"]
+    guessing = 1 / len(facts.classes) if facts.label_kind == CLASSES else 0.0
     result = {
-        "method": AUTO if settings.selection and settings.request.arch is None else settings.method,
+        "method": _method_name(settings),
+        "task": facts.label_kind,
         "space": settings.space,
         "pretrained": settings.pretrained,
         "metric": facts.metric,
@@ -89,20 +95,26 @@ def deliver(
         "classes": facts.classes,
         "samples": facts.samples,
         **findings,
-        "front": [_with_estimate(point, accuracy, len(facts.classes)) for point in pipeline.findings.get("front", ())],
+        "front": [_with_estimate(point, accuracy, guessing) for point in pipeline.findings.get("front", ())],
         "warnings": journal.warnings,
     }
     journal.emit("finished", accuracy=measured["accuracy"], **spelling)
     storage.write(folder.result, RESULT, result)
 
 
-def _with_estimate(point: dict[str, Any], winner_accuracy: float | None, classes: int) -> dict[str, Any]:
+def _method_name(settings: Settings) -> str:
+    if settings.request.updates:
+        return UPDATE
+    return AUTO if settings.selection and settings.request.arch is None else settings.method
+
+
+def _with_estimate(point: dict[str, Any], winner_accuracy: float | None, guessing: float) -> dict[str, Any]:
     """Estimate a point's error as the winner's, times the ratio of errors that the search's scores suggest."""
     point = dict(point)
     ratio = point.pop("error_ratio")
     if ratio is None or winner_accuracy is None:
         return point | {"estimated_accuracy": None}
-    floor = min(winner_accuracy, 1 / classes)
+    floor = min(winner_accuracy, guessing)
     return point | {"estimated_accuracy": round(max(1 - (1 - winner_accuracy) * ratio, floor), 4)}
 
 
@@ -110,7 +122,6 @@ def _ship(
     folder: RunFolder,
     settings: Settings,
     data: Dataset,
-    task: Task,
     network: nn.Module,
     held_out: Tensor | None,
     journal: Journal,
@@ -120,12 +131,13 @@ def _ship(
     If the network has trained on the validation pictures, `held_out` has its outputs for them from before that.
     """
     facts = settings.data
+    task = settings.exported_task
     examples = as_input(data.train.some(_EXAMPLES).pixels())
     resize = resize_rule(settings.request.resize, facts.tones)
     about = {"resize": resize, "scores": task.scores, "pretrained": settings.pretrained}
-    export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about)
+    export(folder.model, network, facts.mean, facts.std, facts.classes, examples, about, facts.units)
     if isinstance(network, CapsNet):
-        draw_reconstructions(folder.reconstructions, network, data.validation)
+        draw_reconstructions(folder.reconstructions, network, data.validation_or_train)
     model = load_model(folder.model)
     counted = cost(model, facts.input_shape)
     if settings.limits.fraction_used(counted._asdict()) > 1:
@@ -141,23 +153,62 @@ def _ship(
             "were compared. --no-int8 would keep it in floats."
         )
 
-    metrics: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
-    for name, split in (("validation", data.validation), ("test", data.test)):
-        if len(split):
-            if name == "validation" and held_out is not None:
-                answers = Answers(task, [held_out])
-            else:
-                answers = _answers(shipped, split, task, settings)
-            if not metrics["validation"]:  # mistakes invite changes, which the test split must not choose
-                write_diagnosis(folder.diagnosis, answers.predictions, split, name, some_groups(data))
-            trained = [data.train, data.validation] if name == "test" and held_out is not None else [data.train]
-            metrics[name] = figures(answers, split, seen_in(split, trained))
-    if metrics["validation"]:
-        _warn_if_near_chance(metrics["validation"], facts.metric, task, data.validation.labels, journal)
-    keys = dict.fromkeys([*_METRICS, *metrics["validation"], *metrics["test"]])
-    by_key = {key: {name: values.get(key) for name, values in metrics.items()} for key in keys}
+    if held_out is not None and facts.label_kind == REGRESSION:
+        held_out = settings.task.probabilities(held_out.float())  # in the export's units
+    by_key = _calibrate_and_test(folder, settings, data, shipped, held_out, journal)
     how = {"precision": "int8" if is_int8 else "fp32", "trained_on_validation": held_out is not None}
     return {**counted._asdict(), **latency, **how, **by_key}
+
+
+def _calibrate_and_test(
+    folder: RunFolder,
+    settings: Settings,
+    data: Dataset,
+    model: ModelFunction,
+    held_out: Tensor | None,
+    journal: Journal,
+) -> dict[str, dict[str, Any]]:
+    """Fit the temperature on the validation pictures, and write the diagnosis. Return each metric, by split."""
+    task = settings.exported_task
+    trained = [data.train] if held_out is None else [data.train, data.validation]
+    sample = data.validation
+    if held_out is None and len(sample):
+        most = max(_FEWEST_FITTED_PICTURES, MOST_FITTED_OUTPUTS // len(task.classes))
+        sample = sample if len(sample) <= most else sample.some(most)
+        held_out = predict(model, input_batches(sample, settings.memory.micro_batch), settings.runtime.device)
+    temperature = settings.options.get("temperature") if settings.request.updates else None
+    if held_out is not None:
+        built_in = BY_SCORES[task.scores](task.classes, task.scores)
+        temperature = fit_temperature(built_in, held_out, sample.targets, settings.recipe.label_smoothing > 0)
+    if temperature:
+        write_decision(folder, {"temperature": temperature})
+        task = with_temperature(task, temperature)
+
+    answers = {}
+    metrics: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
+    for name, split, seen in (("validation", data.validation, [data.train]), ("test", data.test, trained)):
+        if len(split):
+            is_known = held_out is not None and split is sample
+            answers[name] = (
+                Answers(task, [cast(Tensor, held_out)]) if is_known else _answers(model, split, task, settings)
+            )
+            metrics[name] = figures(answers[name], split, seen_in(split, seen))
+    if answers:
+        _diagnose(folder, data, answers)
+    if metrics["validation"]:
+        _warn_if_near_chance(metrics["validation"], settings.data.metric, task, data.validation.targets, journal)
+    keys = dict.fromkeys([*_METRICS, *metrics["validation"], *metrics["test"]])
+    return {key: {name: values.get(key) for name, values in metrics.items()} for key in keys}
+
+
+def _diagnose(folder: RunFolder, data: Dataset, answers: dict[str, Answers]) -> None:
+    """Mistakes invite changes, so they are the validation split's. The test split checks the temperature."""
+    first, last = next(iter(answers)), next(reversed(answers))
+    more = details_of_task(answers[first], getattr(data, first), first)
+    if reliability := answers[last].reliability(getattr(data, last)):
+        more["reliability"] = {"split": last, **reliability._asdict()}
+    groups = some_groups(data, answers[first].task)
+    write_diagnosis(folder.diagnosis, answers[first].predictions, getattr(data, first), first, groups, **more)
 
 
 def _answers(model: ModelFunction, split: Split, task: Task, settings: Settings) -> Answers:
@@ -183,14 +234,13 @@ def _int8_calibration(settings: Settings, data: Dataset, task: Task, model: nn.M
 def _agreement(first: ModelFunction, second: ModelFunction, data: Dataset, task: Task) -> float:
     """Return the share of some validation pictures to which two forms of a model give the same answer."""
     pictures = data.validation_or_train.some(_COMPARED_PICTURES)
-    answers = [task.decode(predict(form, input_batches(pictures))) for form in (first, second)]
-    return float(np.mean([one.label == other.label for one, other in zip(*answers)]))
+    return task.agreement(predict(first, input_batches(pictures)), predict(second, input_batches(pictures)))
 
 
-def _measure_original(settings: Settings, data: Dataset, task: Task, network: nn.Module) -> dict[str, Any]:
+def _measure_original(settings: Settings, data: Dataset, network: nn.Module) -> dict[str, Any]:
     """Return the cost, the latency and the accuracies of the network that the model was cut from."""
     facts = settings.data
-    model = with_normalisation(network, facts.mean, facts.std)
+    model = with_normalisation(network, facts.mean, facts.std, facts.units)
     measured: dict[str, Any] = cost(model, facts.input_shape)._asdict()
     measured["latency_ms"] = None
     with suppress(InputError):  # it has no form that the runtime can time
@@ -199,7 +249,7 @@ def _measure_original(settings: Settings, data: Dataset, task: Task, network: nn
     measured |= {key: {"validation": None, "test": None} for key in keys}
     for name, split in (("validation", data.validation), ("test", data.test)):
         if len(split):
-            metrics = _answers(model, split, task, settings).metrics(split)
+            metrics = _answers(model, split, settings.exported_task, settings).metrics(split)
             for key in keys:
                 measured[key][name] = metrics.get(key)
     return measured
@@ -252,7 +302,8 @@ def _warn_if_near_chance(
         chance = task.chance(labels)
     lowest, _ = metrics[f"{name}_interval"]
     if lowest <= chance and metrics[name] < 1:
+        guess = "naming one class" if task.label_kind == CLASSES else "giving the same answer"
         journal.warn(
-            f"Validation {name.replace('_', ' ')} ({metrics[name]:.1%} of {len(labels)}) is not clearly above "
-            f"the {chance:.1%} of always naming one class. Check the labels, or give the run more pictures or time."
+            f"Validation {METRIC_NAMES[metric]} ({metrics[name]:.1%} of {len(labels)}) is not clearly above "
+            f"the {chance:.1%} of always {guess}. Check the labels, or give the run more pictures or time."
         )

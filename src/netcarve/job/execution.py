@@ -146,7 +146,7 @@ class Execution:
             (test,) = resources.feeds([data.test], settings.data, settings.runtime, request.memory)
             context = replace(context, monitor=test)
         has_teacher = bool(settings.selection and settings.selection["teacher"])
-        if settings.method == FINE_TUNE or has_teacher:
+        if settings.method == FINE_TUNE or has_teacher or request.updates:
             start = processes.team().first(lambda: load_kept(self.folder.start, "What the run started from"))
             lessons = start["lessons"] and Lessons(**start["lessons"])
             context = replace(context, start_weights=start["weights"], lessons=lessons)
@@ -179,6 +179,7 @@ def _summary(settings: Settings) -> dict[str, Any]:
             "classes": len(data.classes),
             "samples": data.samples,
             "metric": data.metric,
+            "task": data.label_kind,
             "description": data.description,
         },
         "runtime": vars(settings.runtime),

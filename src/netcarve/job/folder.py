@@ -46,6 +46,8 @@ class RunFolder:
         self.reconstructions = self.path / "reconstructions.png"
         self.report = self.path / "report.html"
         self.diagnosis = self.path / "diagnosis.json"
+        self.suspects = self.path / "suspects.json"
+        self.suspects_table = self.path / "suspects.csv"
         self.verification = self.path / "verify.json"
         self.picks = self.path / "picks"
         self.log = self.path / "log.txt"
@@ -86,6 +88,8 @@ class RunFolder:
         if self.will_log or self._setting("request", "paper"):
             paths.append(self.log)
         paths += [self.events, self.report, self.diagnosis, self.verification, self.picks]
+        if os.path.exists(self.suspects):  # without that, a suspects.csv here may be the user's own
+            paths += [self.suspects_table, self.suspects]
         if self._setting("request", "tensorboard"):
             paths.append(self.tensorboard)
         return [*paths, self.settings]

@@ -32,8 +32,8 @@ _ROUNDS = 5
 def requested_limits(request: Request, progress: Progress) -> Limits:
     """Return the request's limits, with a predictor if latency is limited. A new machine is profiled for that."""
     limits = Limits(request.max_macs, request.max_params, request.max_latency)
-    if request.parent:
-        return limits.but(predictor=Settings.load(RunFolder(request.parent).settings).limits.predictor)
+    if earlier := request.parent or request.updates:
+        return limits.but(predictor=Settings.load(RunFolder(earlier).settings).limits.predictor)
     if request.latency_table:
         table = tables.read_table(Path(request.latency_table))
         return limits.but(predictor=fitting.fit_predictor(table, winner_is_measured=False))

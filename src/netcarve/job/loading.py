@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from netcarve.data.carrying import Earlier
 from netcarve.data.dataset import Dataset, Shape, Source, fingerprint
 from netcarve.data.read_options import DataPreview, Progress, ReadOptions
 from netcarve.data.unlabelled import read_unlabelled, with_unlabelled
@@ -13,7 +14,7 @@ from netcarve.errors import InputError
 from netcarve.job import resources, splitting
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
-from netcarve.job.settings import DataFacts
+from netcarve.job.settings import DataFacts, Settings
 
 
 class EarlierReading(NamedTuple):
@@ -36,10 +37,17 @@ def load(
     earlier: EarlierReading | None,
     progress: Progress,
     expect: Callable[[float, int], None] | None = None,
+    updated: Earlier | None = None,
 ) -> Loaded:
-    """Read and split the data. `choose` and `expect` are those of `ReadOptions`."""
+    """Read and split the data. `choose` and `expect` are those of `ReadOptions`.
+
+    `updated` is what the run has settled that a new one updates.
+    """
     team = processes.team()
-    options = splitting.read_options(request, earlier.facts if earlier else None)
+    facts = earlier.facts if earlier else None
+    if updated:  # its pictures are known by their hashes, so they must be read in the same way
+        facts = team.first(lambda: Settings.load(RunFolder(str(request.updates)).settings).data)
+    options = splitting.read_options(request, facts)
     options = replace(options, choose=choose, progress=progress, expect=expect)
     data = request.objects.get("data", request.data)
     with host.keeping_memory(False):
@@ -49,10 +57,11 @@ def load(
     if earlier:
         team.own(lambda: _require_same_data(digest, request, earlier))
         copies = team.first(lambda: splitting.stored_copies(source, *earlier))
+        updated = team.first(lambda: splitting.stored_sides(*earlier)) if request.updates else None
     else:
         copies = team.first(lambda: splitting.find_copies(source, request, progress))
     with host.keeping_memory(False):
-        dataset = team.own(lambda: splitting.split(source, request, copies))
+        dataset = team.own(lambda: splitting.split(source, request, copies, updated))
         dataset = team.own(lambda: _with_unlabelled(dataset, source, request, runtime, options))
     return Loaded(dataset, source.layout, digest)
 

@@ -20,7 +20,7 @@ def split(source: Source, request: Request) -> Dataset:
         raise InputError(f"{request.data} has no training pictures. Put CIFAR's data_batch files, or train, there.")
     warnings = list(source.warnings)
     classes = _classes(source, request)
-    whole = relabel(source.parts["train"], classes, "train", warnings)
+    whole = relabel(source, "train", classes, warnings)
     is_search = request.arch is None
     cut = int(request.options["train_portion"] * len(whole))
     if cut < 2 or (is_search and len(whole) - cut < 2):
@@ -35,8 +35,10 @@ def split(source: Source, request: Request) -> Dataset:
     if is_search or "test" not in source.parts:
         test = whole.take(slice(0))
     else:
-        test = relabel(source.parts["test"], classes, "test", warnings)
-    return Dataset(whole.take(order[:cut]), whole.take(order[cut:]), test, tuple(classes), tuple(warnings))
+        test = relabel(source, "test", classes, warnings)
+    return Dataset(
+        whole.take(order[:cut]), whole.take(order[cut:]), test, tuple(classes), tuple(warnings), source=source
+    )
 
 
 def _classes(source: Source, request: Request) -> list[str]:

@@ -4,11 +4,12 @@ import itertools
 import math
 from dataclasses import replace
 
+import numpy as np
 from torch import nn
 
 from netcarve.data import augmentation
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset, Shape, imbalance
+from netcarve.data.dataset import CLASSES, REGRESSION, Dataset, Shape, imbalance
 from netcarve.data.read_options import DataPreview
 from netcarve.engine import MemoryPlan, host
 from netcarve.engine.runtime import Runtime
@@ -30,8 +31,7 @@ from netcarve.models.pretrained import DEFAULT_BACKBONES
 from netcarve.models.resnet import weights
 from netcarve.models.space import Shapes, Space
 from netcarve.own_code import is_reference
-from netcarve.tasks import Task
-from netcarve.tasks.catalogue import TASKS
+from netcarve.space import Architecture
 from netcarve.training import prediction
 from netcarve.training.clock import Stopwatch
 from netcarve.training.precision import Arithmetic, family_of, fastest_arithmetic
@@ -102,6 +102,7 @@ class Planner:
 
     def data_facts(self, data: Dataset, layout: str, fingerprint: str) -> DataFacts:
         mean, std = self._normalisation(data)
+        numbers = data.train.targets.astype(float) if data.label_kind == REGRESSION else np.zeros((1, 0))
         return DataFacts(
             layout=layout,
             fingerprint=fingerprint,
@@ -116,6 +117,9 @@ class Planner:
             pixel_range=data.tones.range,
             has_copies=data.copies is not None,
             description=list(data.description),
+            label_kind=data.label_kind,
+            target_mean=numbers.mean(0).tolist(),
+            target_std=[deviation or 1.0 for deviation in numbers.std(0).tolist()],
         )
 
     def _normalisation(self, data: Dataset) -> tuple[list[float], list[float]]:
@@ -138,6 +142,8 @@ class Planner:
         return data.statistics()
 
     def _metric(self, data: Dataset) -> str:
+        if data.label_kind != CLASSES:
+            return "r2" if data.label_kind == REGRESSION else "exact"
         ratio = imbalance(data.train.labels)
         if self.request.metric or self.request.paper or ratio < _IMBALANCED:
             return self.request.metric or "accuracy"
@@ -154,7 +160,7 @@ class Planner:
         trims_winner = components.space_class is CutSpace and problem.searches
         problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem, trims_winner))
         scores = components.space_class.info.scores
-        task = self.request.part("task", TASKS, Task)(facts.classes, scores)
+        task = facts.create_task(self.request.task_class, scores)
         plan = components.method_class.plan(problem, Profiler(train, task, self.runtime))
         settings = Settings(
             request=self.request,
@@ -174,15 +180,16 @@ class Planner:
             int8=bool(self.request.int8),
         )
         space = components.space(settings)
-        typical = space.network(plan.shortlist[0] if plan.shortlist else space.baseline())
+        # Its network is built anew for each use: one that stayed would count in the memory plan.
+        typical = plan.shortlist[0] if plan.shortlist else space.baseline()
         settings = replace(settings, runtime=self._arithmetic(plan, space, typical).applied_to(self.runtime))
         if not space.info.scales:  # it may be a user's code, which is better refused now than after the training
-            require_exportable(typical, random_pictures(2, facts.input_shape))
+            require_exportable(space.network(typical), random_pictures(2, facts.input_shape))
         settings = settings.with_memory(plan_memory(components, settings, train))
 
         samples = float((self.request.epochs or 0) * len(data.train))
         if plan.seconds:
-            samples, reserve = self._spend_time(problem, plan, settings, typical, train)
+            samples, reserve = self._spend_time(problem, plan, settings, space.network(typical), train)
             settings = replace(settings, reserve=reserve)
         if not plan.recipe_is_final:
             epochs = (1 - settings.options.get("share", 0.0)) * samples / len(data.train)
@@ -194,13 +201,16 @@ class Planner:
         departures = paper_protocol.departures(data, settings) if self.request.paper else []
         return replace(settings, notes=[*self._notes, *plan.notes, *departures])
 
-    def _arithmetic(self, plan: Plan, space: Space, typical: nn.Module) -> Arithmetic:
+    def save_start(self, folder: RunFolder) -> None:
+        """Store the weights that the run starts from, if planning has made any."""
+
+    def _arithmetic(self, plan: Plan, space: Space, typical: Architecture) -> Arithmetic:
         """Return what the plan or a paper's protocol asks for, or else the fastest for a built-in method and space."""
         # A user's code may not expect bfloat16.
         is_built_in = self.components.method_class.__module__.startswith("netcarve.") and space.info.name != "own"
-        if plan.precision or self.request.paper or not is_built_in:
+        if plan.precision or self.request.paper or not is_built_in or self.runtime.device != "cpu":
             return Arithmetic(plan.precision or self.runtime.precision)
-        return fastest_arithmetic(self.runtime, family_of(typical))
+        return fastest_arithmetic(self.runtime, family_of(space.network(typical)))
 
     def _spend_time(
         self, problem: Problem, plan: Plan, settings: Settings, network: nn.Module, train: Feed

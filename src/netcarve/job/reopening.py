@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from netcarve.data.carrying import Earlier
 from netcarve.data.dataset import Dataset, fingerprint
 from netcarve.data.read_options import Progress
 from netcarve.data.sources import locate
@@ -70,7 +71,22 @@ def own_data(
             f"That is not the data that {folder} was made from. Give it as it was then, with --data."
             + splitting.changed_data_advice(settings.data)
         )
-    return splitting.split(source, request, splitting.stored_copies(source, folder, settings.data))
+    return splitting.split_again(source, request, folder, settings.data)
+
+
+def sides_of(folder: RunFolder, runtime: Runtime) -> Earlier:
+    """Return which pictures a run has trained and tested on. An older run has no list, so its data is read."""
+    settings = Settings.load(folder.settings)
+    with suppress(InputError):
+        return splitting.stored_sides(folder, settings.data)
+    try:
+        data = own_data(folder, settings, None, runtime)
+    except InputError as error:
+        raise InputError(
+            f"{folder} has no list of its pictures in groups.npz, and its data is not at {settings.request.data} as it "
+            "was. Put either back, or start anew with netcarve search."
+        ) from error
+    return Earlier(settings.data.classes, data.labelled.digests(), data.test.digests())
 
 
 @contextmanager

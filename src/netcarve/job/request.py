@@ -30,6 +30,7 @@ from netcarve.models.resnet.space import ResNetSpace
 from netcarve.own_code import IN_PYTHON, is_reference, load, reference_to
 from netcarve.space import Architecture
 from netcarve.storage.access import unusable_number
+from netcarve.tasks import Task
 from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
 
 _MAY_BE_OBJECTS = ("method", "space", "searcher", "task", "model")
@@ -83,12 +84,18 @@ class Request:
     task: str = DEFAULT_TASK
     parent: str | None = None  # the run on whose front `arch` is the point `pick`
     pick: int | None = None
+    updates: str | None = None  # the run whose trained weights this one goes on from
     objects: dict[str, Any] = field(default_factory=dict)  # those given from Python, which alone are not stored
 
     @property
     def deployment(self) -> Deployment:
         """Return where latency is measured, with no more threads than this machine has."""
         return Deployment(self.runtime, min(self.latency_threads, os.cpu_count() or 1))
+
+    @property
+    def task_class(self) -> type[Task]:
+        """That of the task. One from a user's file runs that file."""
+        return self.part("task", TASKS, Task)
 
     def part(self, what: str, known: Mapping[str, Any], base: type) -> Any:
         """Return the class of the "method", "searcher" or "task": a `known` one, or a user's subclass of `base`."""

@@ -14,6 +14,7 @@ from netcarve.job.journal import Journal
 from netcarve.job.request import ANY_BACKBONE, Request
 from netcarve.job.settings import Settings, versions
 from netcarve.methods.catalogue import AUTO, CARVE, TRANSFER
+from netcarve.tasks.catalogue import DEFAULT_TASK
 from netcarve.training.precision import Arithmetic
 
 _MAY_CHANGE = ("device", "devices", "memory", "objects", "tensorboard", "parent")
@@ -29,6 +30,7 @@ def require_same_request(stored: Request, repeated: Request, folder: RunFolder) 
         # The command that now means the method auto used to mean `carve` or `transfer`.
         was_default = repeated.method == AUTO != stored.method and name in ("method", "space", "teacher")
         may_change = may_change or (was_default and stored.method in (CARVE, TRANSFER))
+        may_change = may_change or (name == "task" and (stored.task, value) == ("classes", DEFAULT_TASK))
         if not (may_change or is_successor or is_any_backbone) and value != getattr(stored, name):
             raise InputError(
                 f"The run in {folder} has {name} {getattr(stored, name)}, and this command has {value}. "
@@ -51,7 +53,7 @@ def nearest_runtime(settings: Settings, device: str | None, process_count: int, 
         with kernels.using(stored.kernels):
             if kernels.instruction_set() == stored.kernels:
                 runtime = replace(runtime, kernels=stored.kernels)
-        runtime = _nearest_arithmetic(stored, runtime).applied_to(runtime)
+        runtime = with_stored_arithmetic(stored, runtime)
 
     before = vars(stored) | settings.versions
     now = vars(runtime) | versions()
@@ -61,6 +63,12 @@ def nearest_runtime(settings: Settings, device: str | None, process_count: int, 
     if changes := [f"{key} {now[key]}, not {before.get(key)}" for key in now if now[key] != before.get(key)]:
         _warn_inexact("; ".join(changes), journal)
     return runtime
+
+
+def with_stored_arithmetic(stored: Runtime, runtime: Runtime) -> Runtime:
+    """Return `runtime` with the precision that a run chose, if that was for the same kind of device."""
+    is_same_kind = torch.device(stored.device).type == torch.device(runtime.device).type
+    return _nearest_arithmetic(stored, runtime).applied_to(runtime) if is_same_kind else runtime
 
 
 def _nearest_arithmetic(stored: Runtime, runtime: Runtime) -> Arithmetic:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from netcarve.data.batches import Feed
+from netcarve.data.carrying import Earlier
 from netcarve.data.dataset import Dataset
 from netcarve.data.read_options import Progress, paced
 from netcarve.data.sources import locate
@@ -22,12 +23,13 @@ from netcarve.job.journal import Journal, Listener
 from netcarve.job.loading import EarlierReading, load, require_agreement
 from netcarve.job.loading_time import LoadingWatch
 from netcarve.job.planner import Planner, plan_memory
-from netcarve.job.reopening import place_of
+from netcarve.job.reopening import place_of, sides_of
 from netcarve.job.request import Request, live_objects
 from netcarve.job.run import Run
 from netcarve.job.selecting import AutoPlanner
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.job.sheets import draw_inputs
+from netcarve.job.updating import UpdatePlanner
 from netcarve.methods.catalogue import AUTO
 from netcarve.training.clock import Stopwatch
 from netcarve.units import parse_bytes
@@ -68,20 +70,22 @@ class Job:
         if request.paper:
             runtime = replace(runtime, precision=components.options["precision"])
         stack.enter_context(runtime.applied())
-        if request.max_latency and not request.parent:
+        if request.max_latency and not (request.parent or request.updates):
             self.journal.emit("phase", phase="profile")
         limits = team.first(lambda: latency_checks.requested_limits(request, self._progress()))
 
-        planner = (AutoPlanner if request.method == AUTO else Planner)(components, limits, runtime, self.stopwatch)
+        planner = _planner_class(request)(components, limits, runtime, self.stopwatch)
+        updated = team.first(lambda: sides_of(RunFolder(request.updates), runtime) if request.updates else None)
         earlier = team.first(lambda: _parents_reading(request))
         watch = LoadingWatch(request.time, self.stopwatch)
         expect = watch.expect_decoding if request.time else None
         self.journal.emit("phase", phase="load")
-        data, layout, digest = load(request, runtime, planner.input_shape, earlier, self._progress(watch), expect)
+        progress = self._progress(watch)
+        data, layout, digest = load(request, runtime, planner.input_shape, earlier, progress, expect, updated)
         facts = team.own(lambda: planner.data_facts(data, layout, digest))
         require_agreement(request.seed, _weights_digest(planner.components, facts))
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
-        settings = team.first(lambda: _plan_and_save(planner, data, facts, feeds[0], claim))
+        settings = team.first(lambda: _plan_and_save(planner, data, facts, feeds[0], claim, updated))
         folder = team.first(lambda: claim.folder)
         components = planner.components.after_planning(settings)
         return self._carry_out(folder, settings.for_this_process(request, runtime), components, data, feeds)
@@ -215,14 +219,23 @@ def _choose_folder(request: Request, out: Any, resume: str | None) -> tuple[RunF
     return folder, resumes
 
 
-def _plan_and_save(planner: Planner, data: Dataset, facts: DataFacts, train: Feed, claim: _Claim) -> Settings:
+def _planner_class(request: Request) -> type[Planner]:
+    if request.updates:
+        return UpdatePlanner
+    return AutoPlanner if request.method == AUTO else Planner
+
+
+def _plan_and_save(
+    planner: Planner, data: Dataset, facts: DataFacts, train: Feed, claim: _Claim, updated: Earlier | None
+) -> Settings:
     parent = planner.request.parent
     settings = planner.settings(data, facts, train)
     if parent:
         _require_on_front(planner.request, Run(parent))
     claim.take()  # only now, with nothing left to refuse, is anything written or removed
     claim.folder.clear()
-    splitting.save_groups(claim.folder, data)
+    splitting.save_groups(claim.folder, data, updated)
+    planner.save_start(claim.folder)
     settings.save(claim.folder.settings)
     draw_inputs(claim.folder.inputs, data.train, settings.recipe.augmentation)
     return settings.without_objects()

@@ -13,16 +13,18 @@ import torch
 
 from netcarve import storage
 from netcarve.data.batches import Feed
+from netcarve.data.dataset import CLASSES
 from netcarve.data.tones import Tones
 from netcarve.engine import MemoryPlan
 from netcarve.engine.runtime import Runtime
+from netcarve.export.bundle import Units
 from netcarve.job.request import Request
 from netcarve.limits import Limits
 from netcarve.models.space import Shapes
 from netcarve.space import Architecture
 from netcarve.storage.schemas import SETTINGS
 from netcarve.tasks import Task
-from netcarve.tasks.catalogue import TASKS
+from netcarve.tasks.catalogue import EXPORTED_SCORES
 from netcarve.training.recipe import Recipe
 from netcarve.version import VERSION
 
@@ -43,13 +45,24 @@ class DataFacts:
     samples: dict[str, int]
     mean: list[float]
     std: list[float]
-    metric: str  # "balanced" trains and searches with every class as frequent as any other
+    # "balanced" trains and searches with every class as frequent as any other. Tags have "exact", and numbers "r2".
+    metric: str
     unlabelled: str | None = None  # the fingerprint of the unlabelled pictures, if there are any
     # The version of the rules of reading. Under 1, masks counted as pictures and colour profiles were ignored.
     rules: int = 1
     pixel_range: tuple[float, float] | None = None
     has_copies: bool = False  # whether the splits respect the near-duplicates in groups.npz
     description: list[tuple[str, str]] = field(default_factory=list)
+    label_kind: str = CLASSES
+    target_mean: list[float] = field(default_factory=list)  # of a regression's numbers, in the training split
+    target_std: list[float] = field(default_factory=list)
+
+    @property
+    def units(self) -> Units | None:
+        return (self.target_mean, self.target_std) if self.target_std else None
+
+    def create_task(self, task_class: type[Task], scores: str) -> Task:
+        return task_class(self.classes, scores, *(self.units or ()))
 
     @property
     def tones(self) -> Tones:
@@ -62,7 +75,7 @@ class DataFacts:
 
     def weighted(self, feed: Feed) -> Feed:
         """Return the feed with each class as frequent as the metric counts it."""
-        return feed.balanced() if self.metric == "balanced" else feed
+        return feed.balanced() if self.metric == "balanced" and len(feed) else feed
 
 
 @dataclass(frozen=True)
@@ -93,7 +106,12 @@ class Settings:
     @property
     def task(self) -> Task:
         """The run's task. One from a user's file runs that file."""
-        return self.request.part("task", TASKS, Task)(self.data.classes, self.scores)
+        return self.data.create_task(self.request.task_class, self.scores)
+
+    @property
+    def exported_task(self) -> Task:
+        """The same, for the outputs of the exported model."""
+        return self.data.create_task(self.request.task_class, EXPORTED_SCORES.get(self.data.label_kind, self.scores))
 
     @property
     def shortlist(self) -> list[Architecture]:

@@ -16,7 +16,7 @@ from netcarve.export.bundle import load_model
 from netcarve.export.targets.base import Calibration, ModelFunction, Target
 from netcarve.export.targets.checking import write_checked
 from netcarve.export.targets.int8 import Int8Model
-from netcarve.export.targets.onnx import Onnx
+from netcarve.export.targets.onnx import Onnx, as_feed, open_session, with_features
 from netcarve.files import read_intact
 from netcarve.job.figures import Answers
 from netcarve.job.folder import RunFolder
@@ -28,7 +28,7 @@ from netcarve.training.prediction import as_input, input_batches, outputs_by_bat
 
 _CALIBRATION_BATCH = 8
 _VALIDATION_PICTURES = 1000
-_METADATA = ("classes", "input_shape", "resize", "scores", "pretrained")
+_METADATA = ("classes", "input_shape", "resize", "scores", "pretrained", "decision")
 
 
 def read_description(folder: RunFolder) -> dict[str, Any]:
@@ -40,8 +40,12 @@ def describe_file(folder: RunFolder, target: Target, entry: dict[str, Any]) -> N
 
 
 def create_target(folder: RunFolder, target_class: type[Target], calibration: Calibration | None = None) -> Target:
-    description = read_description(folder)
-    return target_class({key: description[key] for key in _METADATA}, calibration)
+    return target_class(metadata_in(read_description(folder)), calibration)
+
+
+def metadata_in(description: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of model.json that an exported file should hold too."""
+    return {key: description[key] for key in _METADATA if key in description}
 
 
 def ship(
@@ -92,6 +96,16 @@ def load_shipped(model_folder: Path) -> ModelFunction:
         except Exception as error:  # the runtime's errors share no class
             raise InputError(f"{path} cannot be loaded ({short_cause(error)}). Restore it from a copy.") from error
     return load_model(model_folder)
+
+
+def load_with_features(model_folder: Path) -> ModelFunction:
+    """Return model.onnx as a function whose outputs are the scores and then what its head has read."""
+    entry = storage.read(model_folder / "model.json", MODEL).get(Onnx.name)
+    if not entry:
+        raise InputError(f"--unknown needs a model.onnx, and {model_folder} has none. Write it with netcarve export.")
+    content = with_features(read_intact(model_folder / Onnx.file, entry.get("sha256")))
+    session = open_session(content, torch.get_num_threads(), keep_memory=False)
+    return lambda x: torch.from_numpy(np.concatenate(session.run(None, as_feed(x)), 1))
 
 
 def calibration(data: Dataset, task: Task, count: int) -> Calibration:

@@ -1,4 +1,4 @@
-"""Rank correlation and a difference of means, each with its 95% interval."""
+"""Rank correlation and a difference of means, each with its 95% interval, and a paired test."""
 
 import math
 from collections.abc import Sequence
@@ -44,3 +44,21 @@ def _variance_of_mean(accuracies: Sequence[float], pictures: int) -> float:
     smoothed = (float(np.mean(accuracies)) * pictures + 1) / (pictures + 2)
     binomial_variance = smoothed * (1 - smoothed) / pictures
     return max(float(np.var(accuracies, ddof=1)), binomial_variance) / len(accuracies)
+
+
+def paired_p_value(differences: np.ndarray, groups: np.ndarray) -> float:
+    """Return the chance of so large a total difference, either way, if each group's were as likely to be reversed.
+
+    For right and wrong answers on single pictures, that is McNemar's exact test.
+    """
+    from scipy import stats
+
+    totals = np.bincount(np.unique(groups, return_inverse=True)[1], differences)
+    totals = totals[np.abs(totals) > 1e-12]
+    if len(totals) < 2:
+        return 1.0
+    if np.allclose(np.abs(totals), abs(totals[0]), atol=0):
+        return float(stats.binomtest(int((totals > 0).sum()), len(totals)).pvalue)
+    return float(
+        stats.permutation_test((totals,), np.sum, permutation_type="samples", batch=200, random_state=0).pvalue
+    )

@@ -22,6 +22,7 @@ CARVE = "carve"
 FINE_TUNE = "fine_tune"
 TRANSFER = "transfer"
 TRAIN = "train"  # what a run's settings call the method of `netcarve train`
+UPDATE = "update"  # the same from the weights of an earlier run, unless that was a `FINE_TUNE`
 METHODS: dict[str, type[Method]] = {
     "carve": Carve,
     "transfer": Transfer,

@@ -60,7 +60,7 @@ def front(
 
 def warn_if_near_chance(accuracy: float, task: Task, pictures: Feed) -> bool:
     """Warn if an accuracy on these pictures is within two standard errors of guessing, and return whether it is."""
-    chance = task.chance(pictures.split.labels)
+    chance = task.chance(pictures.split.targets)
     is_near = accuracy < min(1, chance + 2 * math.sqrt(chance * (1 - chance) / len(pictures)))
     if is_near:
         log.warning(

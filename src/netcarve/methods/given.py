@@ -1,8 +1,8 @@
 """`netcarve train`, as a method whose search has one candidate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from netcarve.methods import default_plan
 from netcarve.methods.base import Method
@@ -13,7 +13,7 @@ from netcarve.training.profiler import Profiler
 
 
 class GivenNetwork(Method):
-    """Trains one architecture of any space for the whole budget."""
+    """Trains one architecture of any space for the whole budget, from the context's start weights if it has any."""
 
     search_share = 0
     searcher = None
@@ -35,3 +35,6 @@ class GivenNetwork(Method):
 
     def search(self) -> Sequence[Architecture]:
         return self.context.shortlist
+
+    def initial_weights(self, winner: Architecture) -> Mapping[str, Tensor]:
+        return self.context.start_weights or {}

@@ -27,6 +27,10 @@ def repeat(record: Record) -> Repeat:
         return Repeat(shell.join(words), [])
     in_python = [what for what in _MAY_BE_OBJECTS if str(request.get(what)).startswith(IN_PYTHON)]
     request = request | {what: what.upper() for what in in_python}
+    if request.get("updates"):
+        flags = {name: request.get(name) for name in ("time", "epochs", "label", "device", "memory")}
+        words = ["netcarve", "update", as_argument(request["updates"]), request["data"], *_flag_words(flags)]
+        return Repeat(shell.join(words), list(_remarks(record, in_python)))
     verb = "search" if request["arch"] is None else "train"
     if request.get("paper"):
         words = ["netcarve", "pdarts", verb, *_paper_words(request)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from netcarve.models.catalogue import space_called
-from netcarve.report.cautions import METRIC_NAMES
+from netcarve.report.cautions import METRIC_NAMES, plain_name
 from netcarve.report.charts import COLOURS, Plot, Point, escaped
 from netcarve.report.formatting import milliseconds, percent
 from netcarve.report.record import Json, Record, score_of
@@ -15,7 +15,7 @@ _AXIS_LABELS = {
     "latency_ms": "Predicted latency, ms",
     "params": "Parameters",
     "macs": "MACs",
-    "accuracy": "Validation accuracy, %",
+    "accuracy": "Validation {plain}, %",
     "supernet_accuracy": "{} in the search, %",
     "score": "Score",
 }
@@ -71,7 +71,11 @@ def _chart(record: Record, members: list[Json], cost: str, metric: str) -> str:
     stride = math.ceil(len(others) / _MAX_OTHERS) or 1
     line = _points(record, members, cost, metric)
     cloud = [] if has_estimates else _points(record, others[::stride], cost, metric)
-    plot = Plot(line + cloud, _AXIS_LABELS[cost], _AXIS_LABELS[metric].format(_name_in_search(record)))
+    plot = Plot(
+        line + cloud,
+        _AXIS_LABELS[cost],
+        _AXIS_LABELS[metric].format(_name_in_search(record), plain=plain_name(record.metric)),
+    )
     marks = [plot.dot(point, _OTHERS_COLOUR, 2.5, ' opacity=".45"') for point in cloud]
     rising = [point for index, point in enumerate(line) if all(point[1] >= y for _, y in line[:index])]
     dashes = ' stroke-dasharray="5 4"' if has_estimates else ""
@@ -122,7 +126,8 @@ def _result_of(record: Record, member: Json) -> Json:
 
 def _name_in_search(record: Record) -> str:
     """Return what a candidate's score measures. The probes of the method auto take every class alike."""
-    return "Probe accuracy" if record.settings["method"] == "fine_tune" else METRIC_NAMES[record.metric].capitalize()
+    is_probed = record.settings["method"] == "fine_tune"
+    return f"Probe {plain_name(record.metric)}" if is_probed else METRIC_NAMES[record.metric].capitalize()
 
 
 def _measured_accuracy(record: Record, member: Json) -> float | None:
@@ -148,7 +153,7 @@ def _facts(record: Record, member: Json) -> Iterator[tuple[str, str]]:
     if accuracy is not None:
         is_estimate = _measured_accuracy(record, member) is None
         yield (
-            "Validation accuracy",
+            f"Validation {plain_name(record.metric)}",
             f"≈{percent(accuracy)}, an estimate" if is_estimate else f"{percent(accuracy)}, measured",
         )
     supernet_accuracy = member.get("supernet_accuracy")

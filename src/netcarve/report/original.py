@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from netcarve.models.cuts.labels import RESOLUTION, some_of
-from netcarve.report.cautions import METRIC_KEYS
+from netcarve.report.cautions import METRIC_KEYS, METRIC_NAMES
 from netcarve.report.formatting import milliseconds, percent
 from netcarve.report.record import Json
 from netcarve.units import format_count
@@ -37,7 +37,11 @@ def _rows(original: Json, result: Json) -> Iterator[tuple[str, str, str]]:
     key = METRIC_KEYS[result["metric"]]
     for split in ("validation", "test"):
         if original[key][split] is not None:
-            yield percent(original[key][split]), percent(result[key][split]), f"{split} {key.replace('_', ' ')}"
+            yield (
+                percent(original[key][split]),
+                percent(result[key][split]),
+                f"{split} {METRIC_NAMES[result['metric']]}",
+            )
     if original["latency_ms"] is not None:
         yield milliseconds(original["latency_ms"]), milliseconds(result["latency_ms"]), "latency"
     yield str(original["resolution"]), str(result["architecture"][RESOLUTION]), "pixels a side"

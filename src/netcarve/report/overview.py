@@ -31,8 +31,14 @@ def summary(record: Record) -> str:
     action = f"A search of the {space} space by {method}" if record.searches else f"One network of the {space} space"
     if settings["request"]["method"] == "auto" and record.searches:
         action = "A search by the method auto"
+    if earlier := settings["request"].get("updates"):
+        action = f"An update of {PurePath(earlier).name}"
     pictures = f"{plural(data['samples']['train'], 'training picture')} of {shape(record)}"
-    return f"{action}, on {pictures} in {plural(len(record.classes), 'class', 'classes')}."
+    return f"{action}, on {pictures} {'in' if record.task == 'classes' else 'with'} {outputs(record)}."
+
+
+def outputs(record: Record) -> str:
+    return cautions.counted_outputs(len(record.classes), record.task)
 
 
 def shape(record: Record) -> str:
@@ -42,8 +48,11 @@ def shape(record: Record) -> str:
 
 def figures(record: Record) -> Iterator[Figure]:
     result, limits = record.result, record.settings["limits"]
-    yield from _accuracies(record)
-    yield from _cautions(record)
+    if result and record.task != "classes":
+        yield from _target_figures(record)
+    else:
+        yield from _accuracies(record)
+        yield from _cautions(record)
     yield from _latencies(record)
     network = result or record.last("winner", "picked")
     for key, name in (("macs", "MACs"), ("params", "Parameters")):
@@ -77,6 +86,25 @@ def _accuracies(record: Record) -> Iterator[Figure]:
             if key != "accuracy":
                 remarks.append(f"unbalanced {percent(result['accuracy'][split])}")
             yield Figure(f"{split.capitalize()} {key.replace('_', ' ')}", percent(value), "; ".join(remarks))
+
+
+def _target_figures(record: Record) -> Iterator[Figure]:
+    """Yield the figures for tags or numbers, of the test split if there is one."""
+    split = next((split for split in ("test", "validation") if record.result["accuracy"][split] is not None), None)
+    if split is None:
+        return
+    found = cautions.of_split(record.result, split)
+    name = split.capitalize()
+    if record.task == "regression":
+        low, high = found["mae_interval"]
+        yield Figure(f"{name} mean error", f"{found['mae']:.3g}", f"95% interval {low:.3g} to {high:.3g}")
+        yield Figure(f"{name} R²", percent(found["r2"]), f"RMSE {found['rmse']:.3g}")
+    else:
+        yield Figure(f"{name} mAP", percent(found["mean_average_precision"]), "mean average precision")
+        yield Figure(f"{name} F1", percent(found["f1_micro"]), f"{percent(found['f1_macro'])} as a mean over the tags")
+        yield Figure(
+            "All tags right", percent(found["accuracy"]), f"95% interval {percent_range(found['accuracy_interval'])}"
+        )
 
 
 def _cautions(record: Record) -> Iterator[Figure]:
@@ -136,6 +164,11 @@ def exports(record: Record) -> Iterator[tuple[str, str]]:
                 pictures = plural(entry["samples"], f"{entry['split']} picture")
                 parts.append(f"{percent(entry['accuracy'])} on {pictures} (float: {percent(entry['float_accuracy'])})")
             yield f"model/{entry['file']}", ", ".join(parts)
+    if rule := (record.model.get("decision") or {}).get("unknown"):
+        yield (
+            "model/familiar.npy",
+            f"by which it tells unknown pictures, losing {percent(rule['share'])} of familiar ones",
+        )
 
 
 def setup(record: Record) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 
 from netcarve import shell
-from netcarve.report import overview
+from netcarve.report import decisions, overview
 from netcarve.report.charts import printable
 from netcarve.report.choices import choices
 from netcarve.report.command import repeat
@@ -52,12 +52,17 @@ def render(record: Record) -> str:
         selection=section(record),
         front=front(record),
         network=network(record),
-        ends=(overview.shape(record), plural(len(record.classes), "class", "classes")),
+        ends=(overview.shape(record), overview.outputs(record)),
         choices=choices(record),
         curves=history.curves(),
         verdict=verdict(record),
         confusion=confusion(record),
         is_part_way=bool(record.result.get("trained_on_validation")),
+        charts=decisions.charts(record),
+        tags=decisions.weakest_tags(record),
+        misses=decisions.misses(record),
+        suspects=decisions.suspects(record),
+        find_suspects=record.command("inspect", "--suspects"),
         copies=copies(record),
         phases=history.phases(),
         resumed=bool(record.all("resumed")),

@@ -1,7 +1,7 @@
 """What a run's files say, as plain JSON values. A file that is not there is empty."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from netcarve import shell
@@ -22,6 +22,7 @@ class Record:
     model: Json
     graph: Json
     picks: dict[str, Json]  # the results of the front's other points that were finished, by id
+    suspects: Json = field(default_factory=dict)
 
     def command(self, name: str, *arguments: object) -> str:
         return shell.join(["netcarve", name, as_argument(self.path), *map(str, arguments)])
@@ -38,8 +39,12 @@ class Record:
 
     @property
     def metric(self) -> str:
-        """What the run trains and searches for: "accuracy" or "balanced"."""
+        """What the run trains and searches for: a key of `cautions.METRIC_NAMES`."""
         return self.settings["data"]["metric"]
+
+    @property
+    def task(self) -> str:
+        return self.settings["data"].get("label_kind", "classes")
 
     @property
     def space(self) -> str:
@@ -47,7 +52,8 @@ class Record:
 
     @property
     def searches(self) -> bool:
-        return self.settings["method"] != "train" and self.settings["request"].get("pick") is None
+        request = self.settings["request"]
+        return self.settings["method"] != "train" and request.get("pick") is None and not request.get("updates")
 
     @property
     def architecture(self) -> Json:

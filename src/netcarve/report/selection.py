@@ -47,6 +47,8 @@ def tried_table(selection: Json, metric: str) -> list[list[str]]:
     columns = {key: column for key, column in _COLUMNS.items() if any(row.get(key) is not None for row in tried)}
     if metric == "balanced" and "trial_accuracy" in columns:
         columns["trial_accuracy"] = ("trial balanced acc.", percent)
+    if metric == "r2":
+        columns = {key: (name.replace("acc.", "R²"), spell) for key, (name, spell) in columns.items()}
     table = [[*(name for name, _ in columns.values()), "candidate"]]
     for row in tried:
         cells = ["" if row.get(key) is None else spell(row[key]) for key, (_, spell) in columns.items()]

@@ -15,11 +15,12 @@ from netcarve.storage.numbers import (
     Fraction,
     InputShape,
     Milliseconds,
+    PositiveAmount,
     PositiveCount,
     Side,
     Threads,
 )
-from netcarve.storage.settings_schema import ClassNames, Json, Pretrained, Selection, Settings
+from netcarve.storage.settings_schema import ClassNames, Json, LabelKind, Pretrained, Selection, Settings
 
 Interval = tuple[float, float]
 Precision = Literal["fp32", "int8"]
@@ -114,6 +115,7 @@ class Result(Struct):
     typical_latency_ms: Amount | None = None
     trained_on_validation: bool = False  # if so, the validation figures are from before that
     selection: Selection | None = None
+    task: LabelKind = "classes"
 
 
 class Resize(Struct):
@@ -145,16 +147,45 @@ class QuantisedFile(ExportedFile, kw_only=True):
     float_latency_ms: Amount | None = None
 
 
+class RecallRule(Struct):
+    """A class is the answer, or a tag is given, from this probability on."""
+
+    threshold: Fraction
+    recall: Fraction
+    confidence: Fraction
+
+
+class UnknownRule(Struct):
+    """A picture is unknown below this familiarity, which `share` of the familiar pictures are."""
+
+    threshold: float
+    share: Fraction
+    similarity_weight: float
+    score_weight: float
+    sha256: str  # of familiar.npy
+
+
+class Decision(Struct):
+    temperature: PositiveAmount | None = None
+    recall: dict[str, RecallRule] = {}
+    unknown: UnknownRule | None = None
+
+
 class Model(Struct):
     classes: ClassNames
     input_shape: InputShape
     resize: Resize
-    scores: str
+    scores: Literal["logits", "lengths", "tags", "values"]
     pretrained: Pretrained | None
     form: Literal["code", "program"]
     weights_sha256: str | None = None  # of model.safetensors or, for a program, of model.pt2
     onnx: ExportedFile | None = None
     int8: QuantisedFile | None = None
+    decision: Decision | None = None
+
+    def __post_init__(self) -> None:
+        if self.decision and not set(self.decision.recall) <= set(self.classes):
+            raise ValueError("a threshold is for a class that the model lacks")
 
 
 class GraphLayer(Struct):
@@ -225,6 +256,30 @@ class Group(Struct):
     label: Count
     size: PositiveCount
     members: list[Member]
+    name: str | None = None  # its tags or numbers, in place of a class
+
+
+class Miss(Struct):
+    """A picture whose tags or numbers are far from the model's."""
+
+    label: str
+    answer: str
+    picture: str  # a data URI
+
+
+class Reliability(Struct):
+    split: str
+    error: Fraction
+    bins: list[tuple[Fraction, Fraction, Count]]  # a mean probability, the share that came true, and of how many
+
+
+class Curve(Struct):
+    """Precision against recall, for one class."""
+
+    name: str
+    source: str  # the pictures that it was measured on
+    points: list[tuple[Fraction, Fraction]]  # each a recall and its precision
+    chosen: tuple[Fraction, Fraction] | None = None  # by a threshold
 
 
 class Diagnosis(Struct):
@@ -233,6 +288,25 @@ class Diagnosis(Struct):
     confusion: list[tuple[Count, Count, Count]]  # a label, an answer, and how often they met
     mistakes: list[Mistake]
     groups: list[Group] = []
+    reliability: Reliability | None = None
+    curve: Curve | None = None
+    misses: list[Miss] = []
+    scatter: list[tuple[float, float]] = []  # labels and answers, of a regression's first number
+
+
+class Suspect(Struct):
+    file: str
+    split: str
+    label: str
+    suggested: str
+    doubt: Fraction
+    picture: str | None = None  # a data URI, for the first few
+
+
+class Suspects(Struct):
+    samples: Count
+    suspects: list[Suspect]
+    warnings: list[str]
 
 
 class Event(Struct):
@@ -284,6 +358,7 @@ MODEL = FileKind("model", 1, Model)  # model.json, and the metadata of the files
 GRAPH = FileKind("graph", 1, Graph, has_checksum=True)
 VERIFICATION = FileKind("verification", 1, Verification)
 DIAGNOSIS = FileKind("diagnosis", 1, Diagnosis, indent=None)
+SUSPECTS = FileKind("suspects", 1, Suspects, indent=None)
 EVENT = FileKind("event", 1, Event)
 LATENCY_KIT = FileKind("latency kit", 1, LatencyKit, indent=None)
 # The kit's script repeats this number.

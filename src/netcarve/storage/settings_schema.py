@@ -1,12 +1,13 @@
 """The schema of settings.json. It is closed: only options may hold keys that are not named here."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from netcarve.storage.numbers import Amount, Count, InputShape, PositiveAmount, PositiveCount, Side, Threads
 
 Json = dict[str, Any]
+LabelKind = Literal["classes", "multilabel", "regression"]
 ClassNames = Annotated[list[str], Meta(min_length=1)]
 
 
@@ -57,6 +58,7 @@ class Request(_Closed):
     pixel_range: tuple[float, float] | None = None
     near_duplicates: bool | None = None
     split_seed: Count | None = None
+    updates: str | None = None
 
 
 class Data(_Closed):
@@ -73,6 +75,9 @@ class Data(_Closed):
     pixel_range: tuple[float, float] | None = None
     has_copies: bool = False
     description: list[tuple[str, str]] = []
+    label_kind: LabelKind = "classes"
+    target_mean: list[float] = []
+    target_std: list[PositiveAmount] = []
 
 
 class Predictor(_Closed):

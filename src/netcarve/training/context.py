@@ -59,7 +59,7 @@ class Context:
         pool: Every picture that the winner may train on, if that is more than `train`.
         joins_validation: Whether the winner trains on the pool's validation pictures too, in the end.
         lessons: What a teacher made of the pool's pictures, if the winner has one.
-        start_weights: The state dict that the method auto chose to start from, if it chose pretrained weights.
+        start_weights: The state dict to start from, if the method auto chose pretrained weights or a run is updated.
     """
 
     train: Feed

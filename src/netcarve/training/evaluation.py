@@ -34,7 +34,7 @@ class Evaluation(NamedTuple):
     def from_totals(totals: Tensor) -> "Evaluation":
         """Average what `create_evaluator`'s steps have added up. This reads from the device."""
         right, loss, count = totals.cpu().tolist()
-        return Evaluation(right / count, loss / count)
+        return Evaluation(max(0.0, right / count), loss / count)
 
 
 def cost_in_pictures(train: int, validation: int) -> float:

@@ -22,7 +22,8 @@ class AccuracyReporter:
         trainer = self.trainer
         fraction = trainer.fraction
         interval = int(fraction * self.intervals)
-        if self._interval is not None and interval > self._interval and fraction < 1:
+        is_due = self._interval is not None and interval > self._interval and fraction < 1
+        if is_due and len(trainer.context.validation):
             evaluation = evaluate(trainer.model, trainer.context, self.path)
             train_loss = trainer.engine.state.output.item()
             trainer.context.supervisor.emit(

@@ -138,7 +138,7 @@ class JoiningTraining(FinalTraining):
 
     def _report_validation(self, outputs: Tensor) -> None:
         context = self.trainer.context
-        metrics = context.task.metrics(outputs, self.pool.feed.split.labels[self.pool.validation])
+        metrics = context.task.metrics(outputs, self.pool.feed.split.targets[self.pool.validation])
         accuracy = metrics["balanced_accuracy" if self.pool.is_balanced else "accuracy"]
         context.supervisor.emit("accuracy", step=self.trainer.step, fraction=self.trainer.fraction, accuracy=accuracy)
         context.supervisor.emit("joined", pictures=len(outputs))

@@ -14,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import photos, shapes, weights, write_dinov2, write_folders, write_resnet
+from support import photos, shapes, temperature_of, weights, write_dinov2, write_folders, write_resnet
 
 import netcarve
 from netcarve.data.batches import Feed
@@ -270,7 +270,7 @@ def test_with_int8_every_answer_is_that_of_the_shipped_file_which_an_export_leav
     (scores,) = onnxruntime.InferenceSession(shipped).run(
         None, {"pictures": np.float32(images[:1, None, ..., 0] / 255)}
     )
-    surest = torch.tensor(scores).softmax(1).max().item()
+    surest = (torch.tensor(scores) / temperature_of(run)).softmax(1).max().item()
     assert run.predict(images[:1])[0]["probability"] == pytest.approx(surest, abs=6e-5)
     netcarve.export_run(run, progress=False)
     assert (run.path / "model" / "model.onnx").read_bytes() == shipped

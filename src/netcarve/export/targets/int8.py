@@ -37,7 +37,7 @@ class Int8(Onnx):
     def write(self, network: nn.Module, input_shape: Sequence[int]) -> bytes:
         """Quantise all that can be. If that costs too much accuracy, try the convolutions alone."""
         assert self.calibration
-        floats = super().write(network, input_shape)
+        floats = to_onnx(network, input_shape)
         content = quantise(floats, self.calibration.batches)
         accuracy = self._accuracy(content)
         if accuracy < self._accuracy(floats) - _BEARABLE_LOSS:

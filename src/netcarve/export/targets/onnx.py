@@ -21,6 +21,7 @@ from netcarve.storage.schemas import MODEL
 OPSET = 17  # ONNX Runtime has read it since 1.13
 INPUT = "pictures"
 OUTPUT = "scores"
+FEATURES = "features"  # a second output, of a model that tells unknown pictures
 _NEWER_OPSET = 18  # the lowest that the exporter based on torch.export writes
 _NAMES: dict[str, Any] = {"input_names": [INPUT], "output_names": [OUTPUT]}
 
@@ -141,4 +142,27 @@ def with_metadata(content: bytes, metadata: Mapping[str, Any]) -> bytes:
     proto = onnx.load_from_string(content)
     fields = {**metadata, "format": MODEL.format}
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in fields.items()})
+    _set_features_output(proto.graph, is_wanted=bool((metadata.get("decision") or {}).get("unknown")))
     return proto.SerializeToString()
+
+
+def with_features(content: bytes) -> bytes:
+    """Give the file a second output: what its last linear layer reads."""
+    import onnx
+
+    proto = onnx.load_from_string(content)
+    _set_features_output(proto.graph, is_wanted=True)
+    return proto.SerializeToString()
+
+
+def _set_features_output(graph: Any, is_wanted: bool) -> None:
+    import onnx
+
+    if graph.output[-1].name == FEATURES:
+        del graph.output[-1], graph.node[-1]
+    if is_wanted:
+        heads = [node for node in graph.node if node.op_type == "Gemm"]
+        if not heads:
+            raise InputError("--unknown needs a network that ends in a linear layer, and this one does not.")
+        graph.node.append(onnx.helper.make_node("Identity", [heads[-1].input[0]], [FEATURES]))
+        graph.output.append(onnx.helper.make_tensor_value_info(FEATURES, onnx.TensorProto.FLOAT, ["batch", None]))

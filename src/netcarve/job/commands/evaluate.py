@@ -1,32 +1,25 @@
 """netcarve evaluate: measures a finished run's model on labelled data."""
 
-import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from netcarve.data import copies, linking
-from netcarve.data.dataset import SPLITS, Dataset, Part, Source, Split, fingerprint, joined
-from netcarve.data.names import listing
-from netcarve.data.read_options import Progress, ReadOptions
-from netcarve.data.splits import relabel
-from netcarve.engine.runtime import Runtime
+from netcarve.data.dataset import CLASSES, SPLITS, Split
+from netcarve.data.read_options import ReadOptions
 from netcarve.errors import InputError
-from netcarve.job import resources, splitting
-from netcarve.job.commands.predict import StoredModel, open_model
-from netcarve.job.figures import Answers, figures, seen_in
-from netcarve.job.folder import RunFolder
-from netcarve.job.reopening import own_data
+from netcarve.export.predict import UNKNOWN
+from netcarve.job import resources
+from netcarve.job.decision import with_temperature
+from netcarve.job.figures import Answers, figures
+from netcarve.job.labelled_data import LabelledData, trained_splits
 from netcarve.job.request import live_objects
 from netcarve.job.run import Run
-from netcarve.tasks import Classification, Task
-from netcarve.tasks.catalogue import TASKS
+from netcarve.job.stored_model import StoredModel, open_model
+from netcarve.tasks import MultiLabel, Task
 from netcarve.training import prediction
-
-_MOST_SEARCHED_THOROUGHLY = 3000  # pictures to evaluate on
 
 
 def evaluate(
@@ -37,148 +30,68 @@ def evaluate(
         raise InputError(f"--split is {split!r}, but must be all, {', '.join(SPLITS)}.")
     runtime = resources.choose_runtime(device, False)
     model = open_model(run)
-    settings = model.settings
-    task_class = Classification
-    if settings:
-        task_class = replace(settings.request, objects=live_objects(task=task)).part("task", TASKS, Task)
-    source = _read(data, model, run.classes, asked, runtime)
-    own = None
-    if settings and settings.data.fingerprint == fingerprint(source):
-        # Split as it was then, so that pictures that the run trained on do not pass for new ones.
-        found = splitting.stored_copies(source, RunFolder(run.absolute_path), settings.data)
-        own = splitting.split(source, settings.request, found)
-        splits, warnings = {name: getattr(own, name) for name in SPLITS if len(getattr(own, name))}, list(own.warnings)
-    else:
-        splits, warnings = _other_splits(source, run.classes)
-    split = split or ("test" if "test" in splits else "all")
-    pictures = _chosen(splits, split, data, source, run)
+    own_task: Task = model.task
+    if settings := model.settings:
+        settings = replace(settings, request=replace(settings.request, objects=live_objects(task=task)))
+        own_task = with_temperature(settings.exported_task, own_task.temperature)
+    labelled = LabelledData(run, model, data, asked, runtime)
+    split = split or ("test" if "test" in labelled.splits else "all")
+    chosen = labelled.pictures(SPLITS if split == "all" else [split])
 
     with runtime.applied():
-        if own:
-            is_seen = seen_in(pictures, _trained(own, run))
-            compared = "near-duplicates" if own.copies else "exact copies"
-        else:
-            if near_duplicates is None and settings:
-                near_duplicates = settings.request.near_duplicates
-            trained = [] if near_duplicates is False else _trained_pictures(run, model, runtime, asked.progress)
-            side = copies.detail_side(source)
-            groups, missed = _groups_with(trained, pictures, side, near_duplicates, asked.progress)
-            pictures = replace(pictures, groups=groups)
-            if trained:
-                is_seen = groups < sum(map(len, trained))
-                compared = "some near-duplicates" if missed > len(pictures) / 100 else "near-duplicates"
-            else:
-                is_seen, compared = _seen_by_hash(run, pictures)
-        outputs = model.outputs(model.load(), prediction.input_batches(pictures), runtime.device)
-        metrics = figures(Answers(task_class(run.classes, model.scores), outputs), pictures, is_seen)
-    if own and split == "validation" and run.result.get("trained_on_validation"):
+        pictures, is_seen, checked_for = labelled.seen(chosen, trained_splits(run), near_duplicates)
+        answers, rules = decided(model, own_task, pictures, runtime.device)
+        metrics = figures(answers, pictures, is_seen)
+    warnings = labelled.warnings
+    if labelled.is_own and split == "validation" and run.result.get("trained_on_validation"):
         warnings.append("The model has trained on these pictures. The run's validation accuracy is from before that.")
-    elif own and split == "all" and "test" not in splits:
+    elif labelled.is_own and split == "all" and "test" not in labelled.splits:
         warnings.append("The model has trained on these pictures, and the run has no test split. Give it other ones.")
     elif is_seen.any():
         warnings.append(
             f"The model has trained on {is_seen.sum():,} of these {len(pictures):,} pictures or on near-duplicates of "
             "them, which flatters the accuracy."
         )
-    about = {"classes": run.classes, "samples": len(pictures), "split": split, "checked_for": compared}
-    return metrics | about | {"warnings": warnings}
+    about = {"task": own_task.label_kind, "classes": run.classes, "samples": len(pictures), "split": split}
+    return metrics | about | {"rules": rules, "checked_for": checked_for, "warnings": warnings}
 
 
-def _read(data: Any, model: StoredModel, classes: list[str], asked: ReadOptions, runtime: Runtime) -> Source:
-    """Read the data as the run read its own. Its --label and --class-depth count only if they give its classes."""
-    channels, height, width = model.input_shape
-    as_run = splitting.read_options(model.settings.request, model.settings.data) if model.settings else asked
-    options = replace(asked, size=(height, width), channels=channels, resize=model.resize, tones=model.tones)
-    options = replace(options, group=as_run.group)
-    inherited = replace(as_run, progress=asked.progress, keep_masks=asked.keep_masks or as_run.keep_masks)
-    if model.settings and not (asked.label or asked.class_depth) and inherited != options:
-        with suppress(InputError):
-            source = resources.load(data, inherited, runtime, None)
-            names = {name for part in source.parts.values() for name in part.names}
-            is_own = fingerprint(source) == model.settings.data.fingerprint
-            if is_own or (model.settings.data.rules > 1 and len(names.intersection(classes)) > len(names) / 2):
-                return source
-    return resources.load(data, options, runtime, None)
+def decided(model: StoredModel, task: Task, pictures: Split, device: str) -> tuple[Answers, dict[str, Any] | None]:
+    """Return the answers that `predict` would give, and what the model's rules do to them, if it has any."""
+    decider = model.decider()
+    chosen = []
+
+    def scores() -> Iterator[Tensor]:
+        for outputs in model.outputs(model.load_to_decide(), prediction.input_batches(pictures), device):
+            chosen.append(decider.classes(outputs.numpy()))
+            yield outputs[:, : len(task.classes)]
+
+    if isinstance(task, MultiLabel):
+        task.thresholds = decider.tag_thresholds()
+    answers = Answers(task, scores())
+    if not (decider.thresholds or decider.unknown):
+        return answers, None
+    rules: dict[str, Any] = {"unknown": None, "recall": {}}
+    if task.label_kind == CLASSES:
+        rules["accuracy_without"] = float((answers.labels == pictures.labels).mean())
+        answers.labels = np.concatenate(chosen)
+        rules["unknown"] = float((answers.labels == UNKNOWN).mean()) if decider.unknown else None
+    for index in decider.thresholds:
+        is_given = task.answers(answers.outputs)[:, index] if isinstance(task, MultiLabel) else answers.labels == index
+        rules["recall"][task.classes[index]] = outcome(is_given, is_positive(pictures, index))
+    return answers, rules
 
 
-def _chosen(splits: dict[str, Split], split: str, data: Any, source: Source, run: Run) -> Split:
-    if split != "all" and split not in splits:
-        origin = data if isinstance(data, str | os.PathLike) else "The data"
-        raise InputError(f"{origin} has no {split} split. Use --split all.")
-    chosen = [part for name, part in splits.items() if split in ("all", name) and len(part)]
-    if not chosen:
-        data_classes = [name for part in source.parts.values() for name in part.names]
-        raise InputError(
-            f"The data's classes ({listing(data_classes)}) are not the model's ({listing(run.classes)}). "
-            "Rename them to match, or choose others with --label or --class-depth."
-        )
-    return joined(*chosen) if len(chosen) > 1 else chosen[0]
+def is_positive(pictures: Split, index: int) -> np.ndarray:
+    """Mark the pictures that have a class or a tag."""
+    return pictures.labels == index if pictures.values is None else pictures.values[:, index] > 0
 
 
-def _trained(data: Dataset, run: Run) -> list[Split]:
-    return [getattr(data, name) for name in _trained_names(run)]
-
-
-def _trained_names(run: Run) -> list[str]:
-    return ["train", "validation"] if run.result.get("trained_on_validation") else ["train"]
-
-
-def _trained_pictures(run: Run, model: StoredModel, runtime: Runtime, progress: Progress) -> list[Split]:
-    """Read the run's data again. There is none if it has moved or changed, or was given from Python."""
-    with suppress(InputError):
-        if model.settings:
-            return _trained(own_data(RunFolder(run.absolute_path), model.settings, None, runtime, progress), run)
-    return []
-
-
-def _groups_with(
-    trained: list[Split], pictures: Split, side: float, near_duplicates: bool | None, progress: Progress
-) -> tuple[np.ndarray, float]:
-    """Compare new pictures with each other, and with those that a run trained on.
-
-    Returns:
-        The new pictures' groups, as in `linking`, counting the trained pictures first; and about how many more of
-        them a thorough search would have linked.
-    """
-    count = sum(map(len, trained))
-    everything = joined(*trained, pictures)
-    groups = linking.by_value(everything.digests())
-    if trained:  # if the run has found many copies, fainter ones are believed
-        groups = linking.combined(groups, linking.by_value(joined(*trained).groups_or_singles()))
-    if near_duplicates is False:
-        return groups[count:], 0
-    is_thorough = bool(near_duplicates) or len(pictures) <= _MOST_SEARCHED_THOROUGHLY
-    groups, missed = copies.search_pictures(everything, groups, count, side, is_thorough, progress)
-    return groups[count:], missed
-
-
-def _seen_by_hash(run: Run, pictures: Split) -> tuple[np.ndarray, str]:
-    """Return which pictures share a group with an exact copy of a trained one, and what could be looked for."""
-    path = RunFolder(run.absolute_path).groups
-    if not path.exists():
-        return np.zeros(len(pictures), bool), "nothing"
-    stored = copies.read_arrays(path, *(f"{name}_digests" for name in _trained_names(run)))
-    is_copy = np.isin(pictures.digests(), np.concatenate(stored))
-    groups = pictures.groups_or_singles()
-    return np.isin(groups, groups[is_copy]), "exact copies"
-
-
-def _other_splits(source: Source, classes: Sequence[str]) -> tuple[dict[str, Split], list[str]]:
-    """Return the splits, labelled by the model's classes, and any warnings."""
-    warnings = list(source.warnings)
-    splits = {
-        name: relabel(
-            _with_class_names(part, classes, warnings), classes, name if len(source.parts) > 1 else "new", warnings
-        )
-        for name, part in source.parts.items()
+def outcome(is_given: np.ndarray, is_true: np.ndarray) -> dict[str, int]:
+    """Count the pictures with and without a class, and how many of each are given it."""
+    return {
+        "positives": int(is_true.sum()),
+        "caught": int((is_given & is_true).sum()),
+        "others": int((~is_true).sum()),
+        "false_alarms": int((is_given & ~is_true).sum()),
     }
-    return splits, warnings
-
-
-def _with_class_names(part: Part, classes: Sequence[str], warnings: list[str]) -> Part:
-    """Take labels that are bare numbers as positions among the model's classes, if those have names."""
-    numbers = {str(index) for index in range(len(classes))}
-    if set(part.names) <= numbers and numbers.isdisjoint(classes):
-        warnings.append(f"The labels are numbers, and are taken as places among the classes: 0 is {classes[0]!r}.")
-        return Part(part.images, part.labels, [classes[int(name)] for name in part.names])
-    return part

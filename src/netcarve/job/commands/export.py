@@ -69,7 +69,7 @@ def _ship_quantised(
     folder: RunFolder, target_class: type[Target], model: nn.Module, data: Dataset, settings: Settings, threads: int
 ) -> None:
     """Write the file, and describe its accuracy and latency beside those of the ONNX model in floats."""
-    task = settings.task
+    task = settings.exported_task
     calibration = shipping.calibration(data, task, _CALIBRATION_PICTURES)
     target = shipping.create_target(folder, target_class, calibration)
     entry = write_checked(folder.model, target, model, calibration.batches[0])

@@ -11,7 +11,7 @@ import torch
 from netcarve.data import groups
 from netcarve.data.augmentation import survives_mirroring
 from netcarve.data.copies import find_copies
-from netcarve.data.dataset import SPLITS, imbalance
+from netcarve.data.dataset import CLASSES, MULTILABEL, SPLITS, Split, imbalance
 from netcarve.data.description import describe, describe_pixels
 from netcarve.data.names import split_in
 from netcarve.data.read_options import ReadOptions
@@ -98,9 +98,9 @@ def _inspect_data(target: Any, options: ReadOptions, seed: int, near_duplicates:
         splits = {name: getattr(data, name) for name in SPLITS}
         description = describe(source, data, seed)
     else:
-        classes = list(first.names)
+        classes = list(source.outputs or first.names)
         warnings = list(source.warnings)
-        splits = {name: relabel(part, classes, name, warnings) for name, part in source.parts.items()}
+        splits = {name: relabel(source, name, classes, warnings) for name in source.parts}
         description = [("labels", source.labels_from or source.layout), *describe_pixels(source)]
     near = groups.members(source, found.overall) if found else []
     copies = groups.duplicates(source)
@@ -112,13 +112,14 @@ def _inspect_data(target: Any, options: ReadOptions, seed: int, near_duplicates:
     return {
         "kind": "data",
         "layout": source.layout,
+        "task": source.label_kind,
         "input_shape": [channels, height, width],
         "classes": classes,
         "samples": {name: len(split) for name, split in splits.items()},
-        "counts": {name: np.bincount(split.labels, minlength=len(classes)).tolist() for name, split in splits.items()},
+        "counts": {name: _counts(split, classes, source.label_kind) for name, split in splits.items()},
         "set_aside": [name for name in splits if name not in source.parts],
         "sizes": source.sizes,
-        "imbalance": round(imbalance(first.labels), 2),
+        "imbalance": None if source.outputs else round(imbalance(first.labels), 2),
         "mirror": mirror,
         "duplicates": _names(duplicates),
         "near_duplicates": _names({"all": near, "across_splits": groups.across(near, "split")}),
@@ -128,6 +129,13 @@ def _inspect_data(target: Any, options: ReadOptions, seed: int, near_duplicates:
         "unreadable": source.skipped,
         "warnings": warnings,
     }
+
+
+def _counts(split: Split, classes: list[str], kind: str) -> list[int]:
+    """Count the pictures that have each class, tag or number."""
+    if kind == CLASSES:
+        return np.bincount(split.labels, minlength=len(classes)).tolist()
+    return split.targets.sum(0).astype(int).tolist() if kind == MULTILABEL else [len(split)] * len(classes)
 
 
 def _names(kinds: dict[str, list[list[groups.Copy]]]) -> dict[str, list[list[str]]]:

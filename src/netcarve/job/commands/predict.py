@@ -1,29 +1,27 @@
-"""netcarve predict: names the class of each picture with a finished run's model."""
+"""netcarve predict: gives each picture its class, tags or numbers, by a finished run's model."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from netcarve import storage
 from netcarve.data import arrays, folders, pictures
-from netcarve.data.dataset import Shape
 from netcarve.data.decoding import in_parallel
 from netcarve.data.pictures import Item
+from netcarve.data.read_options import Progress
 from netcarve.data.tones import Tones
 from netcarve.errors import InputError, UnreadablePictures
-from netcarve.export.targets.base import ModelFunction
-from netcarve.job import resources, shipping
-from netcarve.job.folder import RunFolder
+from netcarve.export.predict import draw_heat_map, heat_map, heat_map_path
+from netcarve.files import write_bytes
+from netcarve.job import resources
 from netcarve.job.run import Run
-from netcarve.job.settings import Settings
-from netcarve.storage.schemas import MODEL
-from netcarve.tasks import Classification
-from netcarve.tasks.catalogue import TASKS
+from netcarve.job.stored_model import StoredModel, open_model
+from netcarve.tasks import Regression
 from netcarve.training import prediction
 
 Picture = Item | Image.Image | np.ndarray  # an array is H x W x C bytes
@@ -31,65 +29,34 @@ _ERRORS_SHOWN = 10
 _ORIGIN = "the array"
 
 
-class StoredModel(NamedTuple):
-    """What it takes to feed a run's model and to read its outputs."""
-
-    folder: Path
-    input_shape: Shape
-    resize: str
-    tones: Tones
-    scores: str
-    settings: Settings | None  # None if the run folder was copied without them
-
-    def load(self) -> ModelFunction:
-        """Return a new copy of the model, so that `Run.model` stays on its device and in its mode."""
-        return shipping.load_shipped(self.folder)
-
-    def outputs(self, network: ModelFunction, batches: Iterable[Tensor], device: str) -> Iterator[Tensor]:
-        """Yield the loaded model's outputs for each batch. They are refused unless all are finite."""
-        for outputs in prediction.outputs_by_batch(network, batches, device):
-            if not outputs.isfinite().all():
-                raise InputError(
-                    f"The model in {self.folder} gives scores that are not finite, so its weights are damaged. "
-                    "Restore that folder from a copy, or train again."
-                )
-            yield outputs
-
-
-def open_model(run: Run) -> StoredModel:
-    run.require_model()
-    folder = RunFolder(run.absolute_path)
-    settings = Settings.load(folder.settings) if folder.started else None
-    about = storage.read(folder.model / "model.json", MODEL)
-    channels, height, width = about["input_shape"]
-    rule = about["resize"]
-    pixel_range = rule.get("pixel_range")
-    tones = Tones(tuple(pixel_range) if pixel_range else None, rule.get("colour_profiles", False))
-    return StoredModel(folder.model, (channels, height, width), rule["mode"], tones, about["scores"], settings)
-
-
-def predict(run: Run, inputs: Any, device: str) -> list[dict[str, Any]]:
-    """Return each picture's file, class and probability. Unreadable files are raised once the rest are answered."""
+def predict(
+    run: Run, inputs: Any, device: str, top: int | None, explain: Path | None, progress: Progress
+) -> list[dict[str, Any]]:
+    """Return a row for each picture. Unreadable files are raised once the rest are answered."""
     runtime = resources.choose_runtime(device, False)
     model = open_model(run)
-    # Predicting runs none of a user's code, so a task of their own is decoded as plain classes.
-    task_class = TASKS.get(model.settings.request.task, Classification) if model.settings else Classification
-    task = task_class(run.classes, model.scores)
+    if top and isinstance(model.task, Regression):
+        raise InputError(f"--top ranks classes or tags, and the model of {run.path} gives numbers. Leave it out.")
+    decider = model.decider()
     size = prediction.batch_size(model.input_shape)
-    rows = []
+    rows: list[dict[str, Any]] = []
     errors = []
+    taken: set[str] = set()
     with runtime.applied(), pictures.decoding():
         all_pictures = list(_pictures_in(inputs, model))
-        network = model.load()
+        outputs_of = model.as_function_of_arrays(model.load_to_decide(), runtime.device)
         for start in range(0, len(all_pictures), size):
             files, pixels, failures = _read_batch(all_pictures[start : start + size], model, runtime.threads)
             errors += failures
             if not files:
                 continue
-            (outputs,) = model.outputs(network, [prediction.as_input(np.stack(pixels))], runtime.device)
-            for file, answer in zip(files, task.decode(outputs)):
-                probability = round(answer.probability, 4)
-                rows.append({"file": file, "class": run.classes[answer.label], "probability": probability})
+            batch = prediction.as_input(np.stack(pixels)).numpy()
+            for file, x, answer in zip(files, batch, decider.rows(outputs_of(batch), top)):
+                if explain:
+                    progress("drawing heat maps", len(rows) / len(all_pictures))
+                    answer["heat_map"] = str(heat_map_path(explain, file, taken))
+                    _save(draw_heat_map(x, heat_map(x, outputs_of, decider)), Path(answer["heat_map"]))
+                rows.append({"file": file, **answer})
     if errors:
         if len(errors) > _ERRORS_SHOWN:
             errors[_ERRORS_SHOWN:] = [f"and {len(errors) - _ERRORS_SHOWN} more"]
@@ -97,6 +64,12 @@ def predict(run: Run, inputs: Any, device: str) -> list[dict[str, Any]]:
         error.rows = rows
         raise error
     return rows
+
+
+def _save(picture: Image.Image, path: Path) -> None:
+    content = io.BytesIO()
+    picture.save(content, "png")
+    write_bytes(path, content.getvalue())
 
 
 def _pictures_in(value: Any, model: StoredModel) -> Iterator[Picture]:

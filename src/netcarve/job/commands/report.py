@@ -12,7 +12,7 @@ from netcarve.files import atomic, read_bytes, reading
 from netcarve.job.folder import RunFolder
 from netcarve.report.page import render
 from netcarve.report.record import Record
-from netcarve.storage.schemas import DIAGNOSIS, EVENT, GRAPH, MODEL, RESULT, SETTINGS, VERIFICATION, FileKind
+from netcarve.storage.schemas import DIAGNOSIS, EVENT, GRAPH, MODEL, RESULT, SETTINGS, SUSPECTS, VERIFICATION, FileKind
 
 
 def write_report(folder: RunFolder) -> Path:
@@ -42,6 +42,7 @@ def _read(folder: RunFolder) -> Record:
         settings=storage.read(folder.settings, SETTINGS),
         events=_events(folder.events),
         diagnosis=optional(folder.diagnosis, DIAGNOSIS),
+        suspects=optional(folder.suspects, SUSPECTS),
         verify=optional(folder.verification, VERIFICATION),
         model=optional(folder.model / "model.json", MODEL),
         graph=optional(folder.model / "graph.json", GRAPH),

@@ -15,7 +15,6 @@ from netcarve.methods.auto.candidate import Candidate, UserChoices
 from netcarve.methods.auto.memo import Memo
 from netcarve.methods.auto.probes import Probes, fit_probe
 from netcarve.methods.latency_limit import MARGIN
-from netcarve.methods.transfer.probe import LOGIT_SCALE
 from netcarve.models.cuts.labels import RESOLUTION
 from netcarve.space import Architecture
 from netcarve.training.prediction import predict
@@ -129,5 +128,5 @@ def _int8_harm(candidate: Candidate, probes: Probes) -> float:
     except InputError:
         return _NO_INT8_FORM
     quantised = predict(Onnx().load(content, torch.get_num_threads()), batches)
-    drift = (quantised - floats[: len(quantised)]) @ fit.weight.T / LOGIT_SCALE
+    drift = (quantised - floats[: len(quantised)]) @ fit.weight.T / probes.context.task.probe_scale
     return 1 + float(drift.square().sum(1).mean()) / max(fit.error, _LEAST_ERROR)

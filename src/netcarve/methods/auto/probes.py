@@ -38,7 +38,7 @@ def fit_probe(features: Tensor, positions: np.ndarray, context: Context) -> Prob
     """Fit a linear classifier to the features of the pool's pictures at `positions`."""
     assert context.pool
     pictures = context.pool.feed.split.take(positions)
-    return ridge(features, torch.from_numpy(pictures.labels), torch.ones(len(pictures)), context.task, pictures.groups)
+    return ridge(features, torch.from_numpy(pictures.targets), torch.ones(len(pictures)), context.task, pictures.groups)
 
 
 class Probes:

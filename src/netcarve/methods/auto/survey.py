@@ -54,6 +54,6 @@ def survey(backbone: Backbone) -> tuple[symmetry.Evidence, float]:
             batches.append([plain, *(features(pictures).layout for pictures in changed)])
     plain, *others = map(torch.cat, zip(*batches))
 
-    targets = backbone.context.task.encode(torch.from_numpy(backbone.feed.split.labels[positions]))
+    targets = backbone.context.task.encode(torch.from_numpy(backbone.feed.split.targets[positions]))
     evidence = {name: symmetry.compare(plain, other, targets) for name, other in zip(changes, others)}
     return evidence, backbone.work(Candidate(backbone.source, side, end)) / float(np.median(times))

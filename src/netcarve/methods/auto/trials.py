@@ -150,6 +150,6 @@ class Trials:
                 Trainer(network, context).train()
             recalibrate(network, context, _CALIBRATION_PICTURES)
             outputs = outputs_for(network, held_out, plan.micro_batch).float()
-        labels = torch.from_numpy(held_out.split.labels)
+        labels = torch.from_numpy(held_out.split.targets)
         loss = min(float(task.search_loss(sharpness * outputs, labels)) for sharpness in _SHARPNESSES)
-        return float(task.correct(outputs, labels).float().mean()), loss
+        return max(0.0, float(task.correct(outputs, labels).float().mean())), loss

@@ -27,7 +27,7 @@ _FEWEST_STEPS_TO_SEARCH = 10
 _ROOM_TO_GROW = 0.8  # of the limits on MACs and parameters
 _DEFAULT_EPOCHS = 40  # that a run without a budget gets the time for
 _PICTURES_TO_GROW = 10_000  # with fewer, the default limit does not grow with the time
-_AMPLE_TIME = 3  # times what is enough to learn
+_AMPLE_TIME = 2.5  # times what is enough to learn
 _MOST_GROWTH = 5
 
 

@@ -1,6 +1,8 @@
 """What can be said of a candidate before any training: how fast it will train, and how sound its shape is.
 
-These are formulas, not timings, so that a run with --epochs never depends on the clock.
+These are formulas, not timings, so that a run with --epochs never depends on the clock. They are part of a stored
+search's scores, so other constants would need a migration. On 120 networks, the speeds on a Zen 5 were 2.6 times
+the formula's, with a spread of 13%.
 """
 
 import math
@@ -34,21 +36,18 @@ def step_seconds(layers: Sequence[Layer], batch_size: int, runtime: Runtime) -> 
     else:
         per_mac = 6e-11 if runtime.precision == "fp32" else 2e-11
         per_picture = macs * per_mac + activations * 1.2e-8
-    return 4.8e-4 * len(layers) + (batch_size * per_picture + 2.8e-8 * weights) / runtime.threads**0.85
+    return 8.7e-4 * len(layers) + (batch_size * per_picture + 3.7e-8 * weights) / runtime.threads**0.85
 
 
 def _native_seconds(layer: Layer, lanes: int) -> float:
-    """Estimate one picture's forward and backward pass on a typical AVX-512 core.
-
-    The constants are twice those that fit 120 networks on a Zen 5, to within 8% on average.
-    """
+    """Estimate one picture's forward and backward pass on one AVX-512 core. Fitted to timings of 180 networks."""
     padded_inputs = lanes * math.ceil(layer.inputs / lanes)
     padded_outputs = lanes * math.ceil(layer.outputs / lanes)
     if layer.kind == "dense" and winograd_pays(layer.height, layer.width, layer.inputs, layer.outputs):
         points = 36 * math.ceil(layer.height / 4) * math.ceil(layer.width / 4)
-        return points * (5.8e-11 * layer.inputs * padded_outputs + 9.8e-10 * (padded_inputs + padded_outputs))
-    per_mac = 1.5e-10 if layer.kind == "depthwise" else 5e-11
-    per_output = 1.5e-9 if layer.kind == "stem" else 2.6e-9
+        return points * (5.4e-11 * layer.inputs * padded_outputs + 1.4e-9 * (padded_inputs + padded_outputs))
+    per_mac = {"stem": 7.7e-11, "depthwise": 1.5e-10}.get(layer.kind, 6.4e-11)
+    per_output = 6.4e-10 if layer.kind == "stem" else 4.6e-9
     return layer.height * layer.width * padded_outputs * (per_mac * layer.inputs * layer.kernel**2 + per_output)
 
 

@@ -2,7 +2,7 @@
 
 The whole network is slower than its cut, and a cut soon does as well on the training pictures. So the teacher sees
 only a part of each batch, only early in the training, and is followed only on pictures where it does better. A cut
-can thus overtake an original that was trained too little.
+can thus overtake an original that was trained too little. Tags and numbers are learnt from the labels alone.
 """
 
 import math
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from netcarve.data.dataset import CLASSES
 from netcarve.kernels import accelerated
 from netcarve.training.context import Context
 from netcarve.training.final import FinalTraining
@@ -36,7 +37,7 @@ class Distillation(FinalTraining):
 
     def _forward(self, student: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
         """Return the student's logits, and while it is taught, the teacher's for the first few pictures."""
-        if self.trainer.fraction >= _TAUGHT_UNTIL:
+        if self.trainer.fraction >= _TAUGHT_UNTIL or self.trainer.context.task.label_kind != CLASSES:
             return (student(x),)
         with torch.no_grad():
             taught = self.original(x[: math.ceil(_TAUGHT_SHARE * len(x))])

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from netcarve.data.dataset import CLASSES
 from netcarve.engine import single_process
 from netcarve.kernels import accelerated
 from netcarve.methods.transfer.teacher import Teacher
@@ -171,6 +172,7 @@ def _run(teacher: Teacher, context: Context) -> dict[Step, _Reader]:
                     hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs, watch=watch: watch(*inputs)))
                 logits = teacher.network(x.requires_grad_())
             direction = torch.randn(logits.shape, generator=generator)
-            direction -= direction.mean(1, keepdim=True)  # what all logits share changes no answer
+            if context.task.label_kind == CLASSES:  # what all logits share changes no answer
+                direction -= direction.mean(1, keepdim=True)
             logits.backward(direction.to(logits.device))
     return readers

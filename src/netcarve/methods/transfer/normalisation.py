@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 
-from netcarve.data.dataset import Dataset
+from netcarve.data.dataset import CLASSES, Dataset
 from netcarve.errors import InputError
 from netcarve.methods.transfer.head import best_order
 from netcarve.models.cuts.space import CutSpace
@@ -83,7 +83,7 @@ def _measure_of_misfit(space: CutSpace, data: Dataset) -> Callable[[Tensor], flo
     first_norm = next((norm for norm in batch_norms(network) if isinstance(norm, nn.BatchNorm2d)), None)
     if first_norm is not None and first_norm.running_mean is not None and first_norm.running_mean.any():
         return functools.partial(_distance_from_statistics, network, first_norm)
-    if space.outputs == len(data.classes):
+    if space.outputs == len(data.classes) and data.label_kind == CLASSES:
         return functools.partial(_loss, space, torch.from_numpy(data.train.some(_PICTURES).labels).long())
     return None
 

@@ -14,7 +14,6 @@ from netcarve.training.context import Context
 from netcarve.training.evaluation import batch_norms
 
 _PENALTIES = (0.03, 0.1, 0.3, 1, 3, 10)  # times the mean squared singular value
-LOGIT_SCALE = 6  # turns a fit to one-hot rows into scores of the usual size
 
 
 class Sample(NamedTuple):
@@ -104,9 +103,9 @@ def _left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def ridge(features: Tensor, labels: Tensor, counts: Tensor, task: Task, groups: np.ndarray | None = None) -> Probe:
     """Fit a probe to the labels. It is never scored on a picture whose group it was fitted to."""
     targets = task.encode(labels).double()
-    fit = least_squares(features, targets, counts, LOGIT_SCALE, groups)
+    fit = least_squares(features, targets, counts, task.probe_scale, groups)
     accuracy = (counts / counts.sum()).double() @ task.correct(targets - fit.residuals, labels).double()
-    return Probe(float(accuracy), fit.error, fit.weight.float(), fit.bias.float())
+    return Probe(max(0.0, float(accuracy)), fit.error, fit.weight.float(), fit.bias.float())
 
 
 def features_of(body: nn.Module, context: Context, count: int, batch_stats: bool) -> Sample:
@@ -123,5 +122,5 @@ def features_of(body: nn.Module, context: Context, count: int, batch_stats: bool
         for norm in batch_norms(body):
             norm.training = batch_stats
         features = torch.cat([step(feed.plain(piece))[0] for piece in np.array_split(positions, pieces)])
-    labels = torch.from_numpy(feed.split.labels[positions])
+    labels = torch.from_numpy(feed.split.targets[positions])
     return Sample(features.float().cpu(), labels, torch.from_numpy(counts[order]))

@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from netcarve.data.dataset import CLASSES
 from netcarve.engine import processes
 from netcarve.engine.placement import to_training_layout
 from netcarve.methods.transfer import head
@@ -48,7 +49,9 @@ def create_teacher(space: CutSpace, architecture: Architecture, context: Context
     layer = cast(nn.Linear, network[-1])
     classes = context.task.classes
     decision = head.by_names(space.outputs, space.pretrained.classes, classes)
-    if space.outputs == len(classes):
+    if context.task.label_kind != CLASSES:
+        decision = HeadDecision(None, f"The head is replaced, for the task {context.task.label_kind}.")
+    elif space.outputs == len(classes):
         count = compared_pictures(len(classes), len(context.train))
         sample = features_of(network[:-1], context, count, batch_stats=False)
         logits = head_outputs(network, sample.features)

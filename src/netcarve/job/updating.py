@@ -1,0 +1,184 @@
+"""The planning of `netcarve update`: a run that goes on from another run's trained weights, on other data."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from netcarve.data.batches import Feed
+from netcarve.data.dataset import Dataset, Shape
+from netcarve.data.names import listing
+from netcarve.data.read_options import DataPreview
+from netcarve.data.sources import locate
+from netcarve.engine import host
+from netcarve.engine.checkpoints import save_state
+from netcarve.errors import InputError
+from netcarve.export.bundle import load_model, with_normalisation
+from netcarve.export.tracing import tensors_by_graph_name
+from netcarve.job import resuming, shipping
+from netcarve.job.cross_validation import epochs_so_far, request_to_train
+from netcarve.job.folder import RunFolder
+from netcarve.job.planner import Planner, export_seconds, plan_memory, require_time
+from netcarve.job.request import Request, live_objects, make_budget
+from netcarve.job.run import Run
+from netcarve.job.settings import DataFacts, Settings, versions
+from netcarve.methods.catalogue import FINE_TUNE, UPDATE
+from netcarve.training import prediction
+from netcarve.training.profiler import Profiler
+
+_SHARE = 0.25  # of the first run's budget
+_LEAST_SECONDS = 15
+_RATE_SHARE = 0.5  # of the first run's learning rate
+_FEWEST_STEPS = 5
+
+
+def update_request(run: Run, data: Any, budget: dict[str, Any], objects: dict[str, Any], **flags: Any) -> Request:
+    """Return the request of the new run. `flags` are those that were given anew."""
+    run.require_model()
+    folder = RunFolder(run.absolute_path)
+    settings = Settings.load(folder.settings)
+    if settings.request.paper or shipping.read_description(folder)["form"] != "code":
+        cause = "follows a paper's protocol" if settings.request.paper else "is a torch.export program"
+        raise InputError(f"The model of {run.path} {cause}, and cannot be updated. Use netcarve train --arch.")
+    if not any(budget.values()):
+        budget = _default_budget(settings)
+    request = request_to_train(settings, run, FINE_TUNE if settings.method == FINE_TUNE else UPDATE)
+    objects = objects | live_objects(data=data)
+    return replace(request, data=locate(data), updates=str(folder.path), objects=objects, **budget, **flags)
+
+
+def require_other_folder(run: Run, request: Request, out: Any, overwrite: bool) -> None:
+    """Refuse a new run that would replace the one that it goes on from."""
+    if out is None and not overwrite:  # it gets a number of its own
+        return
+    new = (RunFolder.for_data(request.data) if out is None else RunFolder(out)).path.resolve()
+    if run.absolute_path.resolve() == new or run.absolute_path.resolve().is_relative_to(RunFolder(new).picks):
+        raise InputError(f"An update is a new run, and cannot replace {run.path}. Choose another --out.")
+
+
+def _default_budget(settings: Settings) -> dict[str, Any]:
+    share = 1 if settings.request.updates else _SHARE
+    if settings.seconds:
+        return make_budget(max(_LEAST_SECONDS, round(share * settings.seconds)), None)
+    return make_budget(None, math.ceil(share * (settings.request.epochs or 1)))
+
+
+class UpdatePlanner(Planner):
+    """Keeps all that the earlier run chose, but for the classes and the length of the training."""
+
+    _weights: dict[str, Tensor]
+
+    @property
+    def _earlier_folder(self) -> RunFolder:
+        return RunFolder(str(self.request.updates))
+
+    @property
+    def _earlier(self) -> Settings:
+        return Settings.load(self._earlier_folder.settings)
+
+    def input_shape(self, preview: DataPreview) -> Shape:
+        return self._earlier.data.shapes.input_shape
+
+    def _normalisation(self, data: Dataset) -> tuple[list[float], list[float]]:
+        return self._earlier.data.mean, self._earlier.data.std
+
+    def data_facts(self, data: Dataset, layout: str, fingerprint: str) -> DataFacts:
+        earlier = self._earlier.data
+        facts = super().data_facts(data, layout, fingerprint)
+        return replace(facts, target_mean=earlier.target_mean, target_std=earlier.target_std)
+
+    def settings(self, data: Dataset, facts: DataFacts, train: Feed) -> Settings:
+        earlier, request = self._earlier, self.request
+        run = Run(self._earlier_folder.path)
+        about = shipping.read_description(self._earlier_folder)
+        decision = about.get("decision") or {}
+        first_rate = earlier.options.get("rate_before", earlier.recipe.rate)
+        options: dict[str, Any] = {
+            key: value for key, value in earlier.options.items() if key in ("frozen_stages", "dropout")
+        }
+        options |= {"reports": 1, "findings": {}, "temperature": decision.get("temperature")}
+        options |= {"epochs_before": epochs_so_far(earlier, run), "rate_before": first_rate}
+        batch_size = min(earlier.recipe.batch_size, len(data.train))
+        settings = replace(
+            earlier,
+            request=request,
+            data=facts,
+            method=request.method,
+            seconds=request.time,
+            recipe=replace(earlier.recipe, batch_size=batch_size, rounds=1, rate=_RATE_SHARE * first_rate),
+            runtime=resuming.with_stored_arithmetic(earlier.runtime, self.runtime),
+            architectures=[dict(run.architecture)],
+            options=options,
+            warnings=[*data.warnings, *_lost_rules(decision)],
+            notes=[_what_is_new(earlier.data, facts), *self._notes],
+            int8=shipping.is_int8(about),
+            joins_validation=False,
+            selection=None,
+            versions=versions(),
+        )
+        space = self.components.space(settings)
+        cost = space.cost(run.architecture)
+        if settings.limits.fraction_used(cost._asdict()) > 1:
+            raise InputError(
+                f"With {len(facts.classes):,} classes the network has {cost.macs:,} MACs and {cost.params:,} "
+                f"parameters, over the run's limit of {settings.limits}. Find one that fits with netcarve search."
+            )
+        network = space.network(run.architecture)
+        self._weights = _trained_weights(network, self._earlier_folder)
+        settings = settings.with_memory(plan_memory(self.components, settings, train))
+        samples = float((request.epochs or 0) * len(data.train))
+        if request.time:
+            samples, reserve = self._spend(request.time, settings, network, train)
+            settings = replace(settings, reserve=reserve)
+        return replace(settings, recipe=replace(settings.recipe, steps=max(1, math.ceil(samples / batch_size))))
+
+    def _spend(self, seconds: float, settings: Settings, network: nn.Module, train: Feed) -> tuple[float, float]:
+        """Return the samples that the run can train on, and the seconds to keep for the end."""
+        profiler = Profiler(train, settings.task, settings.runtime)
+        recipe, memory = settings.recipe, settings.memory
+        space = self.components.space(settings)
+        *_, workload = self.components.method_class.workloads(space, settings.options, settings.shortlist)
+        with host.keeping_memory(self.request.memory is None):
+            size = min(memory.micro_batch, prediction.batch_size(settings.data.input_shape))
+            inference = profiler.seconds_per_picture(network, size, backward=False)
+            speed = profiler.training_speed(workload.network, recipe.batch_size, memory, seconds / 200)
+        reserve = export_seconds(network, self.request, settings.int8)
+        reserve += inference * (min(recipe.calibration, len(train)) + settings.data.samples["test"])
+        require_time(seconds, self.stopwatch.spent + reserve, _FEWEST_STEPS * recipe.batch_size / speed)
+        return settings.runtime.processes * speed * (seconds - self.stopwatch.spent - reserve), reserve
+
+    def save_start(self, folder: RunFolder) -> None:
+        save_state(folder.start, {"weights": self._weights, "lessons": None})
+
+
+def _trained_weights(network: nn.Module, folder: RunFolder) -> dict[str, Tensor]:
+    """Return `network`'s state with a run's exported weights. A new class starts as the mean of the old ones."""
+    trained = load_model(folder.model).state_dict()
+    for name, tensor in tensors_by_graph_name(with_normalisation(network, [0.0], [1.0])).items():
+        old = trained.get(name)
+        if name in ("mean", "std"):  # of the normalisation, which is no part of the network
+            continue
+        if old is None or old.shape[1:] != tensor.shape[1:] or old.numel() > tensor.numel():
+            raise InputError(
+                f"The network of {folder} cannot take these classes: its tensor {name} would change its form. "
+                f"Train it anew with `netcarve train DATA --arch {folder.quoted}`."
+            )
+        if old.shape != tensor.shape:
+            old = torch.cat([old, old.mean(0).expand_as(tensor[len(old) :])])
+        tensor.detach().copy_(old)
+    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
+
+
+def _what_is_new(earlier: DataFacts, facts: DataFacts) -> str:
+    more = sum(facts.samples.values()) - sum(earlier.samples.values())
+    pictures = f"{abs(more):,} {'more' if more >= 0 else 'fewer'} pictures"
+    added = facts.classes[len(earlier.classes) :]
+    return f"Updating with {pictures}" + (f", and adding {listing(added)}." if added else ".")
+
+
+def _lost_rules(decision: dict[str, Any]) -> list[str]:
+    if decision.get("recall") or decision.get("unknown"):
+        return ["The old model's thresholds do not hold for the new one. Set them again with netcarve calibrate."]
+    return []
