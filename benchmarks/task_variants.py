@@ -39,10 +39,19 @@ class Case:
     def _pictures(self) -> dict[Path, str]:
         return {path: path.parent.name for path in sorted((self.task / "train").glob("*/*"))}
 
-    def _search(self, name: str, data: Path) -> netcarve.Run:
+    def _search(self, name: str, data: Path, share_of_time: float = 1) -> netcarve.Run:
         out = self.folder / name
         if not (out / "result.json").exists():
-            flags = ["--time", self.seconds, "--seed", self.seed, "--no-test", "--metric", "accuracy", "--overwrite"]
+            flags = [
+                "--time",
+                share_of_time * self.seconds,
+                "--seed",
+                self.seed,
+                "--no-test",
+                "--metric",
+                "accuracy",
+                "--overwrite",
+            ]
             command("search", data, "--out", out, *flags)
         return netcarve.open_run(out)
 
@@ -56,13 +65,13 @@ class Case:
         return self._search(f"without-{count}", self._copy(f"without-{count}", kept))
 
     def flipped(self, share: float) -> tuple[netcarve.Run, set[str]]:
-        """Return a run on labels of which a share name a random other class, and the names of those files."""
+        """Return a run of half the time on labels of which a share name a random other class, and those files."""
         rng = random.Random(self.seed)
         pictures = self._pictures()
         flips = rng.sample(list(pictures), round(share * len(pictures)))
         for path in flips:
             pictures[path] = rng.choice([label for label in self.classes if label != pictures[path]])
-        return self._search("flipped", self._copy("flipped", pictures)), {path.name for path in flips}
+        return self._search("flipped", self._copy("flipped", pictures), 0.5), {path.name for path in flips}
 
     def updated(self, count: int) -> netcarve.Run:
         """Return the update of `without(count)` to all classes, in a quarter of the time."""

@@ -12,6 +12,7 @@ from PIL import Image
 from support import shapes, write_folders
 
 from netcarve import InputError
+from netcarve.data.copies import find_copies
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.sources import read_source
 from netcarve.data.splits import make_splits
@@ -173,3 +174,25 @@ def test_each_split_gets_its_share_of_rare_tags_and_of_high_numbers(seed):
     numbers = rng.exponential(size=1000)
     data = make_splits(read_source((images, numbers), ReadOptions(label_kind="regression")), seed)
     assert (data.test.values > np.quantile(numbers, 0.9)).sum() == 15
+
+
+def test_names_of_several_words_are_not_taken_apart():
+    assert tags_in(["traffic light", "car", "stop sign"]) == [["traffic light"], ["car"], ["stop sign"]]
+    rows = [f"{number}.png,{tag}" for number in range(6) for tag in ("red car", "blue car", "red bus", "blue bus")]
+    assert tags_of(table("file,tag", *rows))[0] == ["blue bus", "blue car", "red bus", "red car"]
+
+
+def test_near_duplicates_with_different_numbers_stay_on_one_side():
+    originals = np.stack([np.asarray(Image.fromarray(x).resize((32, 32))) for x in noise((40, 10, 10))])
+    images = np.concatenate([originals, originals // 2 + 40])
+    source = read_source((images, np.arange(80.0)), ReadOptions(label_kind="regression"))
+    assert np.array_equal(find_copies(source, True, lambda *_: None).overall, np.arange(80) % 40)
+
+
+def noise(shape):
+    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+
+
+def test_lists_from_python_need_the_task():
+    with pytest.raises(InputError, match="multilabel"):
+        read_source(list(zip(shapes(6)[0], TAGS)), ReadOptions())

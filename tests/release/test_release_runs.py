@@ -9,6 +9,7 @@ import pytest
 import torch
 from release_support import RELEASE, key_paths, read_events, read_json, unpack
 from safetensors.torch import load_file
+from support import set_field
 
 import netcarve
 
@@ -147,3 +148,15 @@ def test_a_run_that_was_cut_short_ends_as_the_releases_unbroken_run_did(name, st
     else:
         ours, theirs = (read_events(folder, "probabilities")[-1]["probabilities"] for folder in ("run", unbroken))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+
+
+def test_a_finished_run_can_be_calibrated_updated_and_compared(stored):
+    shutil.copytree(stored / "carve-finished", "run")
+    data = data_of(stored, "carve")
+    set_field("run/settings.json", ["request", "data"], str(data))
+    run = netcarve.open_run("run")
+    assert netcarve.calibrate(run, recall={run.classes[0]: 0.5}, confidence=0.8, progress=False)["temperature"] > 0
+    updated = netcarve.update(run, data, epochs=1, out="updated", progress=False)
+    assert updated.result["samples"]["test"] == run.result["samples"]["test"]
+    compared = netcarve.compare(run, updated, progress=False)
+    assert compared["runs"][0]["accuracy"] == pytest.approx(run.accuracy["test"])

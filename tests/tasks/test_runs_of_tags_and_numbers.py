@@ -121,3 +121,15 @@ def test_what_needs_classes_says_so_before_the_data_is_read(root, flags):
     shutil.copytree(root / "new", "new")
     with pytest.raises(InputError, match="needs one class for each picture"):
         netcarve.search(object(), task="regression", **flags)
+
+
+def test_a_corrected_column_is_what_both_runs_are_measured_by(root):
+    table = shutil.copytree(root / "data", "data") / Path("labels.csv")
+    header, first, *rows = table.read_text().splitlines()
+    table.write_text("\n".join([f"{header},fixed", f"{first},", *(f"{row},{int(row[-4:]) + 400}" for row in rows)]))
+    before = netcarve.train("data", "default", task="regression", label="weight", epochs=8, max_macs="100k", out="a")
+    after = netcarve.update(before, "data", label="fixed", epochs=6, out="b")
+    old, new = netcarve.compare(before, after)["runs"]
+    assert old["mae"] == pytest.approx(400, abs=100) and new["verdict"] == "better"
+    with pytest.raises(InputError, match="not the model's"):
+        netcarve.update(before, "data", label="weight,fixed")

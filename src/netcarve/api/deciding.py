@@ -95,8 +95,8 @@ def compare(
     Args:
         runs: Two or more, each a `Run` or its folder. A list of them will do too.
         data: Labelled pictures, as anything that `search` takes. By default the last run's data.
-        label: The table's column of labels, as in `search`. By default each run's own.
-        class_depth: The level of folders that are the classes, as in `search`. By default each run's own.
+        label: The table's column of labels, as in `search`. By default the last run's.
+        class_depth: The level of folders that are the classes, as in `search`. By default the last run's.
         device: Where the models run.
         progress: Show the progress and the outcome.
 

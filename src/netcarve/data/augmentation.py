@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from netcarve.data.dataset import Dataset, Split
+from netcarve.data.dataset import REGRESSION, Dataset, Split
 from netcarve.errors import InputError
 
 # The kinds whose strength does not depend on the run, each with the strength that naming it gives.
@@ -82,6 +82,8 @@ def survives_mirroring(data: Dataset) -> bool:
     The test is a nearest-neighbour classifier of the training pictures, by their layout and by their texture. The
     better of the two must do about as well on mirrored pictures as on upright ones.
     """
+    if data.label_kind == REGRESSION and len(data.classes) > 1:  # the labels that are tested stand for the first alone
+        return False
     sample = data.train.some(min(2000, max(50, 12_000_000 // math.prod(data.shape))))
     pixels = torch.from_numpy(sample.pixels()).permute(0, 3, 1, 2)
     layouts = torch.cat([F.adaptive_avg_pool2d(part.float(), 12) for part in pixels.split(100)])

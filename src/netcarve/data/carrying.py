@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netcarve.data.dataset import Copies, Dataset, Source, joined
+from netcarve.data.dataset import REGRESSION, Copies, Dataset, Source, joined
 from netcarve.data.names import listing
 from netcarve.data.splits import classes_of, make_splits
 from netcarve.errors import InputError
@@ -24,6 +24,8 @@ def carried_splits(
 ) -> Dataset:
     """Split the new pictures as usual, but for those with an old one in their group. Set no validation split aside."""
     present = classes_of(source)
+    if source.label_kind == REGRESSION:  # the numbers stay, and `make_splits` refuses others
+        present = tuple(earlier.classes)
     missing = [name for name in earlier.classes if name not in present]
     if len(missing) >= len(earlier.classes) / 2:
         raise InputError(
@@ -40,15 +42,17 @@ def carried_splits(
     movable = [split for split in (data.train, data.validation, *([] if has_own_test else [data.test])) if len(split)]
     pictures = joined(*movable)
     groups, digests = pictures.groups_or_singles(), pictures.digests()
-    was_trained, was_tested = np.isin(digests, earlier.trained), np.isin(digests, earlier.tested)
-    is_drawn = np.zeros(len(pictures), bool) if has_own_test else np.isin(digests, data.test.digests())
-    is_free = ~np.isin(groups, groups[was_trained])
-    is_test = was_tested | (is_free & (is_drawn | np.isin(groups, groups[was_tested])))
+    was_trained = np.isin(digests, earlier.trained)
+    is_in_new_test = np.isin(digests, data.test.digests())  # by `make_splits`, or as a copy of the data's own
+    must_be_tested = np.isin(digests, earlier.tested) | (is_in_new_test & ~was_trained & has_own_test)
+    # A new picture follows its group: into training before all, else into the test, and else as it was drawn.
+    may_be_tested = ~np.isin(groups, groups[was_trained])
+    is_test = must_be_tested | (may_be_tested & (is_in_new_test | np.isin(groups, groups[must_be_tested])))
     order = np.argsort(pictures.rows, kind="stable")  # so that it does not depend on what was drawn
     train, test = (pictures.take(order[mask[order]]) for mask in (~is_test, is_test))
     if has_own_test:
         if len(test):
-            warnings.append(f"Left out {len(test):,} training pictures that are, or resemble, old test pictures.")
+            warnings.append(f"Left out {len(test):,} training pictures that are, or resemble, test pictures.")
         is_spent = np.isin(data.test.digests(), earlier.trained) & ~np.isin(data.test.digests(), earlier.tested)
         if is_spent.any():
             warnings.append(f"Left out {is_spent.sum():,} test pictures that the model has trained on before.")

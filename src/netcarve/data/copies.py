@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,8 @@ def search_pictures(
     """Run `search.find_groups`, unless the pictures are too small or there is nothing to look for."""
     if side < search.LEAST_SIDE or first_query == len(pictures):
         return search.Outcome(groups, 0)
+    if pictures.values is not None:  # the search keeps within a class, but copies may lie in different strata
+        pictures = replace(pictures, labels=np.zeros_like(pictures.labels))
     return search.find_groups(pictures, groups, first_query, side, is_thorough, progress)
 
 
@@ -75,7 +78,7 @@ def _all_pictures(parts: list[Part]) -> Split:
     splits = []
     for part in parts:
         labels = np.array([numbers.setdefault(name, len(numbers)) for name in part.names])[part.labels]
-        splits.append(Split(part.images, np.arange(len(labels)), labels))
+        splits.append(Split(part.images, np.arange(len(labels)), labels, values=part.values))
     return joined(*splits)
 
 

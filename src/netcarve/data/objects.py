@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from netcarve.data import arrays, pictures, stores, targets, tones
-from netcarve.data.dataset import Part, Shape, Source
+from netcarve.data.dataset import MULTILABEL, Part, Shape, Source
 from netcarve.data.decoding import skipped_warning
 from netcarve.data.names import SPLIT_NAMES, listing, plain_name
 from netcarve.data.pictures import Item
@@ -33,10 +33,12 @@ def _array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _label_array(labels: Any) -> np.ndarray:
+def _label_array(labels: Any, options: ReadOptions) -> np.ndarray:
     if isinstance(labels, list | tuple):
         labels = list(map(_array, labels))
         if any(label.ndim == 1 and label.dtype.kind == "U" for label in labels) and {x.size for x in labels} != {1}:
+            if options.label_kind != MULTILABEL:
+                raise InputError(f'The labels of {_ORIGIN} are lists. Give each picture one, or add task="multilabel".')
             labels = [targets.as_label(sorted(map(str, label.ravel()))) for label in labels]  # lists of tags
     array = _array(labels)
     return array.astype(str) if array.dtype == object else array
@@ -54,7 +56,7 @@ def read_object(data: Any, options: ReadOptions) -> Source:
     splits = {SPLIT_NAMES[key.lower()]: value for key, value in splits.items()}
     with blamed("Reading the data"):
         if all(_is_pair(pair) and hasattr(pair[0], "shape") for pair in splits.values()):
-            pairs = {split: (_array(x), _label_array(y)) for split, (x, y) in splits.items()}
+            pairs = {split: (_array(x), _label_array(y, options)) for split, (x, y) in splits.items()}
             return arrays.to_source("arrays", pairs, None, options, _ORIGIN, any_range=True)
         datasets = {split: _as_dataset(split, value) for split, value in splits.items()}
         with pictures.decoding():
@@ -182,7 +184,7 @@ def _read_datasets(datasets: Mapping[str, Any], options: ReadOptions) -> Source:
     encoded = {}
     for split, survey in surveys.items():
         names = _class_names(datasets[split]) or _class_names(datasets[first])
-        encoded[split] = arrays.encode_labels(_label_array(survey.labels), names, _ORIGIN, options)
+        encoded[split] = arrays.encode_labels(_label_array(survey.labels, options), names, _ORIGIN, options)
     classes = arrays.count_outputs(*encoded[first], options)
     preview = DataPreview.of(np.array(surveys[first].shapes), classes)
     shape = options.shape_for(preview)

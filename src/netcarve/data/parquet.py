@@ -18,6 +18,7 @@ from netcarve.data.names import listing, plain_name, split_in, split_of_file
 from netcarve.data.pictures import Item
 from netcarve.data.read_options import ReadOptions
 from netcarve.data.tables import LABEL_COLUMNS
+from netcarve.data.target_columns import require_classes
 from netcarve.errors import InputError, first_line
 
 
@@ -110,6 +111,8 @@ def _contents(path: Path, reader: _PictureReader, options: ReadOptions) -> _Cont
         columns.append(f"{image_column}.path")
     cells = file.read([label_column]).column(0).to_pylist()
     labels = labels_in(["" if cell is None else str(cell) for cell in cells])
+    if options.label_kind is None and not names:
+        require_classes(labels, f"the column {label_column!r} of {path}")
     rows: list[tuple[str | None, Item | None]] = []
     for row_group in range(file.num_row_groups):
         for row, values in enumerate(file.read_row_group(row_group, columns).to_pylist()):

@@ -82,7 +82,7 @@ def _listed_tags(table: Table, column: int) -> list[Labels]:
             f"{table.path}, line {line}, ends a cell of several lines. Look for a quotation mark that is not closed."
         )
     by_file: dict[str, set[str]] = {}
-    for file, tags in zip(files, targets.tags_in(cells)):
+    for file, tags in zip(files, targets.tags_in(cells, may_split_at_spaces=len(set(files)) > 0.9 * len(files))):
         by_file.setdefault(file, set()).update(tags)
     is_missing = [cell != "" and label_of(cell) is None for cell in cells]
     return [() if missing else (targets.as_label(sorted(by_file[file])),) for file, missing in zip(files, is_missing)]

@@ -2,7 +2,7 @@
 
 A reader delivers such a label as text, like any other: as it stood in the data, or as JSON. `with_targets` then
 turns the texts into rows of numbers. It also sorts the pictures into *strata*, which take the place of classes
-wherever pictures are split, sampled or searched for near-duplicates.
+wherever pictures are split or sampled.
 """
 
 import itertools
@@ -23,17 +23,18 @@ from netcarve.errors import InputError
 
 Target = dict[str, float]  # of one picture: a value for each name. A tag that is left out is 0.
 UNNAMED = "value"
-_SEPARATORS = "|;, "  # of tags. The first that a column has anywhere is its own.
+_SEPARATORS = "|;,"  # of tags. The first that a column has anywhere is its own.
 _FEWEST_IN_STRATUM = 20
 _MOST_RANGES = 10
 LARGEST = 1e15  # of a number, so that its square is a float32
 
 
-def tags_in(cells: Sequence[str]) -> list[list[str]]:
+def tags_in(cells: Sequence[str], may_split_at_spaces: bool = True) -> list[list[str]]:
     """Return the tags in each cell of a column: a list as JSON or Python writes it, or words with a separator."""
     distinct = list(set(cells))
     bare = [cell for cell in distinct if not cell.startswith(("[", "{"))]
-    separator = next((mark for mark in _SEPARATORS if any(mark in cell for cell in bare)), _SEPARATORS[0])
+    otherwise = " " if may_split_at_spaces and _words_recur(bare) else _SEPARATORS[0]
+    separator = next((mark for mark in _SEPARATORS if any(mark in cell for cell in bare)), otherwise)
     tags = {}
     for cell in distinct:
         if cell.startswith(("[", "{")):
@@ -42,6 +43,13 @@ def tags_in(cells: Sequence[str]) -> list[list[str]]:
             parts = [labels[0] for labels in labels_in(cell.split(separator)) if labels]
         tags[cell] = list(dict.fromkeys(filter(None, map(str.strip, parts))))
     return [tags[cell] for cell in cells]
+
+
+def _words_recur(cells: list[str]) -> bool:
+    """Return whether most words of the longer cells are in other cells too, as tags are."""
+    counts = Counter(word for cell in cells for word in set(cell.split()))
+    words = {word for cell in cells if " " in cell for word in cell.split()}
+    return sum(counts[word] > 1 for word in words) > len(words) / 2
 
 
 def _listed(cell: str) -> Sequence[str]:

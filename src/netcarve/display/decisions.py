@@ -12,7 +12,7 @@ _METRICS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "m
 
 def calibrated(facts: Facts) -> list[str]:
     if facts["source"] is None:
-        return ["The model has no thresholds now, and keeps its temperature."]
+        return [f"The model has no thresholds, and a temperature of {facts['temperature']:g}."]
     count = f"{facts['samples']:,}"
     sources = {
         "data": f"{count} pictures that the model has not trained on",
@@ -22,7 +22,9 @@ def calibrated(facts: Facts) -> list[str]:
     rows = [("temperature", f"{facts['temperature']:g}"), *_rule_rows(facts)]
     lines = [f"Calibrated on {sources[facts['source']]}:", *labelled(rows)]
     if facts["source"] == "cross-validation" and (facts["recall"] or facts["unknown"]):
-        lines.append("These figures are those models'. For exact ones, give new pictures with --held-out.")
+        lines.append(
+            "The promise is exact for those models, and as a rule cautious for this one. --held-out makes it exact."
+        )
     return [*lines, *warning_lines(facts["warnings"]), "netcarve predict and model/predict.py now decide by this."]
 
 

@@ -30,7 +30,7 @@ SUFFIXES = {suffix: name for suffix, name in Image.registered_extensions().items
 FORMATS = tuple(name for name in WANTED_FORMATS if name in SUFFIXES.values())
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 BILINEAR = Image.Resampling.BILINEAR
-FAMILIAR = "familiar.npy"  # the features of training pictures, for a model that tells unknown ones
+FAMILIAR = "familiar.npz"  # the features of training pictures, for a model that tells unknown ones
 UNKNOWN = -1  # in place of a class
 PATCH_STEPS = 12  # across a picture, in a heat map
 PATCH_SIDE = 3  # in such steps
@@ -109,13 +109,18 @@ def unit_rows(features: np.ndarray) -> np.ndarray:
     return features / (np.linalg.norm(features, axis=1, keepdims=True) + 1e-12)
 
 
-def similarity_to(familiar: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """Return the cosine between each picture's features and the nearest of the `familiar` rows, whose length is 1."""
-    return (unit_rows(features) @ familiar.T).max(1)
+def similarity_to(familiar: Any, features: np.ndarray) -> np.ndarray:
+    """Return how near each picture's features are to a training picture's. 0 is as near as is usual in its class.
+
+    `familiar` has the arrays of familiar.npz.
+    """
+    cosines = unit_rows((unit_rows(features) - familiar["centre"]) / familiar["scale"]) @ familiar["rows"].T
+    return -np.log((1.001 - cosines.max(1)) / familiar["usual_distances"][cosines.argmax(1)])
 
 
 def familiarity(similarities: np.ndarray, scores: np.ndarray, rule: dict) -> np.ndarray:
-    return rule["similarity_weight"] * similarities + rule["score_weight"] * scores.max(1)
+    """The score is capped, because a picture that is like nothing else can give a huge one."""
+    return rule["similarity_weight"] * similarities + rule["score_weight"] * scores.max(1).clip(max=rule["score_cap"])
 
 
 class Decider:
@@ -137,7 +142,8 @@ class Decider:
             content = (folder / FAMILIAR).read_bytes()
             if hashlib.sha256(content).hexdigest() != self.unknown["sha256"]:
                 raise ValueError(f"{folder / FAMILIAR} is damaged, or belongs to another model")
-            self.familiar = unit_rows(np.load(io.BytesIO(content), allow_pickle=False).astype(np.float32))
+            with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+                self.familiar = {name: arrays[name].astype(np.float32) for name in arrays}
 
     def logits(self, outputs: np.ndarray) -> np.ndarray:
         scores = outputs[:, : len(self.names)].astype(float)
@@ -289,6 +295,8 @@ class Classifier:
 
     def __call__(self, path: Any) -> tuple[str, float]:
         """Return a picture's class, and its probability."""
+        if self.decider.kind in ("tags", "values"):
+            raise ValueError("this model gives no class: call answer(path)")
         outputs = self.outputs(self.input_for(path)[None])
         row = self.decider.rows(outputs)[0]
         probabilities = self.decider.probabilities(outputs)[0]

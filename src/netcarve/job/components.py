@@ -31,6 +31,8 @@ from netcarve.models.resnet.space import ResNetSpace
 from netcarve.models.resnet.weights import Weights, fetch
 from netcarve.models.space import Shapes, Space
 from netcarve.own_code import IN_PYTHON, is_reference
+from netcarve.tasks import Classification
+from netcarve.tasks.catalogue import TASKS
 from netcarve.training.clock import Clock
 from netcarve.training.context import Context
 
@@ -92,6 +94,10 @@ class Components:
     def _require_fit_for_task(self) -> None:
         request = self.request
         kind = request.task_class.label_kind
+        if kind != CLASSES and not issubclass(request.task_class, TASKS.get(kind, Classification)):
+            raise InputError(
+                f"The task {request.task} has no classes, so it must derive from MultiLabel or Regression."
+            )
         needs_classes = {
             f"The space {request.space}": self.space_class.info.scores != "logits",
             "--unlabelled": request.unlabelled,

@@ -70,9 +70,12 @@ def request_to_train(settings: Settings, run: Run, method: str) -> Request:
     )
 
 
-def epochs_so_far(settings: Settings, run: Run) -> float:
-    """Return the epochs of one training of the run's network. Rounds that are averaged count once."""
-    return settings.options.get("epochs_before") or run.result["epochs"] / settings.recipe.rounds
+def sibling_epochs(settings: Settings, run: Run) -> float:
+    """Return the epochs of one of the run's rounds, within reason. An update has those of the run that it began as."""
+    epochs = run.result["epochs"]
+    return settings.options.get("sibling_epochs") or min(
+        epochs / settings.recipe.rounds, max(epochs / 2, _ENOUGH_EPOCHS)
+    )
 
 
 def deal_into_folds(pictures: Split, seed: int) -> np.ndarray:
@@ -122,7 +125,7 @@ def _by_sibling(
     fine_tunes = settings.method == FINE_TUNE
     request = request_to_train(settings, run, FINE_TUNE if fine_tunes else TRAIN)
     components = Components(request)
-    epochs = min(epochs_so_far(settings, run), max(run.result["epochs"] / 2, _ENOUGH_EPOCHS))
+    epochs = sibling_epochs(settings, run)
     batch_size = min(settings.recipe.batch_size, len(training.train))
     steps = max(1, math.ceil(epochs * len(training.train) / batch_size))
     rate = settings.options.get("rate_before", settings.recipe.rate)
@@ -152,11 +155,15 @@ def _by_sibling(
         size = settings.memory.micro_batch
         with familiarity.watching_head(network) as features:
             scores = outputs_for(network, tested, size).float()
-        with familiarity.watching_head(network) as familiar:
-            outputs_for(network, train.some(familiarity.MOST_PICTURES), size)
+        known = train.some(familiarity.MOST_PICTURES)
+        with familiarity.watching_head(network) as known_features:
+            outputs_for(network, known, size)
     task = settings.task
     scores = task.probabilities(scores) if isinstance(task, Regression) else scores
-    return HeldOut(scores, familiarity.similarities(features, familiar) if features else torch.zeros(len(scores)))
+    if not features:
+        return HeldOut(scores, torch.zeros(len(scores)))
+    familiar = familiarity.familiar_arrays(torch.cat(known_features), known.split)
+    return HeldOut(scores, familiarity.similarities(torch.cat(features), familiar))
 
 
 def _start_weights(space: CutSpace, context: Context, settings: Settings) -> dict[str, Tensor]:

@@ -59,7 +59,9 @@ def write_decision(folder: RunFolder, decision: dict[str, Any]) -> None:
     """Store it in model.json and in the ONNX files, and renew the script that obeys it."""
     path = folder.model / "model.json"
     description = shipping.read_description(folder) | {"decision": decision}
-    targets = [target for target in (Onnx, Int8) if description.get(target.name)]
+    targets = [
+        target for target in (Onnx, Int8) if description.get(target.name) and (folder.model / target.file).exists()
+    ]
     metadata = shipping.metadata_in(description)
     contents = {
         target: with_metadata(read_intact(folder.model / target.file, description[target.name].get("sha256")), metadata)

@@ -1,9 +1,10 @@
 """The end of a run: export the network, measure what was exported, and write the result."""
 
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from netcarve import storage
@@ -171,27 +172,27 @@ def _calibrate_and_test(
     """Fit the temperature on the validation pictures, and write the diagnosis. Return each metric, by split."""
     task = settings.exported_task
     trained = [data.train] if held_out is None else [data.train, data.validation]
-    sample = data.validation
+    sample, outputs = data.validation, held_out
     if held_out is None and len(sample):
         most = max(_FEWEST_FITTED_PICTURES, MOST_FITTED_OUTPUTS // len(task.classes))
         sample = sample if len(sample) <= most else sample.some(most)
-        held_out = predict(model, input_batches(sample, settings.memory.micro_batch), settings.runtime.device)
+        outputs = predict(model, input_batches(sample, settings.memory.micro_batch), settings.runtime.device)
     temperature = settings.options.get("temperature") if settings.request.updates else None
-    if held_out is not None:
+    if outputs is not None or (temperature is None and settings.request.updates):
         built_in = BY_SCORES[task.scores](task.classes, task.scores)
-        temperature = fit_temperature(built_in, held_out, sample.targets, settings.recipe.label_smoothing > 0)
+        scores = torch.zeros(0, len(task.classes)) if outputs is None else outputs  # with none, the prior decides
+        temperature = fit_temperature(built_in, scores, sample.targets, settings.recipe.label_smoothing > 0)
     if temperature:
         write_decision(folder, {"temperature": temperature})
         task = with_temperature(task, temperature)
 
     answers = {}
+    if outputs is not None and len(sample) == len(data.validation):
+        answers["validation"] = Answers(task, [outputs])
     metrics: dict[str, dict[str, Any]] = {"validation": {}, "test": {}}
     for name, split, seen in (("validation", data.validation, [data.train]), ("test", data.test, trained)):
         if len(split):
-            is_known = held_out is not None and split is sample
-            answers[name] = (
-                Answers(task, [cast(Tensor, held_out)]) if is_known else _answers(model, split, task, settings)
-            )
+            answers[name] = answers.get(name) or _answers(model, split, task, settings)
             metrics[name] = figures(answers[name], split, seen_in(split, seen))
     if answers:
         _diagnose(folder, data, answers)
@@ -202,7 +203,7 @@ def _calibrate_and_test(
 
 
 def _diagnose(folder: RunFolder, data: Dataset, answers: dict[str, Answers]) -> None:
-    """Mistakes invite changes, so they are the validation split's. The test split checks the temperature."""
+    """Mistakes invite changes, so they are the validation split's, if any. The test split checks the temperature."""
     first, last = next(iter(answers)), next(reversed(answers))
     more = details_of_task(answers[first], getattr(data, first), first)
     if reliability := answers[last].reliability(getattr(data, last)):

@@ -20,6 +20,7 @@ from netcarve.job.figures import seen_in
 from netcarve.job.folder import RunFolder
 from netcarve.job.reopening import own_data
 from netcarve.job.run import Run
+from netcarve.job.settings import Settings
 from netcarve.job.stored_model import StoredModel
 
 _MOST_SEARCHED_THOROUGHLY = 3000  # pictures to evaluate on
@@ -46,16 +47,29 @@ def trained_splits(run: Run) -> list[str]:
 class LabelledData:
     """Data at a model's input size, labelled by the model's classes.
 
+    Its labels are chosen as the run's own were or, with `like`, as that other run's were.
+
     Attributes:
         splits: By name. The run's own data is split as the run split it.
         is_own: Whether it is that.
+        place_of_own: Where the run's own data is, if it has moved. A caller may set this.
     """
 
-    def __init__(self, run: Run, model: StoredModel, data: Any, asked: ReadOptions, runtime: Runtime) -> None:
+    place_of_own: Any = None
+
+    def __init__(
+        self,
+        run: Run,
+        model: StoredModel,
+        data: Any,
+        asked: ReadOptions,
+        runtime: Runtime,
+        like: Settings | None = None,
+    ) -> None:
         self.run, self.model, self.runtime = run, model, runtime
         self.progress = asked.progress
         self.origin = data if isinstance(data, str | os.PathLike) else "The data"
-        self.source = source = _read(data, model, run.classes, asked, runtime)
+        self.source = source = _read(data, model, like or model.settings, asked, runtime)
         settings = model.settings
         self.is_own = False
         if settings and settings.data.fingerprint == fingerprint(source):
@@ -86,7 +100,8 @@ class LabelledData:
             assert settings
             known = [self.splits[name] for name in among if name in self.splits]
             checked_for = "near-duplicates" if settings.data.has_copies else "exact copies"
-            return Seen(pictures, seen_in(pictures, known), checked_for)
+            is_copy = np.isin(pictures.digests(), [digest for split in known for digest in split.digests()])
+            return Seen(pictures, seen_in(pictures, known) | is_copy, checked_for)
         if near_duplicates is None and settings:
             near_duplicates = settings.request.near_duplicates
         known = [] if near_duplicates is False else self._own_splits(among)
@@ -103,25 +118,28 @@ class LabelledData:
         """Read the run's data again. There is none if it has moved or changed, or was given from Python."""
         with suppress(InputError):
             if settings := self.model.settings:
-                own = own_data(RunFolder(self.run.absolute_path), settings, None, self.runtime, self.progress)
+                own = own_data(
+                    RunFolder(self.run.absolute_path), settings, self.place_of_own, self.runtime, self.progress
+                )
                 return [getattr(own, name) for name in names]
         return []
 
 
-def _read(data: Any, model: StoredModel, classes: list[str], asked: ReadOptions, runtime: Runtime) -> Source:
-    """Read the data as the run read its own. Its --label and --class-depth count only if they give its classes."""
+def _read(data: Any, model: StoredModel, like: Settings | None, asked: ReadOptions, runtime: Runtime) -> Source:
+    """Read the data as a run read its own. Its --label and --class-depth count only if they give its classes."""
     channels, height, width = model.input_shape
-    as_run = splitting.read_options(model.settings.request, model.settings.data) if model.settings else asked
-    options = replace(asked, size=(height, width), channels=channels, resize=model.resize, tones=model.tones)
-    options = replace(options, group=as_run.group, label_kind=model.task.label_kind)
-    inherited = replace(as_run, progress=asked.progress, keep_masks=asked.keep_masks or as_run.keep_masks)
-    if model.settings and not (asked.label or asked.class_depth) and inherited != options:
+    for_model: dict[str, Any] = {"size": (height, width), "channels": channels, "resize": model.resize}
+    for_model |= {"tones": model.tones, "label_kind": model.task.label_kind}
+    as_run = splitting.read_options(like.request, like.data) if like else asked
+    options = replace(asked, group=as_run.group, **for_model)
+    inherited = replace(as_run, progress=asked.progress, keep_masks=asked.keep_masks or as_run.keep_masks, **for_model)
+    if like and not (asked.label or asked.class_depth) and inherited != options:
         with suppress(InputError):
             source = resources.load(data, inherited, runtime, None)
             names = {name for part in source.parts.values() for name in part.names}
-            is_own = fingerprint(source) == model.settings.data.fingerprint
-            is_alike = source.outputs or len(names.intersection(classes)) > len(names) / 2
-            if is_own or (model.settings.data.rules > 1 and is_alike):
+            is_alike = source.outputs or len(names.intersection(like.data.classes)) > len(names) / 2
+            is_own = any(run and fingerprint(source) == run.data.fingerprint for run in (like, model.settings))
+            if is_own or (like.data.rules > 1 and is_alike):
                 return source
     return resources.load(data, options, runtime, None)
 
@@ -150,9 +168,10 @@ def _groups_with(
 def _seen_by_hash(run: Run, pictures: Split, among: Sequence[str]) -> tuple[np.ndarray, str]:
     """Return which pictures share a group with an exact copy of one of the run's, and what could be looked for."""
     path = RunFolder(run.absolute_path).groups
-    if not path.exists():
+    try:
+        stored = copies.read_arrays(path, *(f"{name}_digests" for name in among))
+    except InputError:  # an older run has no such list
         return np.zeros(len(pictures), bool), "nothing"
-    stored = copies.read_arrays(path, *(f"{name}_digests" for name in among))
     is_copy = np.isin(pictures.digests(), np.concatenate(stored))
     groups = pictures.groups_or_singles()
     return np.isin(groups, groups[is_copy]), "exact copies"

@@ -7,7 +7,8 @@ import numpy as np
 
 from netcarve.export.predict import familiarity
 
-_SCORE_WEIGHT = 0.5  # in a picture's familiarity, against 1 for its similarity to the nearest training picture
+_SCORE_WEIGHT = 1.5  # in a picture's familiarity, against 1 for its similarity to the nearest training picture
+_CAPPED_FROM = 0.75  # a quantile of the familiar pictures' scores
 
 
 def fewest_for_recall(recall: float, confidence: float) -> int:
@@ -40,6 +41,7 @@ def for_unknown(similarities: np.ndarray, scores: np.ndarray, share: float) -> d
         "share": share,
         "similarity_weight": float(1 / (similarities.std() + 1e-9)),
         "score_weight": float(_SCORE_WEIGHT / (scores.max(1).std() + 1e-9)),
+        "score_cap": float(np.quantile(scores.max(1), _CAPPED_FROM)),
     }
     rank = max(math.floor(share * (len(scores) + 1) + 1e-9), 1)
     return rule | {"threshold": float(np.sort(familiarity(similarities, scores, rule))[rank - 1])}

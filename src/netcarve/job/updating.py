@@ -10,28 +10,33 @@ from torch import Tensor, nn
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset, Shape
 from netcarve.data.names import listing
+from netcarve.data.pool import Pool
 from netcarve.data.read_options import DataPreview
 from netcarve.data.sources import locate
-from netcarve.engine import host
 from netcarve.engine.checkpoints import save_state
+from netcarve.engine.placement import to_training_layout
 from netcarve.errors import InputError
 from netcarve.export.bundle import load_model, with_normalisation
 from netcarve.export.tracing import tensors_by_graph_name
 from netcarve.job import resuming, shipping
-from netcarve.job.cross_validation import epochs_so_far, request_to_train
+from netcarve.job.cross_validation import request_to_train, sibling_epochs
+from netcarve.job.familiarity import watching_head
 from netcarve.job.folder import RunFolder
 from netcarve.job.planner import Planner, export_seconds, plan_memory, require_time
 from netcarve.job.request import Request, live_objects, make_budget
 from netcarve.job.run import Run
 from netcarve.job.settings import DataFacts, Settings, versions
 from netcarve.methods.catalogue import FINE_TUNE, UPDATE
-from netcarve.training import prediction
-from netcarve.training.profiler import Profiler
+from netcarve.methods.transfer.probe import least_squares
+from netcarve.training.evaluation import outputs_for
 
 _SHARE = 0.25  # of the first run's budget
 _LEAST_SECONDS = 15
 _RATE_SHARE = 0.5  # of the first run's learning rate
 _FEWEST_STEPS = 5
+_TESTING_COST = 0.5  # of classifying a picture, over that of training on one
+_FEWEST_HEAD_PICTURES, _MOST_HEAD_PICTURES = 200, 4000
+_HEAD_PICTURES_PER_CLASS = 6
 
 
 def update_request(run: Run, data: Any, budget: dict[str, Any], objects: dict[str, Any], **flags: Any) -> Request:
@@ -99,7 +104,7 @@ class UpdatePlanner(Planner):
             key: value for key, value in earlier.options.items() if key in ("frozen_stages", "dropout")
         }
         options |= {"reports": 1, "findings": {}, "temperature": decision.get("temperature")}
-        options |= {"epochs_before": epochs_so_far(earlier, run), "rate_before": first_rate}
+        options |= {"sibling_epochs": sibling_epochs(earlier, run), "rate_before": first_rate}
         batch_size = min(earlier.recipe.batch_size, len(data.train))
         settings = replace(
             earlier,
@@ -126,36 +131,31 @@ class UpdatePlanner(Planner):
                 f"parameters, over the run's limit of {settings.limits}. Find one that fits with netcarve search."
             )
         network = space.network(run.architecture)
-        self._weights = _trained_weights(network, self._earlier_folder)
+        grown = _load_trained_weights(network, self._earlier_folder)
         settings = settings.with_memory(plan_memory(self.components, settings, train))
         samples = float((request.epochs or 0) * len(data.train))
         if request.time:
-            samples, reserve = self._spend(request.time, settings, network, train)
+            speed = (
+                run.result["epochs"] * earlier.data.samples["train"] / max(run.result["seconds"] - earlier.reserve, 1)
+            )
+            tested = min(settings.recipe.calibration, len(train)) + len(data.test)
+            reserve = export_seconds(network, request, settings.int8) + _TESTING_COST * tested / speed
+            require_time(request.time, self.stopwatch.spent + reserve, _FEWEST_STEPS * batch_size / speed)
+            samples = speed * (request.time - self.stopwatch.spent - reserve)
             settings = replace(settings, reserve=reserve)
+        if len(grown) == 1:
+            _refit_head(network, grown[0], train, settings, most=max(round(samples), 2 * len(facts.classes)))
+        self._weights = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
         return replace(settings, recipe=replace(settings.recipe, steps=max(1, math.ceil(samples / batch_size))))
-
-    def _spend(self, seconds: float, settings: Settings, network: nn.Module, train: Feed) -> tuple[float, float]:
-        """Return the samples that the run can train on, and the seconds to keep for the end."""
-        profiler = Profiler(train, settings.task, settings.runtime)
-        recipe, memory = settings.recipe, settings.memory
-        space = self.components.space(settings)
-        *_, workload = self.components.method_class.workloads(space, settings.options, settings.shortlist)
-        with host.keeping_memory(self.request.memory is None):
-            size = min(memory.micro_batch, prediction.batch_size(settings.data.input_shape))
-            inference = profiler.seconds_per_picture(network, size, backward=False)
-            speed = profiler.training_speed(workload.network, recipe.batch_size, memory, seconds / 200)
-        reserve = export_seconds(network, self.request, settings.int8)
-        reserve += inference * (min(recipe.calibration, len(train)) + settings.data.samples["test"])
-        require_time(seconds, self.stopwatch.spent + reserve, _FEWEST_STEPS * recipe.batch_size / speed)
-        return settings.runtime.processes * speed * (seconds - self.stopwatch.spent - reserve), reserve
 
     def save_start(self, folder: RunFolder) -> None:
         save_state(folder.start, {"weights": self._weights, "lessons": None})
 
 
-def _trained_weights(network: nn.Module, folder: RunFolder) -> dict[str, Tensor]:
-    """Return `network`'s state with a run's exported weights. A new class starts as the mean of the old ones."""
+def _load_trained_weights(network: nn.Module, folder: RunFolder) -> list[nn.Linear]:
+    """Give `network` a run's exported weights. Return its linear layers that have more outputs than the run's had."""
     trained = load_model(folder.model).state_dict()
+    grown = set()
     for name, tensor in tensors_by_graph_name(with_normalisation(network, [0.0], [1.0])).items():
         old = trained.get(name)
         if name in ("mean", "std"):  # of the normalisation, which is no part of the network
@@ -165,10 +165,27 @@ def _trained_weights(network: nn.Module, folder: RunFolder) -> dict[str, Tensor]
                 f"The network of {folder} cannot take these classes: its tensor {name} would change its form. "
                 f"Train it anew with `netcarve train DATA --arch {folder.quoted}`."
             )
-        if old.shape != tensor.shape:
+        if old.shape != tensor.shape:  # a new class starts as the mean of the old ones
             old = torch.cat([old, old.mean(0).expand_as(tensor[len(old) :])])
+            grown.add(tensor.data_ptr())
         tensor.detach().copy_(old)
-    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer.weight.data_ptr() in grown]
+
+
+@torch.no_grad()
+def _refit_head(network: nn.Module, head: nn.Linear, train: Feed, settings: Settings, most: int) -> None:
+    """Correct the head by ridge regression on at most `most` pictures, so that it knows the new classes at once."""
+    count = min(most, max(_FEWEST_HEAD_PICTURES, _HEAD_PICTURES_PER_CLASS * head.out_features), _MOST_HEAD_PICTURES)
+    pictures = train.take(Pool(train, len(train), 0, is_balanced=False).sample(count))
+    to_training_layout(network, train.device).eval()
+    with watching_head(network) as features, settings.runtime.computing():
+        outputs = outputs_for(network, pictures, settings.memory.micro_batch).float()
+    task = settings.task
+    missing = task.probe_scale * task.encode(torch.from_numpy(pictures.split.targets)) - outputs
+    fit = least_squares(torch.cat(features), missing, torch.ones(len(pictures)))
+    head.weight += fit.weight.to(head.weight)
+    if head.bias is not None:
+        head.bias += fit.bias.to(head.bias)
 
 
 def _what_is_new(earlier: DataFacts, facts: DataFacts) -> str:

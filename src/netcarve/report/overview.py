@@ -166,7 +166,7 @@ def exports(record: Record) -> Iterator[tuple[str, str]]:
             yield f"model/{entry['file']}", ", ".join(parts)
     if rule := (record.model.get("decision") or {}).get("unknown"):
         yield (
-            "model/familiar.npy",
+            "model/familiar.npz",
             f"by which it tells unknown pictures, losing {percent(rule['share'])} of familiar ones",
         )
 

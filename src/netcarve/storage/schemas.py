@@ -153,6 +153,7 @@ class RecallRule(Struct):
     threshold: Fraction
     recall: Fraction
     confidence: Fraction
+    source: str  # of the scores that it was fitted to
 
 
 class UnknownRule(Struct):
@@ -162,7 +163,9 @@ class UnknownRule(Struct):
     share: Fraction
     similarity_weight: float
     score_weight: float
-    sha256: str  # of familiar.npy
+    score_cap: float
+    source: str
+    sha256: str  # of familiar.npz
 
 
 class Decision(Struct):

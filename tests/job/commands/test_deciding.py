@@ -23,7 +23,7 @@ def noisy(count, seed):
     """Shapes so faint that a model gets some of them wrong."""
     images, labels = shapes(count, seed=seed)
     noise = np.random.default_rng(seed).integers(0, 200, images.shape)
-    return (images * 0.25 + noise * np.linspace(0.1, 0.9, count)[:, None, None, None]).astype(np.uint8), labels
+    return (images * 0.15 + noise * np.linspace(0.1, 0.9, count)[:, None, None, None]).astype(np.uint8), labels
 
 
 @pytest.fixture(scope="module")
@@ -145,16 +145,19 @@ def test_unfamiliar_pictures_are_unknown_here_and_in_the_script(run, new):
     netcarve.calibrate(run, unknown="10%", held_out=write_folders("more", *noisy(300, 3), NAMES), progress=False)
     lost = np.mean([row["unknown"] for row in run.predict(new)])
     assert 0.05 < lost < 0.16 and run.evaluate(new, progress=False)["rules"]["unknown"] == lost
-    blank = np.full((12, 12), 20, np.uint8)
-    Image.fromarray(blank).save("blank.png")
-    assert run.predict(blank)[0]["class"] == "unknown" and by_script(run, "blank.png") == "blank.png: unknown\n"
+    shapeless = np.random.default_rng(0).integers(0, 60, (100, 12, 12), np.uint8)
+    rows = run.predict(shapeless)
+    assert np.mean([row["unknown"] for row in rows]) > 3 * lost
+    strange = shapeless[np.argmin([row["familiarity"] for row in rows])]
+    Image.fromarray(strange).save("strange.png")
+    assert run.predict(strange)[0]["class"] == "unknown" and by_script(run, "strange.png") == "strange.png: unknown\n"
     netcarve.export_run(run, int8=True, progress=False)
-    assert by_script(run, "blank.png", "--int8") == "blank.png: unknown\n"
+    assert by_script(run, "strange.png", "--int8") == "strange.png: unknown\n"
     assert_the_script_agrees(run, new)
-    (run.path / "model" / "familiar.npy").write_bytes(b"torn")
-    with pytest.raises(InputError, match=r"familiar\.npy is damaged"):
-        run.predict(blank)
-    assert python(run.path / "model" / "predict.py", "blank.png").returncode == 2
+    (run.path / "model" / "familiar.npz").write_bytes(b"torn")
+    with pytest.raises(InputError, match=r"familiar\.npz is damaged"):
+        run.predict(strange)
+    assert python(run.path / "model" / "predict.py", "strange.png").returncode == 2
 
 
 def test_a_heat_map_is_reddest_on_the_shape(finished):

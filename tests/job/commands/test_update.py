@@ -55,7 +55,8 @@ def test_an_update_starts_from_the_trained_weights(runs, monkeypatch):
     still = netcarve.update(first, data, out="still", epochs=1, **QUIET)
     old = dict(first.model.named_parameters())
     for name, tensor in still.model.named_parameters():
-        torch.testing.assert_close(tensor[: len(old[name])], old[name])
+        assert tensor.shape != old[name].shape or torch.equal(tensor, old[name])
+    assert still.result["recall"]["test"][2] > 0.5  # by the head's first fit alone
 
 
 def test_an_interrupted_update_ends_with_the_same_weights_without_the_first_run(runs, interrupt):
@@ -118,3 +119,13 @@ def test_a_real_difference_is_told_from_noise(finished, quick, capsys):
     assert "is worse than" in capsys.readouterr().out
     with pytest.raises(InputError, match="too few to compare"):
         netcarve.compare(finished, finished, data=(images[:6], labels[:6]))
+
+
+def test_a_new_copy_of_a_test_picture_is_never_trained_on(quick):
+    images, labels = shapes(120)
+    old = {"train": (images[:60], labels[:60]), "test": (images[90:110], labels[90:110])}
+    new = {"train": (images[:95], labels[:95]), "test": (images[85:], labels[85:])}
+    first = netcarve.train(old, "default", out="a", **quick | {"epochs": 1})
+    second = netcarve.update(first, new, out="b", **QUIET)
+    assert second.result["samples"] == {"train": 85, "validation": 0, "test": 35}
+    assert second.evaluate(new, split="train", **QUIET)["samples"] == 85

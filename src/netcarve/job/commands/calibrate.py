@@ -4,10 +4,9 @@ import io
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from netcarve import storage
@@ -17,13 +16,14 @@ from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.export import predict
+from netcarve.export.targets.int8 import Int8
 from netcarve.files import checksum, write_bytes
 from netcarve.job import diagnosis, familiarity, resources, thresholds
 from netcarve.job.commands.evaluate import decided, is_positive, outcome
 from netcarve.job.commands.report import write_report
 from netcarve.job.cross_validation import cross_validate
 from netcarve.job.decision import fit_temperature, with_temperature, write_decision
-from netcarve.job.figures import seen_in
+from netcarve.job.figures import Answers, seen_in
 from netcarve.job.folder import RunFolder
 from netcarve.job.labelled_data import LabelledData, trained_splits
 from netcarve.job.reopening import own_data
@@ -34,6 +34,7 @@ from netcarve.storage.schemas import DIAGNOSIS
 from netcarve.tasks.base import BuiltInTask
 
 _ENOUGH_FOR_UNKNOWN = 10  # times the fewest pictures, in a validation split that is to save a cross-validation
+_UNCHECKED = {"nothing": "The run's own pictures", "exact copies": "Near-duplicates of the run's pictures"}
 
 
 class Wishes(NamedTuple):
@@ -41,6 +42,10 @@ class Wishes(NamedTuple):
 
     recall: dict[str, tuple[float, float]]  # a recall and the confidence in it, by class
     unknown: float | None  # the share of familiar pictures that may be lost
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.recall or self.unknown)
 
 
 class _Sample(NamedTuple):
@@ -77,7 +82,7 @@ def calibrate(
         wishes = wishes if reset else _with_earlier(wishes, model.decision)
         _require_possible(wishes, model)
         calibrator = _Calibrator(run, model, wishes, runtime, progress, objects)
-        facts = calibrator.run(held_out, data, reset)
+        facts = calibrator.run(held_out, data)
         write_report(RunFolder(run.path))
     return facts
 
@@ -121,28 +126,31 @@ class _Calibrator:
         self.settings: Settings = replace(model.settings, request=replace(model.settings.request, objects=objects))
         self.task = model.task
         self.warnings: list[str] = []
-        self.familiar = np.zeros((0, 0), np.float16)
+        self.familiar = b""  # the content of familiar.npz
+        self.charts: dict[str, Any] = {}  # new fields of diagnosis.json
 
-    def run(self, held_out: Any, data: Any, reset: bool) -> dict[str, Any]:
+    def run(self, held_out: Any, data: Any) -> dict[str, Any]:
         wishes = self.wishes
         decision: dict[str, Any] = {"temperature": self.task.temperature, "recall": {}, "unknown": None}
         facts: dict[str, Any] = {"source": None, "samples": 0, "recall": {}, "unknown": None, "test": None}
-        needs_pictures = any(wishes) or held_out is not None or not reset
+        needs_pictures = wishes.has_rules or held_out is not None or self.task.temperature is None
         own = None
         if needs_pictures and (held_out is None or wishes.unknown):
             own = own_data(self.folder, self.settings, data, self.runtime, self.progress)
         if needs_pictures:
-            sample = self._sample(held_out, own)
+            sample = self._sample(held_out, data, own)
             decision, found = self._decide(sample)
             facts |= found | {"source": sample.source, "samples": len(sample.pictures)}
 
         if decision["unknown"]:
-            write_bytes(self.model.folder / predict.FAMILIAR, _as_npy(self.familiar))
+            write_bytes(self.model.folder / predict.FAMILIAR, self.familiar)
         write_decision(self.folder, decision)
         if not decision["unknown"]:
             (self.model.folder / predict.FAMILIAR).unlink(missing_ok=True)
-        self._redraw_curve(facts["recall"])
-        if own and len(own.test) and any(wishes):  # only now, so that it can have chosen nothing
+        self._redraw_charts()
+        if wishes.has_rules and self.model.about.get(Int8.name):
+            self.warnings.append(f"The thresholds are fitted to model.onnx, and hold only roughly for {Int8.file}.")
+        if own and len(own.test) and wishes.has_rules:  # only now, so that it can have chosen nothing
             model = open_model(self.finished)
             _, rules = decided(model, model.task, own.test, self.runtime.device)
             facts["test"] = {"samples": len(own.test), **(rules or {})}
@@ -150,10 +158,10 @@ class _Calibrator:
 
     # The pictures.
 
-    def _sample(self, held_out: Any, own: Dataset | None) -> _Sample:
+    def _sample(self, held_out: Any, data: Any, own: Dataset | None) -> _Sample:
         """Prefer pictures that the model itself has not trained on, since only their bounds are exact."""
         if held_out is not None:
-            pictures = self._new_pictures(held_out)
+            pictures = self._new_pictures(held_out, data)
             self._require_enough(pictures, "--held-out has, that are new to the run,")
             return self._scored_by_model("data", pictures, own)
         assert own
@@ -167,20 +175,20 @@ class _Calibrator:
             self.warnings.append(
                 "If --model had trained on these pictures, the thresholds are too bold. Give --held-out."
             )
-        self._remember_familiar(own)
+        if self.wishes.unknown:
+            self._describe_familiar(own)
         return _Sample("cross-validation", own.labelled, *found)
 
-    def _new_pictures(self, data: Any) -> Split:
-        labelled = LabelledData(self.finished, self.model, data, ReadOptions(progress=self.progress), self.runtime)
+    def _new_pictures(self, held_out: Any, data: Any) -> Split:
+        labelled = LabelledData(self.finished, self.model, held_out, ReadOptions(progress=self.progress), self.runtime)
+        labelled.place_of_own = data
         self.warnings += labelled.warnings
         names = [name for name in labelled.splits if name != "test"] or ["test"]
         pictures, is_seen, checked_for = labelled.seen(
             labelled.pictures(names), [*trained_splits(self.finished), "test"]
         )
-        if checked_for == "nothing":
-            self.warnings.append(
-                "The run's data is not where it was, so these pictures are taken to be new, unchecked."
-            )
+        if checked_for in _UNCHECKED and not labelled.is_own:
+            self.warnings.append(f"{_UNCHECKED[checked_for]} were not looked for. Give the run's data with --data.")
         if is_seen.all():
             raise InputError(
                 "The run has trained or tested on all of these pictures. Give others, or leave --held-out out."
@@ -194,15 +202,18 @@ class _Calibrator:
         scores, features = outputs.tensor_split([len(self.task.classes)], 1)
         if not (self.wishes.unknown and own):
             return _Sample(source, pictures, scores, None)
-        self._remember_familiar(own)
-        similarities = familiarity.similarities(features.split(1000), [torch.from_numpy(self.familiar).float()])
-        return _Sample(source, pictures, scores, similarities)
+        return _Sample(source, pictures, scores, familiarity.similarities(features, self._describe_familiar(own)))
 
-    def _remember_familiar(self, own: Dataset) -> None:
-        if self.wishes.unknown:
-            trained = own.labelled if "validation" in trained_splits(self.finished) else own.train
-            outputs = self.model.outputs_for(trained.some(familiarity.MOST_PICTURES), self.runtime.device, True)
-            self.familiar = predict.unit_rows(outputs[:, len(self.task.classes) :].numpy()).astype(np.float16)
+    def _describe_familiar(self, own: Dataset) -> dict[str, np.ndarray]:
+        """Return the arrays of familiar.npz, and keep that file's content."""
+        trained = own.labelled if "validation" in trained_splits(self.finished) else own.train
+        known = trained.some(familiarity.MOST_PICTURES)
+        outputs = self.model.outputs_for(known, self.runtime.device, with_features=True)
+        arrays = familiarity.familiar_arrays(outputs[:, len(self.task.classes) :], known)
+        content = io.BytesIO()
+        np.savez(content, **cast(Any, arrays))
+        self.familiar = content.getvalue()
+        return arrays
 
     def _shortage(self, pictures: Split, times_for_unknown: int = 1) -> tuple[str, int] | None:
         """Return what needs more pictures than these, and how many it has."""
@@ -221,55 +232,62 @@ class _Calibrator:
 
     def _require_enough(self, pictures: Split, whose: str) -> None:
         if shortage := self._shortage(pictures):
-            raise InputError(
-                f"{shortage[0]}, and {whose} {shortage[1]:,}. Give more with --held-out, or ask for less, or for "
-                "less --confidence."
-            )
+            need, count = shortage
+            ways = "ask for less, or for less --confidence" if "recall" in need[:20] else "allow a larger share"
+            raise InputError(f"{need}, and {whose} {count:,}. Give more with --held-out, or {ways}.")
 
     # The rules.
 
+    def _temperature(self, sample: _Sample) -> float | None:
+        """A model keeps its own over that of its siblings, which are often bolder, as they are not averaged."""
+        if sample.source == "cross-validation" and self.task.temperature:
+            return self.task.temperature
+        is_smoothed = self.settings.recipe.label_smoothing > 0
+        return fit_temperature(self.task, sample.scores, sample.pictures.targets, is_smoothed)
+
     def _decide(self, sample: _Sample) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the model's decision, and what its rules do to the sample."""
-        is_smoothed = self.settings.recipe.label_smoothing > 0
-        fitted = fit_temperature(self.task, sample.scores, sample.pictures.targets, is_smoothed)
-        decision: dict[str, Any] = {"temperature": fitted, "recall": {}, "unknown": None}
+        task: BuiltInTask = with_temperature(self.task, self._temperature(sample))
+        decision: dict[str, Any] = {"temperature": task.temperature, "recall": {}, "unknown": None}
         facts: dict[str, Any] = {"recall": {}}
-        task: BuiltInTask = with_temperature(self.task, fitted)
-        probabilities = task.probabilities(sample.scores.double()).numpy()
-        for name, (recall, confidence) in self.wishes.recall.items():
-            index = task.classes.index(name)
-            positive = is_positive(sample.pictures, index)
-            independent = thresholds.one_of_each_group(sample.pictures.groups_or_singles(), positive)
-            threshold = thresholds.for_recall(probabilities[independent, index], recall, confidence)
-            decision["recall"][name] = {"threshold": min(threshold, 0.5), "recall": recall, "confidence": confidence}
-            usual = task.answers(sample.scores)
-            usual = usual == index if task.label_kind == CLASSES else usual[:, index]
-            is_given = usual | (probabilities[:, index] >= decision["recall"][name]["threshold"])
-            described = f"{len(sample.pictures):,} pictures that {_HOW_SCORED[sample.source]}"
-            facts["recall"][name] = decision["recall"][name] | {
-                "with": outcome(is_given, positive),
-                "without": outcome(usual, positive),
-                "curve": diagnosis.curve(name, probabilities[:, index], positive, described),
-            }
+        if task.temperature != self.task.temperature:
+            found = Answers(task, [sample.scores]).reliability(sample.pictures)
+            self.charts["reliability"] = found and {"split": "calibration", **found._asdict()}
+        for name in self.wishes.recall:
+            decision["recall"][name], outcomes = self._recall_rule(name, task, sample)
+            facts["recall"][name] = decision["recall"][name] | outcomes
         if self.wishes.unknown and sample.similarities is not None:
-            decision["unknown"] = thresholds.for_unknown(
-                sample.similarities.double().numpy(), sample.scores.double().numpy(), self.wishes.unknown
-            ) | {"sha256": checksum(_as_npy(self.familiar))}
-            facts["unknown"] = {key: decision["unknown"][key] for key in ("threshold", "share")}
+            similarities, scores = sample.similarities.double().numpy(), sample.scores.double().numpy()
+            rule = thresholds.for_unknown(similarities, scores, self.wishes.unknown)
+            decision["unknown"] = rule | {"source": sample.source, "sha256": checksum(self.familiar)}
+            facts["unknown"] = {key: rule[key] for key in ("threshold", "share")}
         return decision, facts
 
-    def _redraw_curve(self, by_class: dict[str, Any]) -> None:
-        """Move the first class's curve, which has far more pictures than the run's own, into the report."""
-        curves = [(facts.pop("curve"), facts["with"]) for facts in by_class.values()]
-        if not self.folder.diagnosis.exists():
-            return
-        content = storage.read(self.folder.diagnosis, DIAGNOSIS)
-        for curve, found in curves[:1]:
-            chosen = found["caught"] / found["positives"], found["caught"] / (found["caught"] + found["false_alarms"])
-            content["curve"] = curve | {"chosen": chosen}
-        if not curves and content.get("curve"):
-            content["curve"]["chosen"] = None
-        storage.write(self.folder.diagnosis, DIAGNOSIS, content)
+    def _recall_rule(self, name: str, task: BuiltInTask, sample: _Sample) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return a class's rule, and the sample's outcome with and without it. The first class's curve is kept."""
+        recall, confidence = self.wishes.recall[name]
+        index = task.classes.index(name)
+        probabilities = task.probabilities(sample.scores.double())[:, index].numpy()
+        positive = is_positive(sample.pictures, index)
+        independent = thresholds.one_of_each_group(sample.pictures.groups_or_singles(), positive)
+        threshold = min(thresholds.for_recall(probabilities[independent], recall, confidence), 0.5)
+
+        answers = task.answers(sample.scores)
+        is_usual = answers == index if task.label_kind == CLASSES else answers[:, index]
+        is_given = is_usual | (probabilities >= threshold)
+        described = f"{len(sample.pictures):,} pictures that {_HOW_SCORED[sample.source]}"
+        chosen = float(is_given[positive].mean()), float(positive[is_given].mean())
+        self.charts.setdefault("curve", diagnosis.curve(name, probabilities, positive, described) | {"chosen": chosen})
+        rule = {"threshold": threshold, "recall": recall, "confidence": confidence, "source": sample.source}
+        return rule, {"with": outcome(is_given, positive), "without": outcome(is_usual, positive)}
+
+    def _redraw_charts(self) -> None:
+        """Put the charts that have changed into diagnosis.json, for the report."""
+        if self.folder.diagnosis.exists():
+            content = storage.read(self.folder.diagnosis, DIAGNOSIS)
+            if content.get("curve"):
+                content["curve"]["chosen"] = None  # that threshold is gone
+            storage.write(self.folder.diagnosis, DIAGNOSIS, content | self.charts)
 
 
 _HOW_SCORED = {
@@ -277,9 +295,3 @@ _HOW_SCORED = {
     "validation": "were set aside for validation",
     "cross-validation": "were each scored by a model that trained without it",
 }
-
-
-def _as_npy(array: np.ndarray) -> bytes:
-    content = io.BytesIO()
-    np.save(content, array)
-    return content.getvalue()

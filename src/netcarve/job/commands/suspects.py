@@ -17,7 +17,9 @@ from netcarve.job.commands.report import write_report
 from netcarve.job.cross_validation import cross_validate
 from netcarve.job.decision import fit_temperature, with_temperature
 from netcarve.job.diagnosis import thumbnails
+from netcarve.job.figures import seen_in
 from netcarve.job.folder import RunFolder
+from netcarve.job.labelled_data import trained_splits
 from netcarve.job.reopening import own_data
 from netcarve.job.run import Run
 from netcarve.job.settings import Settings
@@ -61,7 +63,8 @@ def _rank(run: Run, settings: Settings, data: Dataset, runtime: Runtime, progres
     doubts, answers = [siblings.doubts(scores, targets)], [siblings.answers(scores)]
     if len(data.test):
         scores = model.outputs_for(data.test, runtime.device)
-        doubts.append(task.doubts(scores, data.test.targets))
+        is_new = ~seen_in(data.test, [getattr(data, name) for name in trained_splits(run)])
+        doubts.append(np.where(is_new, task.doubts(scores, data.test.targets), 0))
         answers.append(task.answers(scores))
     doubt, answer = np.nan_to_num(np.concatenate(doubts)), np.concatenate(answers)
 
