@@ -1,4 +1,4 @@
-"""Calibration, unknown pictures, suspect labels and updates, on the real tasks.
+"""Calibration, thresholds, unknown pictures, suspect labels and updates, on the real tasks.
 
     pip install cleanlab
     python benchmarks/decisions.py TASKS_DIR --work FOLDER [--seconds 60] [--seeds 0 1 2] [--tasks clothing ...]
@@ -8,17 +8,12 @@ Each case runs on one core, beside another on each further core. Its figures sta
 
 import argparse
 import json
-import os
-import queue
 import statistics
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import print_row
+from measuring import on_each_core, print_row
 from scipy import stats
 from task_variants import Case
 
@@ -32,6 +27,8 @@ from netcarve.job.stored_model import open_model
 from netcarve.tasks.curves import reliability
 
 TASKS = ["clothing", "grocery", "signs", "steel", "spoken"]
+INSPECTION = "solar"  # which has only spare/ to test on
+RECALLS = {INSPECTION: 0.95, "clothing": 0.9, "spoken": 0.9}  # the other tasks have too few pictures of each class
 QUIET = {"progress": False}
 
 
@@ -120,13 +117,43 @@ def suspects(case: Case) -> dict:
     }
 
 
-PARTS = {part.__name__: part for part in (calibration, update, unknown, suspects)}
+def recall(case: Case) -> dict:
+    """Ask for a recall of each class in turn, by cross-validation, and see how often new pictures keep the promise."""
+    is_inspection = case.task.name == INSPECTION
+    run = case.whole() if is_inspection else case.without(round(len(case.classes) / 5))
+    paths = sorted((case.task / ("spare" if is_inspection else "test")).glob("*/*"))
+    paths = [path for path in paths if path.parent.name in run.classes]
+    labels = np.array([run.classes.index(path.parent.name) for path in paths])
+    scores = outputs_for(Classifier(run.path / "model" / "model.onnx"), paths)[:, : len(run.classes)]
+    wanted = RECALLS[case.task.name]
+    rows = []
+    for name in ["faulty"] if is_inspection else run.classes:
+        rule = netcarve.calibrate(run, recall={name: wanted}, reset=True, **QUIET)["recall"][name]["with"]
+        index = run.classes.index(name)
+        is_given = open_model(run).decider().classes(scores) == index
+        is_usual = scores.argmax(1) == index
+        rows.append(
+            {
+                "asked": wanted,
+                "kept": is_given[labels == index].mean() >= wanted,
+                "recall": is_given[labels == index].mean(),
+                "false alarms": is_given[labels != index].mean(),
+                "false alarms foretold": rule["false_alarms"] / rule["others"],
+                "recall without": is_usual[labels == index].mean(),
+                "false alarms without": is_usual[labels != index].mean(),
+            }
+        )
+    return {key: np.mean([row[key] for row in rows]) for key in rows[0]}
+
+
+PARTS = {part.__name__: part for part in (calibration, update, unknown, suspects, recall)}
 
 
 def measure(case: Case) -> None:
     for name, part in PARTS.items():
         path = case.folder / f"{name}.json"
-        if not path.exists():
+        applies = case.task.name in (RECALLS if part is recall else TASKS)
+        if applies and not path.exists():
             path.write_text(json.dumps({key: float(value) for key, value in part(case).items()}))
 
 
@@ -136,7 +163,9 @@ def print_tables(cases: list[Case]) -> None:
         for case in cases:
             if (path := case.folder / f"{part}.json").exists():
                 by_task.setdefault(case.task.name, []).append(json.loads(path.read_text()))
-        columns = list(next(iter(by_task.values()), [[]])[0])
+        if not by_task:
+            continue
+        columns = list(next(iter(by_task.values()))[0])
         print_row(part, "seeds", *columns)
         by_task["mean"] = [seed for seeds in by_task.values() for seed in seeds]
         for task, seeds in by_task.items():
@@ -149,25 +178,15 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--tasks", nargs="+", default=TASKS)
+    parser.add_argument("--tasks", nargs="+", default=[*TASKS, INSPECTION])
     parser.add_argument("--here", action="store_true", help="measure in this process, and print nothing")
     args = parser.parse_args()
     cases = [Case(args.folder / task, seed, args.seconds, args.work) for seed in args.seeds for task in args.tasks]
     if args.here:
         measure(*cases)
         return
-    cores = queue.SimpleQueue()
-    for core in os.sched_getaffinity(0):
-        cores.put(core)
-
-    def on_a_core(case: Case) -> None:
-        core = cores.get()
-        flags = ["--work", args.work, "--seconds", args.seconds, "--seeds", case.seed, "--tasks", case.task.name]
-        subprocess.run(list(map(str, ["taskset", "-c", core, sys.executable, __file__, args.folder, *flags, "--here"])))
-        cores.put(core)
-
-    with ThreadPoolExecutor(cores.qsize()) as pool:
-        list(pool.map(on_a_core, cases))
+    flags = [args.folder, "--work", args.work, "--seconds", args.seconds, "--here"]
+    on_each_core([[__file__, *flags, "--tasks", case.task.name, "--seeds", case.seed] for case in cases])
     print_tables(cases)
 
 

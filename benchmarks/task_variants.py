@@ -42,17 +42,8 @@ class Case:
     def _search(self, name: str, data: Path, share_of_time: float = 1) -> netcarve.Run:
         out = self.folder / name
         if not (out / "result.json").exists():
-            flags = [
-                "--time",
-                share_of_time * self.seconds,
-                "--seed",
-                self.seed,
-                "--no-test",
-                "--metric",
-                "accuracy",
-                "--overwrite",
-            ]
-            command("search", data, "--out", out, *flags)
+            flags = ["--time", share_of_time * self.seconds, "--seed", self.seed, "--metric", "accuracy"]
+            command("search", data, "--out", out, "--no-test", "--overwrite", *flags)
         return netcarve.open_run(out)
 
     def whole(self) -> netcarve.Run:

@@ -157,3 +157,18 @@ def test_a_terminal_gets_a_live_bar(cli, shapes_npz, monkeypatch):
     assert code == 0 and b"Next: netcarve predict" in printed
     assert b"\x1b[2K" in printed and b"validation accuracy" in printed
     assert printed.rfind(b"\x1b[?25h") > printed.rfind(b"\x1b[?25l")  # the cursor is back
+
+
+def test_the_commands_that_follow_a_run_keep_names_as_text(cli, photos):
+    root, run = photos
+    shutil.copytree(run.path, "before")
+    write_folders("new", *shapes(150, (15, 11), 3, seed=5), NAMES)
+    commands = {
+        "at least 90% of [bold red]": ("calibrate", "before", "--recall", f"{NAMES[1]}=0.9", "--held-out", "new"),
+        "of the 240 labels": ("inspect", "before", "--suspects"),
+        "Next: netcarve predict after": ("update", "before", root, "--out", "after", "--epochs", 1),
+        "after cannot be told from before": ("compare", "before", "after"),
+    }
+    for expected, arguments in commands.items():
+        code, printed, _ = cli(*arguments)
+        assert code == 0 and expected in printed and "\x1b" not in printed and "\nimport os" not in printed

@@ -141,8 +141,10 @@ def test_the_runs_own_pictures_are_not_taken_for_held_out_ones(run, made):
         netcarve.calibrate(run, recall="block=0.9", held_out=copy)
 
 
-def test_unfamiliar_pictures_are_unknown_here_and_in_the_script(run, new):
-    netcarve.calibrate(run, unknown="10%", held_out=write_folders("more", *noisy(300, 3), NAMES), progress=False)
+def test_unfamiliar_pictures_are_unknown_here_and_in_the_script(finished):
+    run = netcarve.open_run(shutil.copytree(finished.path, "run"))
+    new = write_folders("new", *shapes(300, seed=4), "012")
+    netcarve.calibrate(run, unknown="10%", held_out=shapes(300, seed=3), progress=False)
     lost = np.mean([row["unknown"] for row in run.predict(new)])
     assert 0.05 < lost < 0.16 and run.evaluate(new, progress=False)["rules"]["unknown"] == lost
     shapeless = np.random.default_rng(0).integers(0, 60, (100, 12, 12), np.uint8)
