@@ -33,6 +33,10 @@ os.environ["NETCARVE_PRECISION"] = "fp32"  # or results would depend on a timing
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 # Their tests are long, and at the end one worker would wait for another.
 STARTED_FIRST = {"test_docs.py", "test_packaging.py", "test_runs_processes.py", "test_simulated.py"}
+BROWSER_FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync --use-fake-device-for-media-stream --use-fake-ui-for-media-stream"
+)
 FOLLOWER = """
 import runpy, sys, pytest, support
 support.abridge(pytest.MonkeyPatch())
@@ -181,3 +185,19 @@ def broken_up(interrupt):
         pytest.fail("it never ended")
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    webdriver = pytest.importorskip("selenium.webdriver")
+    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    for flag in BROWSER_FLAGS.split():
+        options.add_argument(flag)
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield browser

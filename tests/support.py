@@ -165,7 +165,7 @@ def abridge_timing(patch):
     """Time an exported file for one short round."""
     ship = shipping.ship
     patch.setattr(measure, "_ROUND_SECONDS", 0.002)
-    patch.setattr(shipping, "ship", lambda *arguments: ship(*arguments[:5], 0, *arguments[6:]))
+    patch.setattr(shipping, "ship", lambda *given, **named: ship(*given[:5], 0, *given[6:], **named))
 
 
 def abridge_resuming(patch):

@@ -151,6 +151,11 @@ def _exact_count(count: int) -> str:
     return str(count)
 
 
+def _exact_bytes(count: int) -> str:
+    return f"{_exact_count(count)}B"
+
+
+_parse_target = partial(one_of, allowed=("litert", "micro"))
 _parse_epochs = partial(whole_number, least=1, most=_MOST_EPOCHS)
 _LISTS_ALL = "An unknown name lists them all."  # the catalogues import PyTorch, so --help cannot read them
 
@@ -180,9 +185,20 @@ class TrainFlags(TypedDict, total=False):
             format="{:.12g}ms".format,
         ),
     ]
+    target: Annotated[
+        str | None,
+        Flag("NAME", "Ship model.tflite too: litert for phones, or micro for microcontrollers.", parse=_parse_target),
+    ]
+    max_ram: Annotated[
+        str | int | None,
+        Flag("100KB", "Hard limit on a microcontroller's tensor arena.", parse=parse_bytes, format=_exact_bytes),
+    ]
+    max_flash: Annotated[
+        str | int | None, Flag("250KB", "Hard limit on its model file.", parse=parse_bytes, format=_exact_bytes)
+    ]
     runtime: Annotated[
         str | None,
-        Flag("NAME", "What latency is measured in: onnxruntime (the default) or torch.", implied="onnxruntime"),
+        Flag("NAME", "What latency is measured in: onnxruntime (the default), litert or torch.", implied="onnxruntime"),
     ]
     latency_threads: Annotated[
         int | None, Flag("N", "The CPU threads that it is measured with. By default 1.", implied=1)
@@ -272,7 +288,7 @@ class TrainFlags(TypedDict, total=False):
             "4GB",
             "The most memory to use. By default, what is free.",
             parse=parse_bytes,
-            format=lambda count: f"{_exact_count(count)}B",
+            format=_exact_bytes,
         ),
     ]
     resume: Annotated[str | None, Flag("auto", "Carry on the run in --out if there is one.")]

@@ -14,6 +14,7 @@ from netcarve import InputError, NetcarveError
 from netcarve.export import Calibration, Target
 from netcarve.export.targets.catalogue import TARGETS, find_target
 from netcarve.export.targets.checking import write_checked
+from netcarve.export.targets.litert import LiteRtInt8, Micro
 from netcarve.export.targets.onnx import Onnx
 from netcarve.latency.measure import latency
 
@@ -29,9 +30,13 @@ def network():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(336, 4)).eval()
 
 
-@pytest.fixture(scope="module", params=[*TARGETS, EXAMPLE], ids=[*TARGETS, "example"])
+@pytest.fixture(scope="module", params=[*TARGETS, "litert int8", EXAMPLE], ids=[*TARGETS, "litert int8", "example"])
 def target(request):
-    return find_target(request.param)({"classes": list("abcd")}, Calibration([PICTURES], lambda model: 1.0))
+    target_class = LiteRtInt8 if request.param == "litert int8" else find_target(request.param)
+    if issubclass(target_class, Micro):
+        pytest.importorskip("tflite_micro")
+    about = {"classes": list("abcd"), "scores": "logits", "resize": {"mode": "stretch"}}
+    return target_class(about, Calibration([PICTURES], lambda model: 1.0))
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +47,7 @@ def written(target, network, tmp_path_factory):
 
 def test_the_entry_describes_the_file_and_its_scripts_lie_beside_it(target, written):
     folder, entry = written
-    assert {path.name for path in folder.iterdir()} == {target.file, *(script.name for script in target.scripts)}
+    assert all((folder / script.name).read_bytes() == script.read_bytes() for script in target.scripts)
     assert entry["file"] == target.file and entry["bytes"] == (folder / target.file).stat().st_size
 
 

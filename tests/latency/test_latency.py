@@ -223,7 +223,7 @@ def test_the_kit_runs_with_onnx_runtime_and_numpy_alone(few_samples):
         ({"max_latency": "1us"}, "needs about"),
         ({"max_latency": None}, "Add one"),
         ({"latency_threads": 4}, "was measured in ONNX Runtime on one CPU thread"),
-        ({"runtime": "tflite"}, "onnxruntime or torch"),
+        ({"runtime": "coreml"}, "onnxruntime.*torch.*litert"),
         ({"latency_table": "missing.json"}, "netcarve profile"),
         ({"latency_table": None, "latency_threads": 1000}, "this machine has"),
     ],

@@ -1,8 +1,5 @@
 """The report in Chromium."""
 
-import os
-import shutil
-
 import pytest
 from report_runs import change, copy_of, diagnose, diagnose_many, give_front
 
@@ -10,31 +7,12 @@ from netcarve.job.commands.report import write_report
 from netcarve.job.folder import RunFolder
 
 webdriver = pytest.importorskip("selenium.webdriver")
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync"
-)
 MARKUP = [
     "</script><script>document.title='ran'</script>",
     '"><img class=intruder src=x onerror="document.title=\'ran\'">',
     "</svg></table><b class=intruder>{{ 7 * 7 }}&amp;<!--",
     "caf\udce9" + "w" * 100,
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    for flag in FLAGS.split():
-        options.add_argument(flag)
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
 
 
 def show(browser, run, width, scheme):

@@ -22,7 +22,7 @@ def calibrate(
     *,
     recall: Mapping[str, float | str] | str | Sequence[str] | None = None,
     unknown: float | str | None = None,
-    confidence: float | str = 0.95,
+    confidence: float | str = "95%",
     held_out: Any = None,
     reset: bool = False,
     data: Any = None,

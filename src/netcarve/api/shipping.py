@@ -41,7 +41,7 @@ def export_run(
     Args:
         run: A `Run` or its folder.
         pick: The id of a point of `run.front` to finish, into the folder picks/ID.
-        int8: Also write model.int8.onnx, calibrated on the run's data.
+        int8: Also write model.int8.onnx, calibrated on the run's data. With the format "litert", quantise that.
         data: The data's new place if it has moved, or the data again if it was a Python object.
         space: With `pick`: the run's space again, if that was a Python object.
         time: With `pick`: the wall time to train for. By default, what the winner had.
@@ -49,7 +49,7 @@ def export_run(
         device: With `pick`: where to train. By default, the run's device.
         overwrite: With `pick`: finish that point anew.
         progress: Show the progress and what was written.
-        format: The name of an export format, FILE.py:CLASS, or a subclass of `Target`. By default "onnx".
+        format: "onnx" (the default), "litert", "c", "web", "torch", FILE.py:CLASS, or a subclass of `Target`.
         task: With `pick` or `int8`: the run's task again, if that was a class.
         model: With `pick`: the run's model again, if that was a Python object.
 

@@ -71,8 +71,8 @@ def profile(
     """
     require_not_empty(out, "--out")
     deployment = make_deployment(runtime, latency_threads, here)
-    if deployment.runtime == "torch" and not here:
-        raise InputError("A kit measures ONNX Runtime alone. For PyTorch, add --here, or leave --runtime out.")
+    if deployment.runtime != "onnxruntime" and not here:
+        raise InputError("A kit measures ONNX Runtime alone. For another runtime, add --here, or leave --runtime out.")
     with showing_loading(progress) as on_progress:
         if here:
             _, path = tables.own_table(deployment, lambda done: on_progress("timing blocks", done), again=True)

@@ -18,7 +18,7 @@ def calibrate(
     unknown: Annotated[
         str | None, Option(metavar="0.05", help="Reject unfamiliar pictures, and this share of familiar ones.")
     ] = None,
-    confidence: Annotated[str, Option(metavar="0.95", help="How sure it must be of --recall.")] = "0.95",
+    confidence: Annotated[str, Option(metavar="0.95", help="How sure it must be of --recall.")] = "95%",
     held_out: Annotated[str | None, Option(metavar="DATA", help="Labelled pictures that the run has not had.")] = None,
     reset: Annotated[bool, Option("--reset", help="Drop the model's earlier rules.")] = False,
     data: o.MovedData = None,

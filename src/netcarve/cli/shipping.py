@@ -15,17 +15,17 @@ def export(
     run: o.RunPath,
     pick: Annotated[str | None, Option(metavar="ID", help="Finish this point of the front, into RUN/picks/ID.")] = None,
     onnx: Annotated[bool, Option("--onnx", help="Write model.onnx and predict.py. This is the default.")] = False,
-    int8: Annotated[bool, Option("--int8", help="Also write model.int8.onnx, calibrated on the run's data.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Also write model.int8.onnx or, for litert, quantise it.")] = False,
     data: o.MovedData = None,
     time: Annotated[str | None, Option(metavar="10m", help="For --pick. By default, what the winner had.")] = None,
     epochs: o.Epochs = None,
     device: Annotated[str | None, Option(metavar="NAME", help="For --pick. By default, the run's.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Finish that point anew.")] = False,
     format: Annotated[
-        str | None, Option(metavar="NAME", help="onnx (the default), another name, or FILE.py:CLASS.")
+        str | None, Option(metavar="NAME", help="onnx (the default), litert, c, web, torch or FILE.py:CLASS.")
     ] = None,
 ) -> None:
-    """Export a run's model, or another point of its front, as ONNX or int8."""
+    """Export a run's model, or another point of its front, for servers, phones, browsers or microcontrollers."""
     if pick is None and (time is not None or epochs is not None or overwrite):
         raise InputError(
             "--time, --epochs and --overwrite are for finishing another point. Add --pick, or leave them out."

@@ -12,7 +12,7 @@ import numpy as np
 
 from netcarve.data import cache, linking, stores
 from netcarve.data.dataset import Copies, Part, Source, Split, fingerprint, joined
-from netcarve.data.groups import exact_copies
+from netcarve.data.groups import exact_copies, stated_groups
 from netcarve.data.near_duplicates import search
 from netcarve.data.read_options import Progress
 from netcarve.errors import InputError, StorageError, short_cause
@@ -82,19 +82,30 @@ def _all_pictures(parts: list[Part]) -> Split:
     return joined(*splits)
 
 
+def pinned(found: Copies | None, source: Source, group: str | None) -> Copies:
+    """Return groups by which the data is split as now, at whatever shape it is decoded."""
+    if found and found.stated is not None:
+        return found
+    stated = stated_groups([source.parts["train"]], group)
+    return replace(found or Copies(stated, exact_copies(source.ordered_parts.values()), 0), stated=stated)
+
+
 def write_copies(path: Path, copies: Copies, digests: Mapping[str, np.ndarray]) -> None:
     """Store the groups, and by the name of a split the hashes of its pictures."""
     with atomic(path) as file:
         arrays = {"format": FORMAT, **vars(copies), **{f"{name}_digests": some for name, some in digests.items()}}
-        np.savez(file, **arrays)
+        np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
 
 
 def read_copies(path: Path, pictures: int) -> Copies:
     """Return the stored groups of a data set with so many pictures."""
     in_training, overall, missed = read_arrays(path, "in_training", "overall", "missed")
-    if overall.shape != (pictures,) or not (_are_groups(in_training) and _are_groups(overall)):
+    with np.load(path, allow_pickle=False) as stored:
+        has_stated = "stated" in stored
+    stated = read_arrays(path, "stated") if has_stated else []
+    if overall.shape != (pictures,) or not all(map(_are_groups, (in_training, overall, *stated))):
         raise InputError(f"{path} is damaged, or from other data. Restore it from a copy.")
-    return Copies(in_training, overall, int(missed))
+    return Copies(in_training, overall, int(missed), *stated)
 
 
 def _are_groups(array: np.ndarray) -> bool:

@@ -87,11 +87,14 @@ class Copies:
         in_training: Of the training part alone. The splits are made from these.
         overall: Of all the `ordered_parts`, one after another.
         missed: About how many more pictures a thorough search would have linked.
+        stated: The training part's exact copies and named groups, if the data has since been decoded at another shape.
+            At that one other pictures may be equal, and the splits must not change.
     """
 
     in_training: np.ndarray
     overall: np.ndarray
     missed: int
+    stated: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,9 @@ def make_splits(
         )
     if group:
         groups.check_group(train_part, group, warnings)
-    stated = groups.stated_groups([train_part], group)
+    stated = copies.stated if copies else None
+    if stated is None:
+        stated = groups.stated_groups([train_part], group)
     splits["train"] = replace(splits["train"], groups=_training_groups(train_part, stated, copies, warnings))
     overall = groups.stated_groups(list(source.ordered_parts.values()), group)
     if copies:

@@ -1,10 +1,16 @@
 """The lines of export, profile, verify and bench."""
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
-from netcarve.display.text import Facts, labelled, table
+from netcarve import shell
+from netcarve.display.text import Facts, Row, labelled, table
 from netcarve.export import Target
+from netcarve.export.targets.c_source import CSource
+from netcarve.export.targets.litert import LiteRt
 from netcarve.export.targets.onnx import Onnx
+from netcarve.export.targets.web import Web
 from netcarve.flags import AnyPath
 from netcarve.job.shipping import is_int8
 from netcarve.latency.measure import cpu_threads
@@ -15,9 +21,8 @@ _NOTABLE_LOSS = 0.02  # of accuracy, by quantising
 
 def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[str]:
     """Return what was exported into `folder`. `about` is its model.json."""
-    # A quantised file was timed in turns with the ONNX file, which makes that the figure to compare.
     latencies = {target.name: about[target.name]["latency_ms"] for target in targets}
-    if targets[-1].quantised and not is_int8(about):
+    if "float_latency_ms" in about[targets[-1].name] and not is_int8(about):  # the two were timed in turns
         latencies[Onnx.name] = about[targets[-1].name]["float_latency_ms"]
     rows = []
     advice = []
@@ -25,28 +30,47 @@ def exported(about: Facts, folder: Path, targets: list[type[Target]]) -> list[st
         entry = about[target.name]
         file = f"{folder / entry['file']}, {format_bytes(entry['bytes'])}"
         rows.append((target.name, f"{file}, {latencies[target.name]:.3g} ms a picture"))
-        if target.quantised:
-            accuracy = f"{entry['accuracy']:.1%} {entry['split']} accuracy, against {entry['float_accuracy']:.1%}"
-            rows.append(("", f"{accuracy} ({entry['samples']:,} pictures)"))
-            advice += _quantisation_advice(target.name, entry)
-        elif entry.get("precision") == "int8":
-            rows.append(("", "in int8, as the run shipped and tested it"))
-        else:
-            difference = max(entry["difference"], 1e-7)
-            rows.append(("", f"its scores are within {difference:.1g} of PyTorch's, at batch sizes 1 and 3"))
-    if Onnx in targets:
-        rows.append(("script", f"{folder / 'predict.py'} (needs only ONNX Runtime, NumPy and Pillow)"))
+        rows += [("", remark) for remark in _remarks(entry, target)]
+        advice += _quantisation_advice(target.name, entry) if entry.get("accuracy") is not None else []
+        rows += _companion_rows(target, entry, folder)
     runtimes = " and ".join(dict.fromkeys(target.runtime for target in targets))
     threads = cpu_threads(about[targets[0].name]["threads"])
     return [f"Exported, and timed in {runtimes} on {threads}:", *labelled(rows), *advice]
+
+
+def _remarks(entry: Facts, target: type[Target]) -> Iterator[str]:
+    is_quantised = target.quantised or entry.get("precision") == "int8"
+    if entry.get("accuracy") is not None:
+        accuracy = f"{entry['accuracy']:.1%} {entry['split']} accuracy, against {entry['float_accuracy']:.1%}"
+        yield f"{accuracy} ({entry['samples']:,} pictures)"
+    elif is_quantised:
+        yield "in int8, as the run shipped and tested it"
+    if not is_quantised:
+        yield f"its scores are within {max(entry['difference'], 1e-7):.1g} of PyTorch's, at batch sizes 1 and 3"
+
+
+def _companion_rows(target: type[Target], entry: Facts, folder: Path) -> Iterator[Row]:
+    if target is Onnx:
+        yield "script", f"{folder / 'predict.py'} (needs only ONNX Runtime, NumPy and Pillow)"
+    if "operations" in entry:
+        yield "input", f"{'x'.join(map(str, entry['input']['shape']))} {entry['input']['type']}, channels last"
+        yield "operations", ", ".join(entry["operations"])
+    if entry.get("arena_bytes"):
+        yield "arena", f"{entry['arena_bytes']:,} bytes, in this machine's LiteRT for Microcontrollers"
+    if target is CSource:
+        yield "source", f"{folder / 'c'} has model_data.c, model_data.h and example.cpp"
+    elif issubclass(target, LiteRt):
+        yield "labels", f"{folder / 'labels.txt'}; model.json says how to prepare a picture"
+    elif target is Web:
+        yield "page", f"python -m http.server --directory {shell.quote(str(folder / 'web'))}"
 
 
 def _quantisation_advice(name: str, entry: Facts) -> list[str]:
     advice = []
     if entry["accuracy"] < entry["float_accuracy"] - _NOTABLE_LOSS:
         lost = 100 * (entry["float_accuracy"] - entry["accuracy"])
-        advice.append(f"Warning: {name} loses {lost:.1f} points of accuracy here.")
-    if entry["latency_ms"] > entry["float_latency_ms"]:
+        advice.append(f"Warning: int8 loses {lost:.1f} points of accuracy here.")
+    if entry["latency_ms"] > entry.get("float_latency_ms", math.inf):
         how = ", with predict.py --time --int8" if name == "int8" else ""
         advice.append(f"{name} is the slower one on this machine. Time both on your device{how}.")
     return advice

@@ -154,6 +154,11 @@ def _latency_rows(facts: Facts) -> list[Row]:
     if predicted := facts.get("predicted_latency_ms"):
         text = f"about {predicted:.3g} ms on the table's device: a prediction, to check with predict.py --time"
         return [("latency", text), ("", f"{measured}, on this machine")]
+    if facts.get("ram_bytes"):
+        return [
+            ("RAM", f"{facts['ram_bytes']:,} bytes of tensor arena, in this machine's LiteRT for Microcontrollers"),
+            ("flash", f"{facts['flash_bytes']:,} bytes, without the runtime's code"),
+        ]
     return [("latency", measured)]
 
 
@@ -168,7 +173,10 @@ def _about_int8(facts: Facts) -> str:
 
 def _file_rows(facts: Facts, folder: Path) -> Iterator[Row]:
     yield "model", f"{folder / 'model' / 'model.py'} (needs only torch and safetensors)"
-    if (folder / "model" / "model.onnx").exists():
+    if facts.get("target"):
+        yield "", f"{folder / 'model' / 'model.tflite'}, in {facts['precision']}, with labels.txt"
+        yield "", f"{folder / 'model' / 'model.onnx'}, which rounds as that does, with predict.py"
+    elif (folder / "model" / "model.onnx").exists():
         remark = f": {_about_int8(facts)}" if facts.get("precision") == "int8" else ""
         yield "", f"{folder / 'model' / 'model.onnx'}, with predict.py{remark}"
     yield "report", str(folder / "report.html")
@@ -238,7 +246,9 @@ def result(facts: Facts, folder: Path) -> list[str]:
         *_selection(facts),
         *_front(facts["front"], quoted, facts["metric"]),
         *warnings,
-        f"Next: netcarve predict {quoted} PICTURE...",
+        f"Next: netcarve export {quoted} --format c"
+        if facts.get("target") == "micro"
+        else f"Next: netcarve predict {quoted} PICTURE...",
     ]
 
 

@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from netcarve import storage
+from netcarve.export.targets.c_source import CSource
+from netcarve.export.targets.checking import write_files
 from netcarve.export.targets.int8 import Int8
 from netcarve.export.targets.onnx import Onnx, with_metadata
-from netcarve.files import checksum, read_intact, write_bytes
+from netcarve.export.targets.web import Web
+from netcarve.files import checksum, read_intact
 from netcarve.job import shipping
 from netcarve.job.folder import RunFolder
 from netcarve.storage.schemas import MODEL
@@ -56,22 +59,18 @@ def with_temperature(task: Any, temperature: float | None) -> Any:
 
 
 def write_decision(folder: RunFolder, decision: dict[str, Any]) -> None:
-    """Store it in model.json and in the ONNX files, and renew the script that obeys it."""
+    """Store it in model.json and in the ONNX files, and renew the scripts and the sources that obey it."""
     path = folder.model / "model.json"
     description = shipping.read_description(folder) | {"decision": decision}
-    targets = [
-        target for target in (Onnx, Int8) if description.get(target.name) and (folder.model / target.file).exists()
-    ]
     metadata = shipping.metadata_in(description)
-    contents = {
-        target: with_metadata(read_intact(folder.model / target.file, description[target.name].get("sha256")), metadata)
-        for target in targets
-    }
+    contents = {}
+    for target in (target_class(metadata) for target_class in (Onnx, Int8, Web, CSource)):
+        if description.get(target.name) and (folder.model / target.file).exists():
+            content = read_intact(folder.model / target.file, description[target.name].get("sha256"))
+            contents[target] = with_metadata(content, metadata) if isinstance(target, Onnx) else content
     # The checksums are taken out first, so that no moment has a file that seems damaged.
-    storage.write(path, MODEL, description | {t.name: description[t.name] | {"sha256": None} for t in targets})
+    storage.write(path, MODEL, description | {t.name: description[t.name] | {"sha256": None} for t in contents})
     for target, content in contents.items():
-        for script in target.scripts:
-            write_bytes(folder.model / script.name, script.read_bytes())
-        write_bytes(folder.model / target.file, content)
+        write_files(folder.model, target, content, description[target.name])
         description[target.name] |= {"bytes": len(content), "sha256": checksum(content)}
     storage.write(path, MODEL, description)

@@ -16,7 +16,7 @@ from netcarve.export.bundle import export, load_model, with_normalisation
 from netcarve.export.targets.base import Calibration, ModelFunction
 from netcarve.export.targets.int8 import Int8Model
 from netcarve.files import write_bytes
-from netcarve.job import latency_checks, shipping
+from netcarve.job import device_files, latency_checks, shipping
 from netcarve.job.decision import MOST_FITTED_OUTPUTS, fit_temperature, with_temperature, write_decision
 from netcarve.job.diagnosis import details_of_task, some_groups, write_diagnosis
 from netcarve.job.figures import Answers, figures, seen_in
@@ -144,14 +144,13 @@ def _ship(
     if settings.limits.fraction_used(counted._asdict()) > 1:
         raise NetcarveError(f"The network counts as {counted}, over the limit of {settings.limits}. This is a bug.")
     host.release_memory()
-    calibration = _int8_calibration(settings, data, task, model)
-    latency = _ship_onnx_and_time(folder, settings, model, examples, calibration, journal)
+    latency = _ship_and_time(folder, settings, data, model, examples, journal)
     is_int8 = shipping.is_int8(shipping.read_description(folder))
     shipped = shipping.load_shipped(folder.model) if is_int8 else model
     if is_int8 and (agreement := _agreement(model, shipped, data, task)) < _WARN_BELOW_AGREEMENT:
         journal.warn(
             f"In int8 the model gives another answer than in floats for {1 - agreement:.0%} of the pictures that "
-            "were compared. --no-int8 would keep it in floats."
+            "were compared." + ("" if settings.limits.is_micro else " --no-int8 would keep it in floats.")
         )
 
     if held_out is not None and facts.label_kind == REGRESSION:
@@ -256,39 +255,41 @@ def _measure_original(settings: Settings, data: Dataset, network: nn.Module) -> 
     return measured
 
 
-def _ship_onnx_and_time(
-    folder: RunFolder,
-    settings: Settings,
-    model: nn.Module,
-    examples: Tensor,
-    calibration: Calibration | None,
-    journal: Journal,
+def _ship_and_time(
+    folder: RunFolder, settings: Settings, data: Dataset, model: nn.Module, examples: Tensor, journal: Journal
 ) -> dict[str, Any]:
-    """Write the ONNX file and measure the latency. A network that has no such form is timed in PyTorch."""
+    """Write the files to deploy, and measure the latency. A network that has no ONNX form is timed in PyTorch."""
     request = settings.request
     deployment = request.deployment
     limit = None if request.latency_table else request.max_latency
     seconds = 2 * latency_checks.SECONDS if limit else 0.05
-    try:
-        onnx_limit = None if deployment.runtime == "torch" else limit
-        latency = ship_onnx(folder, model, examples, deployment.threads, seconds, onnx_limit, calibration)
-    except StorageError:
-        raise
-    except NetcarveError as error:
-        journal.warn(f"There is no model.onnx. {error}")
-        deployment = Deployment("torch", deployment.threads)
+    of_target: dict[str, Any] = {}
+    if request.target:
+        latency, of_target = device_files.ship_for_target(folder, settings, data, model, seconds)
+    else:
+        calibration = _int8_calibration(settings, data, settings.exported_task, model)
+        try:
+            onnx_limit = None if deployment.runtime == "torch" else limit
+            latency = ship_onnx(folder, model, examples, deployment.threads, seconds, onnx_limit, calibration)
+        except StorageError:
+            raise
+        except NetcarveError as error:
+            journal.warn(f"There is no model.onnx. {error}")
+            deployment = Deployment("torch", deployment.threads)
     if deployment.runtime == "torch":
         latency = measure.latency(deployment.timed_call(model, examples.shape[1:]), deployment.threads, seconds, limit)
     if limit and latency.best > limit:
+        again = "netcarve export --format litert" if request.target else "python model/predict.py --time"
         journal.warn(
             f"The model measured {latency.best:.3g} ms just now, over the limit of {limit:g} ms. "
-            "If this machine is idle and `python model/predict.py --time` agrees, export a cheaper point."
+            f"If this machine is idle and `{again}` agrees, export a cheaper point."
         )
     return {
         "latency_ms": latency.best,
         "typical_latency_ms": latency.typical,
         "latency_runtime": deployment.runtime,
         "latency_threads": deployment.threads,
+        **of_target,
     }
 
 

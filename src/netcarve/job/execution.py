@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from netcarve.data.batches import Feed
-from netcarve.data.dataset import Dataset
+from netcarve.data.dataset import Dataset, Shape
+from netcarve.data.read_options import paced
 from netcarve.engine import host, processes
 from netcarve.engine.checkpoints import save_state
 from netcarve.engine.runtime import seed_torch
 from netcarve.errors import OutOfMemory, ProcessLost, StorageError
-from netcarve.job import latency_checks, proving, resources
+from netcarve.job import footprint_checks, latency_checks, loading, proving, resources, splitting
 from netcarve.job.components import Components, create_context
 from netcarve.job.delivery import deliver
 from netcarve.job.folder import RunFolder
@@ -29,6 +30,7 @@ from netcarve.job.sheets import draw_inputs
 from netcarve.job.supervisor import RunSupervisor, load_kept, load_supernet
 from netcarve.job.tensorboard_log import TensorBoardLog
 from netcarve.methods.auto.candidate import Choice
+from netcarve.methods.auto.inputs import colour_for_backbone
 from netcarve.methods.catalogue import AUTO, FINE_TUNE
 from netcarve.methods.pipeline import Pipeline
 from netcarve.training.clock import Budget
@@ -61,7 +63,8 @@ class Execution:
             self._open_logs(stack)
             if self.settings.method == AUTO:
                 self._prove_runtime(feeds[0], stack)
-                self._select(data, feeds, self._supervisor(stop, audit))
+                data, feeds = self._choose_colour(data, feeds, self._supervisor(stop, audit))
+                data, feeds = self._select(data, feeds, self._supervisor(stop, audit))
                 feeds = [feed.with_normalisation(self.settings.data.mean, self.settings.data.std) for feed in feeds]
             self._prove_runtime(feeds[0], stack)
             self._train(data, feeds, self._supervisor(stop, audit))
@@ -89,8 +92,45 @@ class Execution:
         budget = Budget(self.journal.stopwatch, settings.recipe.steps, settings.seconds, settings.reserve)
         return RunSupervisor(self.folder, self.journal, budget, stop, audit)
 
-    def _select(self, data: Dataset, feeds: Sequence[Feed], supervisor: RunSupervisor) -> None:
-        """Let the method auto choose, and replace the settings and the components with those of its choice."""
+    def _choose_colour(
+        self, data: Dataset, feeds: Sequence[Feed], supervisor: RunSupervisor
+    ) -> tuple[Dataset, Sequence[Feed]]:
+        """Settle whether a microcontroller's pretrained candidates get gray, which changes what fits its RAM."""
+        options = self.settings.options
+        is_open = options.get("searches_input") and not options["about_colour"] and self.settings.request.arch is None
+        if not (is_open and options["backbones"] and data.shape[0] == 3):
+            return data, feeds
+        team = processes.team()
+        context = self._context(data, feeds, supervisor)
+        chosen = team.first(
+            lambda: colour_for_backbone(create_selection(self.settings, self.components, context).backbones[0])
+        )
+        data, feeds = self._at_shape(data, feeds, chosen.shape)
+        self.settings = replace(self.settings, options=options | {"about_colour": chosen.reason})
+        team.first(lambda: self._save(self.settings, data))
+        return data, feeds
+
+    def _at_shape(self, data: Dataset, feeds: Sequence[Feed], shape: Shape | None) -> tuple[Dataset, Sequence[Feed]]:
+        """Return the data as a network with this input gets it, and note that in the settings."""
+        settings = self.settings
+        if shape is None or shape == data.shape:
+            return data, feeds
+        progress = paced(lambda doing, fraction: self.journal.show("loading", doing=doing, fraction=fraction))
+        again, facts = loading.at_shape(data, settings, shape, progress)
+        self.settings = replace(settings, data=facts)
+        return again, resources.feeds((again.train, again.validation), facts, settings.runtime, settings.request.memory)
+
+    def _save(self, settings: Settings, data: Dataset) -> None:
+        splitting.save_groups(self.folder, data, None)
+        settings.save(self.folder.settings)
+
+    def _select(
+        self, data: Dataset, feeds: Sequence[Feed], supervisor: RunSupervisor
+    ) -> tuple[Dataset, Sequence[Feed]]:
+        """Let the method auto choose, and replace the settings and the components with those of its choice.
+
+        Return the data, which is decoded again if the choice has another input.
+        """
         team = processes.team()
         before = self.settings
         with host.keeping_memory(before.request.memory is None):
@@ -99,12 +139,14 @@ class Execution:
             supervisor.attach(selection, before)
             choice = selection.run()
             del selection, supervisor.pipeline
+            data, feeds = self._at_shape(data, feeds, choice.input_shape)
             planned = team.first(lambda: self._plan_and_save(choice, data, feeds[0]))
         self.settings = planned.for_this_process(before.request, before.runtime)
         self.components = self.components.after_planning(self.settings)
         self.journal.emit("chosen", **_summary(self.settings))
         for warning in self.settings.warnings:
             self.journal.warn(warning)
+        return data, feeds
 
     def _plan_and_save(self, choice: Choice, data: Dataset, train: Feed) -> Settings:
         before = self.settings
@@ -113,7 +155,7 @@ class Execution:
         self.components = planner.components
         weights = choice.fine_tuning.weights if choice.fine_tuning else None
         save_state(self.folder.start, {"weights": weights, "lessons": choice.lessons and choice.lessons._asdict()})
-        settings.save(self.folder.settings)  # from here on, a resumed run does not select again
+        self._save(settings, data)  # from here on, a resumed run does not select again
         shutil.rmtree(self.folder.selection, ignore_errors=True)
         draw_inputs(self.folder.inputs, data.train, settings.recipe.augmentation)
         return settings.without_objects()
@@ -140,6 +182,7 @@ class Execution:
             create_context(settings, feeds, supervisor.budget),
             supervisor=supervisor,
             timer=latency_checks.create_timer(request, settings.data.input_shape, settings.int8),
+            measure_footprint=footprint_checks.measure_footprint if settings.limits.is_micro else None,
             load_supernet=functools.partial(load_supernet, request.parent or self.folder.path),
         )
         if request.paper and len(data.test):

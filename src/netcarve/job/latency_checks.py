@@ -14,6 +14,7 @@ from netcarve.data.read_options import Progress
 from netcarve.errors import InputError
 from netcarve.export.bundle import as_shipped
 from netcarve.export.targets.int8 import Int8Model
+from netcarve.export.targets.litert import LiteRtInt8
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import Request
 from netcarve.job.settings import Settings
@@ -31,9 +32,12 @@ _ROUNDS = 5
 
 def requested_limits(request: Request, progress: Progress) -> Limits:
     """Return the request's limits, with a predictor if latency is limited. A new machine is profiled for that."""
-    limits = Limits(request.max_macs, request.max_params, request.max_latency)
+    limits = Limits(
+        request.max_macs, request.max_params, request.max_latency, ram=request.max_ram, flash=request.max_flash
+    )
     if earlier := request.parent or request.updates:
-        return limits.but(predictor=Settings.load(RunFolder(earlier).settings).limits.predictor)
+        learnt = Settings.load(RunFolder(earlier).settings).limits
+        return limits.but(predictor=learnt.predictor, footprint_scales=learnt.footprint_scales)
     if request.latency_table:
         table = tables.read_table(Path(request.latency_table))
         return limits.but(predictor=fitting.fit_predictor(table, winner_is_measured=False))
@@ -74,7 +78,8 @@ class Timer:
         deployment = self.request.deployment
         if not self.int8:
             return deployment.measure(shipped, self.input_shape, SECONDS, bound)
-        call = Int8Model().timed_network(shipped, self.input_shape, deployment.threads)
+        target = LiteRtInt8() if self.request.target else Int8Model()
+        call = target.timed_network(shipped, self.input_shape, deployment.threads)
         return measure.latency(call, deployment.threads, SECONDS, bound).best
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from netcarve.data import copies
 from netcarve.data.carrying import Earlier
 from netcarve.data.dataset import Dataset, Shape, Source, fingerprint
 from netcarve.data.read_options import DataPreview, Progress, ReadOptions
@@ -64,6 +65,26 @@ def load(
         dataset = team.own(lambda: splitting.split(source, request, copies, updated))
         dataset = team.own(lambda: _with_unlabelled(dataset, source, request, runtime, options))
     return Loaded(dataset, source.layout, digest)
+
+
+def at_shape(data: Dataset, settings: Settings, shape: Shape, progress: Progress) -> tuple[Dataset, DataFacts]:
+    """Decode a run's data again at another shape. Each picture stays in its split."""
+    team = processes.team()
+    request, runtime = settings.request, settings.runtime
+    facts = replace(settings.data, input_shape=list(shape), has_copies=True)
+    options = replace(splitting.read_options(request, facts), progress=progress)
+    assert data.source
+    with host.keeping_memory(False):
+        place = request.objects.get("data", request.data)
+        source = team.own(lambda: resources.load(place, options, runtime, request.memory))
+        if source.picture_names() != data.source.picture_names():
+            team.raise_together(InputError(f"{request.data} has changed during the run. Put it back, and resume."))
+        groups = copies.pinned(data.copies, data.source, request.group)
+        again = team.own(lambda: splitting.split(source, request, groups))
+        again = team.own(lambda: _with_unlabelled(again, source, request, runtime, options))
+    mean, std = again.statistics()
+    facts = replace(facts, fingerprint=fingerprint(source), unlabelled=again.unlabelled_fingerprint)
+    return again, replace(facts, mean=mean, std=std)
 
 
 def _with_unlabelled(

@@ -16,7 +16,7 @@ from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.export.bundle import require_exportable
 from netcarve.export.targets.base import random_pictures
-from netcarve.job import latency_checks, paper_protocol, resources
+from netcarve.job import device_files, footprint_checks, latency_checks, paper_protocol, resources
 from netcarve.job.components import Components
 from netcarve.job.folder import RunFolder
 from netcarve.job.request import ANY_BACKBONE, Request
@@ -157,11 +157,13 @@ class Planner:
         """Ask the method for its plan, and complete that with the memory plans, the steps and the augmentation."""
         components = self.components
         problem = self._problem(components, facts.shapes, len(data.train), len(data.validation))
+        footprint_checks.require_convertible(self.request, problem)
         trims_winner = components.space_class is CutSpace and problem.searches
         problem = replace(problem, limits=latency_checks.calibrate_predictor(self.request, problem, trims_winner))
         scores = components.space_class.info.scores
         task = facts.create_task(self.request.task_class, scores)
-        plan = components.method_class.plan(problem, Profiler(train, task, self.runtime))
+        profiler = Profiler(train, task, self.runtime)
+        plan = footprint_checks.plan_that_fits(problem, lambda each: components.method_class.plan(each, profiler))
         settings = Settings(
             request=self.request,
             data=facts,
@@ -231,7 +233,8 @@ class Planner:
 
         samples = settings.data.samples
         evaluated = min(plan.recipe.calibration, samples["train"]) + samples["validation"] + samples["test"]
-        reserve = export_seconds(network, self.request, settings.int8) + inference * evaluated
+        reserve = export_seconds(network, self.request, settings.int8) + device_files.extra_seconds(settings)
+        reserve += device_files.testing_slowness(settings) * inference * evaluated
         if plan.original_cost:
             compared = samples["validation"] + samples["test"]
             reserve += export_seconds(network, self.request, int8=False) / 2 + plan.original_cost * inference * compared

@@ -14,6 +14,8 @@ from netcarve.errors import short_cause
 from netcarve.job.components import Components
 from netcarve.job.selecting import cut_space
 from netcarve.job.settings import Settings, versions
+from netcarve.limits import Limits
+from netcarve.methods import sizing
 from netcarve.methods.catalogue import AUTO
 from netcarve.space import LayerChoice, activate, choices
 from netcarve.training.first_contact import Verdict, judge
@@ -90,6 +92,8 @@ def _own_network(settings: Settings, components: Components) -> nn.Module:
     if settings.method == AUTO and settings.options["backbones"]:
         space = cut_space(components, settings.options["backbones"][0], settings.data, settings.limits)
         return space.network(space.whole)
+    if settings.method == AUTO and settings.limits.is_micro:  # no network need fit them until the input is chosen
+        settings = replace(settings, limits=Limits(sizing.default_macs(settings.data.shapes)))
     own = components.space(settings)
     shortlist = settings.shortlist or [own.baseline()]
     return next(iter(components.method_class.workloads(own, settings.options, shortlist))).network

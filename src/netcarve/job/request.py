@@ -13,6 +13,7 @@ from netcarve.data.read_options import RESIZES
 from netcarve.data.sources import locate
 from netcarve.data.unlabelled import list_unlabelled
 from netcarve.errors import InputError
+from netcarve.export.targets.catalogue import RUNTIME_TARGETS, device_target
 from netcarve.flags import SEARCH_FLAGS, one_of, whole_number, with_defaults
 from netcarve.job.tensorboard_log import require_tensorboard
 from netcarve.latency.measure import RUNTIMES, Deployment
@@ -36,7 +37,7 @@ from netcarve.tasks.catalogue import DEFAULT_TASK, TASKS
 _MAY_BE_OBJECTS = ("method", "space", "searcher", "task", "model")
 _TRAINED_SPACES = (CutSpace.info.name, ResNetSpace.info.name)
 ANY_BACKBONE = "default"  # as `pretrained`: the first of the default backbones that can be had
-_RUNTIME_ALIASES = {"onnx": "onnxruntime", "ort": "onnxruntime", "pytorch": "torch"}
+_RUNTIME_ALIASES = {"onnx": "onnxruntime", "ort": "onnxruntime", "pytorch": "torch", "tflite": "litert"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class Request:
     model: str | None = None  # a trained network to cut, in place of `pretrained`
     weights: str | None = None  # of `model`
     max_latency: float | None = None  # milliseconds
+    target: str | None = None  # "litert" or "micro", if the run ships model.tflite
+    max_ram: int | None = None  # bytes
+    max_flash: int | None = None
     runtime: str = RUNTIMES[0]
     latency_threads: int = 1
     latency_table: str | None = None  # of another device
@@ -113,6 +117,12 @@ class Request:
         return self.objects[what] if what in self.objects else load(getattr(self, what), what)
 
 
+def require_extras(request: Request) -> None:
+    """Refuse a run whose target needs a package that is not installed."""
+    if request.target:
+        device_target(request.target, int8=False).require_installed()
+
+
 def live_objects(**values: Any) -> dict[str, Any]:
     """Return those of the values that are Python objects, not names or paths."""
     return {what: value for what, value in values.items() if not isinstance(value, str | os.PathLike | None)}
@@ -138,6 +148,7 @@ def make_request(data: Any, arch: Any = None, paper: bool = False, **flags: Any)
     values |= _method_fields(arch, flags)
     values["teacher"] = _teacher(flags, values["method"])
     values |= _latency_fields(flags)
+    values |= _target_fields(values, is_runtime_given=flags["runtime"] is not None)
     values |= {
         "data": locate(data),
         "arch": _as_json(space_called(values["space"]).info.validate(arch)) if isinstance(arch, Mapping) else arch,
@@ -167,7 +178,9 @@ def make_deployment(runtime: Any, threads: Any, here: bool) -> Deployment:
             "device with netcarve profile."
         )
     name = _RUNTIME_ALIASES.get(str(runtime).lower(), runtime)
-    return Deployment(one_of(RUNTIMES[0] if name is None else name, "--runtime", RUNTIMES), count)
+    name = one_of(RUNTIMES[0] if name is None else name, "--runtime", RUNTIMES)
+    RUNTIME_TARGETS[name].require_installed()
+    return Deployment(name, count)
 
 
 def _latency_fields(flags: dict[str, Any]) -> dict[str, Any]:
@@ -187,6 +200,31 @@ def _latency_fields(flags: dict[str, Any]) -> dict[str, Any]:
             )
         deployment = measured
     return {"runtime": deployment.runtime, "latency_threads": deployment.threads, "latency_table": table}
+
+
+def _target_fields(values: dict[str, Any], is_runtime_given: bool) -> dict[str, Any]:
+    """Return the target, and what follows from it. A limit on RAM or flash implies one, as does --runtime litert."""
+    has_footprint = values["max_ram"] or values["max_flash"]
+    target = values["target"] or ("micro" if has_footprint else "litert" if values["runtime"] == "litert" else None)
+    if target is None:
+        return {}
+    if values["runtime"] != "litert" and (is_runtime_given or values["latency_table"]):
+        flag = "--latency-table" if values["latency_table"] else "--runtime"
+        raise InputError(
+            f"--target {target} is measured in LiteRT, and {flag} asks for {values['runtime']}. Leave it out."
+        )
+    if target == "litert" and has_footprint:
+        raise InputError("--max-ram and --max-flash are for --target micro. For a phone, limit size with --max-params.")
+    if target == "micro":
+        if not has_footprint:
+            raise InputError(
+                "--target micro needs the device's limits. Add them, as in --max-ram 100KB --max-flash 250KB."
+            )
+        if values["max_latency"]:
+            raise InputError("A microcontroller's latency cannot be measured here. Limit its work with --max-macs.")
+        if values["int8"] is False:
+            raise InputError("A model for --target micro is in int8. Leave out --no-int8.")
+    return {"target": target, "runtime": "litert", "int8": True if target == "micro" else values["int8"]}
 
 
 def _method_fields(arch: Any, flags: dict[str, Any]) -> dict[str, Any]:

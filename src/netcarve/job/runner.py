@@ -1,5 +1,6 @@
 """Takes a run from its request, or its last checkpoint, to a finished folder."""
 
+import functools
 import os
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,8 +8,8 @@ from typing import Any
 
 from netcarve.data.batches import Feed
 from netcarve.data.carrying import Earlier
-from netcarve.data.dataset import Dataset
-from netcarve.data.read_options import Progress, paced
+from netcarve.data.dataset import Dataset, Shape
+from netcarve.data.read_options import DataPreview, Progress, paced
 from netcarve.data.sources import locate
 from netcarve.engine import processes
 from netcarve.engine.launch import launched
@@ -24,7 +25,7 @@ from netcarve.job.loading import EarlierReading, load, require_agreement
 from netcarve.job.loading_time import LoadingWatch
 from netcarve.job.planner import Planner, plan_memory
 from netcarve.job.reopening import place_of, sides_of
-from netcarve.job.request import Request, live_objects
+from netcarve.job.request import Request, live_objects, require_extras
 from netcarve.job.run import Run
 from netcarve.job.selecting import AutoPlanner
 from netcarve.job.settings import DataFacts, Settings
@@ -65,6 +66,7 @@ class Job:
         team = processes.team()
         components = team.own(lambda: Components(request))
         team.first(claim.check)
+        team.first(lambda: require_extras(request))
         runtime = team.own(lambda: resources.choose_runtime(request.device, deterministic=request.epochs is not None))
         runtime = replace(runtime, processes=team.size)
         if request.paper:
@@ -81,7 +83,8 @@ class Job:
         expect = watch.expect_decoding if request.time else None
         self.journal.emit("phase", phase="load")
         progress = self._progress(watch)
-        data, layout, digest = load(request, runtime, planner.input_shape, earlier, progress, expect, updated)
+        choose = functools.partial(_input_shape, planner, earlier)
+        data, layout, digest = load(request, runtime, choose, earlier, progress, expect, updated)
         facts = team.own(lambda: planner.data_facts(data, layout, digest))
         require_agreement(request.seed, _weights_digest(planner.components, facts))
         feeds = resources.feeds((data.train, data.validation), facts, runtime, request.memory)
@@ -116,6 +119,7 @@ class Job:
             team.first(lambda: stack.enter_context(folder.locked("Wait for it.")))
             stored = team.first(lambda: Settings.load(folder.settings))
             request = team.own(lambda: _updated_request(stored.request, folder, memory, data_path, objects))
+            team.first(lambda: require_extras(request))
             components = team.own(lambda: Components(request).after_planning(stored))
             runtime = team.own(lambda: resuming.nearest_runtime(stored, device, team.size, self.journal))
             stack.enter_context(runtime.applied())
@@ -223,6 +227,11 @@ def _planner_class(request: Request) -> type[Planner]:
     if request.updates:
         return UpdatePlanner
     return AutoPlanner if request.method == AUTO else Planner
+
+
+def _input_shape(planner: Planner, parent: EarlierReading | None, preview: DataPreview) -> Shape:
+    """A point of a front is gray if its parent's search has chosen that."""
+    return planner.input_shape(replace(preview, channels=parent.facts.input_shape[0]) if parent else preview)
 
 
 def _plan_and_save(

@@ -7,7 +7,7 @@ from typing import Any
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset, Shape
 from netcarve.data.read_options import DataPreview
-from netcarve.job import latency_checks
+from netcarve.job import device_files, latency_checks
 from netcarve.job.components import Components
 from netcarve.job.from_scratch import plan_from_scratch
 from netcarve.job.planner import Planner, export_seconds, plan_memory, require_time
@@ -15,6 +15,7 @@ from netcarve.job.request import Request
 from netcarve.job.settings import DataFacts, Settings
 from netcarve.limits import Limits
 from netcarve.methods import sizing
+from netcarve.methods.auto import inputs
 from netcarve.methods.auto import plan as planning
 from netcarve.methods.auto.allowance import TESTING_SLOWNESS
 from netcarve.methods.auto.backbone import Backbone
@@ -24,6 +25,7 @@ from netcarve.methods.auto.recipes import ALL_STAGES
 from netcarve.methods.auto.selection import Selection
 from netcarve.methods.auto.teacher import load_teacher
 from netcarve.methods.catalogue import AUTO, FINE_TUNE
+from netcarve.methods.plan import Problem
 from netcarve.models.cuts.space import CutSpace
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.models.space import Shapes
@@ -51,8 +53,14 @@ class AutoPlanner(Planner):
         problem = replace(self._problem(self.components, shapes, preview.count), architecture=None)
         self.plan = planning.make_plan(problem, preview, request.pretrained, request.teacher, bool(request.unlabelled))
         if self.plan.scratch:
-            self.components.method_class.input_shape(problem, preview)  # refuses limits that nothing can meet
+            self._require_reachable(problem, preview)
         return planning.input_shape(problem, preview) if self.plan.backbones else shapes.input_shape
+
+    def _require_reachable(self, problem: Problem, preview: DataPreview) -> None:
+        if self.plan.searches_input:
+            shape = inputs.least_shape(problem.shapes.input_shape, keeps_size=bool(problem.image_size))
+            problem = replace(problem, shapes=Shapes(shape, preview.classes))
+        self.components.method_class.input_shape(problem, preview)
 
     def settings(self, data: Dataset, facts: DataFacts, train: Feed) -> Settings:
         plan = self.plan
@@ -107,6 +115,8 @@ class AutoPlanner(Planner):
     def after(self, choice: Choice, before: Settings, data: Dataset, train: Feed) -> Settings:
         """Return the settings of the run that a selection has chosen. `train` is normalised as `before` says."""
         selection = choice.record | {"lacking": before.options["lacking"]}
+        if about_colour := before.options.get("about_colour"):
+            selection["reasons"] = [*selection["reasons"], about_colour]
         if choice.fine_tuning:
             settings = self._fine_tuning(choice, choice.fine_tuning, before, train)
             return replace(settings, selection=selection)
@@ -146,8 +156,9 @@ class AutoPlanner(Planner):
         if before.seconds:
             network = self.components.space(settings).network(chosen.architecture)
             inferred = chosen.recipe.calibration + _tested_pictures(before)
-            reserve = export_seconds(network, self.request, settings.int8)
-            reserve += TESTING_SLOWNESS * chosen.inference_seconds * inferred
+            reserve = export_seconds(network, self.request, settings.int8) + device_files.extra_seconds(settings)
+            slowness = max(TESTING_SLOWNESS, device_files.testing_slowness(settings))
+            reserve += slowness * chosen.inference_seconds * inferred
             seconds = before.seconds - self.stopwatch.spent - reserve
             samples = before.runtime.processes * seconds / chosen.training_seconds
             settings = replace(settings, reserve=reserve)
@@ -166,7 +177,10 @@ class AutoPlanner(Planner):
             "reports": reports,
             "findings": findings,
         }
-        settings = replace(settings, recipe=replace(chosen.recipe, steps=steps), options=options)
+        changes = chosen.recipe.augmentation
+        if changes.shift:  # it is in pixels, and the pictures may have been decoded again
+            changes = replace(changes, shift=min(facts.input_shape[1:]) // 8)
+        settings = replace(settings, recipe=replace(chosen.recipe, steps=steps, augmentation=changes), options=options)
         return settings.with_memory(plan_memory(self.components, settings, train))
 
 
@@ -188,11 +202,13 @@ def _int8(request: Request, is_needed: bool) -> bool | None:
         return True
     if request.int8 is not None:
         return request.int8
-    return None if request.max_params and not request.max_latency else False
+    return None if request.max_params and not (request.max_latency or request.target) else False
 
 
 def cut_space(components: Components, source: str, facts: DataFacts, limits: Limits) -> CutSpace:
-    return CutSpace(facts.shapes, limits, None, components.backbone(source, facts.input_shape[0]))
+    space = CutSpace(facts.shapes, limits, None, components.backbone(source, facts.input_shape[0]))
+    space.resizes_outside = limits.is_micro
+    return space
 
 
 def create_selection(settings: Settings, components: Components, context: Context) -> Selection:

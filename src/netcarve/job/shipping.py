@@ -56,13 +56,14 @@ def ship(
     threads: int,
     seconds: float,
     limit: float | None = None,
+    quantised: bytes | None = None,
 ) -> Latency:
-    """Write the model, check it on `examples`, and return the file's latency, as `measure.latency` finds it."""
-    entry = write_checked(folder.model, target, model, examples)
+    """Write the model as `write_checked` does, and return the file's latency, as `measure.latency` finds it."""
+    entry = write_checked(folder.model, target, model, examples, quantised)
     call = target.timed_file((folder.model / target.file).read_bytes(), examples.shape[1:], threads)
     latency = measure.latency(call, threads, seconds, limit)
     entry |= {"latency_ms": latency.best, "typical_latency_ms": latency.typical, "threads": threads}
-    describe_file(folder, target, entry | ({"precision": "int8"} if isinstance(target, Int8Model) else {}))
+    describe_file(folder, target, entry)
     return latency
 
 
@@ -80,9 +81,9 @@ def ship_onnx(
     return ship(folder, target, model, examples, threads, seconds, limit)
 
 
-def is_int8(description: dict[str, Any]) -> bool:
-    """Return whether model.onnx is quantised, given the content of model.json."""
-    return (description.get(Onnx.name) or {}).get("precision") == "int8"
+def is_int8(description: dict[str, Any], name: str = Onnx.name) -> bool:
+    """Return whether model.onnx, or the file of another name, is quantised, given the content of model.json."""
+    return (description.get(name) or {}).get("precision") == "int8"
 
 
 def load_shipped(model_folder: Path) -> ModelFunction:

@@ -18,7 +18,7 @@ from netcarve.engine.placement import to_training_layout
 from netcarve.errors import InputError
 from netcarve.export.bundle import load_model, with_normalisation
 from netcarve.export.tracing import tensors_by_graph_name
-from netcarve.job import resuming, shipping
+from netcarve.job import device_files, footprint_checks, resuming, shipping
 from netcarve.job.cross_validation import request_to_train, sibling_epochs
 from netcarve.job.familiarity import watching_head
 from netcarve.job.folder import RunFolder
@@ -131,6 +131,7 @@ class UpdatePlanner(Planner):
                 f"parameters, over the run's limit of {settings.limits}. Find one that fits with netcarve search."
             )
         network = space.network(run.architecture)
+        footprint_checks.require_fit(settings.limits, network, facts.input_shape)
         grown = _load_trained_weights(network, self._earlier_folder)
         settings = settings.with_memory(plan_memory(self.components, settings, train))
         samples = float((request.epochs or 0) * len(data.train))
@@ -139,7 +140,8 @@ class UpdatePlanner(Planner):
                 run.result["epochs"] * earlier.data.samples["train"] / max(run.result["seconds"] - earlier.reserve, 1)
             )
             tested = min(settings.recipe.calibration, len(train)) + len(data.test)
-            reserve = export_seconds(network, request, settings.int8) + _TESTING_COST * tested / speed
+            reserve = export_seconds(network, request, settings.int8) + device_files.extra_seconds(settings)
+            reserve += _TESTING_COST * device_files.testing_slowness(settings) * tested / speed
             require_time(request.time, self.stopwatch.spent + reserve, _FEWEST_STEPS * batch_size / speed)
             samples = speed * (request.time - self.stopwatch.spent - reserve)
             settings = replace(settings, reserve=reserve)
@@ -183,9 +185,9 @@ def _refit_head(network: nn.Module, head: nn.Linear, train: Feed, settings: Sett
     task = settings.task
     missing = task.probe_scale * task.encode(torch.from_numpy(pictures.split.targets)) - outputs
     fit = least_squares(torch.cat(features), missing, torch.ones(len(pictures)))
-    head.weight += fit.weight.to(head.weight)
+    head.weight.add_(fit.weight.to(head.weight))
     if head.bias is not None:
-        head.bias += fit.bias.to(head.bias)
+        head.bias.add_(fit.bias.to(head.bias))
 
 
 def _what_is_new(earlier: DataFacts, facts: DataFacts) -> str:

@@ -23,6 +23,7 @@ from netcarve.storage.schemas import LATENCY_KIT, LATENCY_TABLE
 
 _FEWEST_ROWS = 50
 _MOST_BYTES = 20_000_000
+_MODULES = {"litert": "ai_edge_litert"}  # of the runtimes that are not named as theirs
 
 
 class Row(NamedTuple):
@@ -62,7 +63,7 @@ def _describe(sample: samples.Sample) -> dict[str, Any]:
 
 def own_folder(deployment: Deployment) -> AbstractContextManager[Path]:
     """Open the cache's folder for this machine. Its key is all that a measurement depends on."""
-    version = importlib.import_module(deployment.runtime).__version__
+    version = importlib.import_module(_MODULES.get(deployment.runtime, deployment.runtime)).__version__
     capability = torch.backends.cpu.get_cpu_capability()
     return cache.entry("latency", samples.VERSION, timing.machine(), capability, host.cores(), *deployment, version)
 
@@ -101,10 +102,17 @@ def _profile(deployment: Deployment, progress: Callable[[float], None]) -> dict[
             rows = _write_blocks(folder, lambda done: progress(done / 3))
             return timing.measure_blocks(folder, rows, deployment.threads, lambda done: progress((1 + 2 * done) / 3))
     with torch.random.fork_rng(devices=[]), inference(deployment.threads):
-        networks = list(samples.samples())
-        rows = [_describe(sample) for sample in networks]
-        loaders = [functools.partial(deployment.timed_call, sample.network, sample.input_shape) for sample in networks]
+        rows, loaders = [], []
+        for sample in samples.samples():
+            with suppress(InputError):  # the runtime lacks one of its layers
+                call = deployment.timed_call(sample.network, sample.input_shape)
+                loaders.append(functools.partial(_identity, call))
+                rows.append(_describe(sample))
         return timing.table(rows, timing.time_all(loaders, progress), deployment.runtime, deployment.threads)
+
+
+def _identity(call: timing.TimedCall) -> timing.TimedCall:
+    return call
 
 
 def write_kit(folder: Path, threads: int, progress: Callable[[float], None]) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from netcarve.errors import InputError
 from netcarve.limits.base import Limits
+from netcarve.limits.footprint import Footprint
 from netcarve.limits.predictor import Predictor
 from netcarve.space import Architecture, Cost
 from netcarve.space.blocks import Block
@@ -29,6 +30,7 @@ class Meter:
         self.space = space
         self._latencies: dict[Architecture, float] = {}
         self._recorded: set[Architecture] = set()
+        self._footprints: dict[Architecture, Footprint] = {}
 
     def latency(self, architecture: Values) -> float:
         """Return the predicted or recorded milliseconds, or zero if there is no limit on them."""
@@ -51,10 +53,19 @@ class Meter:
     def is_recorded(self, architecture: Values) -> bool:
         return Architecture(architecture) in self._recorded
 
+    def usage(self, architecture: Values) -> dict[str, float]:
+        space = self.space
+        usage = {**space.cost(architecture)._asdict(), "latency_ms": self.latency(architecture)}
+        if space.limits.is_micro:
+            key = Architecture(architecture)
+            if key not in self._footprints:
+                self._footprints[key] = space.limits.predicted_footprint(space.blocks(key))
+            usage |= self._footprints[key]._asdict()
+        return usage
+
     def fraction_used(self, architecture: Values) -> float:
         """Return the share of the tightest limit that the architecture takes up."""
-        usage = {**self.space.cost(architecture)._asdict(), "latency_ms": self.latency(architecture)}
-        return self.space.limits.fraction_used(usage)
+        return self.space.limits.fraction_used(self.usage(architecture))
 
     def limited_cost(self, architecture: Values) -> float:
         """Return the cost in the measure that the run is limited by: milliseconds, parameters or MACs."""
@@ -66,7 +77,7 @@ class Meter:
 
     def needs(self, architecture: Values) -> str:
         """Say, for a refusal, which limits the architecture would fit."""
-        return self.space.limits.describe_need(self.space.cost(architecture), self.latency(architecture))
+        return self.space.limits.describe_need(self.usage(architecture))
 
     def fits(self, choices: Values) -> bool:
         """Return whether the architecture that these choices resolve to is within the limits."""
@@ -79,6 +90,8 @@ class Meter:
         cost = self.space.cost(architecture)
         latency = self.latency(architecture)
         takes = f" and takes about {latency:.3g} ms" if latency else ""
+        if self.space.limits.is_micro:
+            takes = f" and takes about {self._footprints[Architecture(architecture)]}"
         raise InputError(
             f"The architecture has {cost.macs:,} MACs and {cost.params:,} parameters on this data{takes}, over "
             f"the limit of {self.space.limits}. Raise the limit, or leave it out."

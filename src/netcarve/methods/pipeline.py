@@ -1,4 +1,4 @@
-"""The course of every run: a method's search, a check of the winner's latency, and the winner's training."""
+"""The course of every run: a method's search, a measurement of its winner, and the winner's training."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import nn
 from netcarve.engine import host
 from netcarve.errors import InputError
 from netcarve.methods.base import Method
+from netcarve.methods.footprint_limit import within_footprint
 from netcarve.methods.latency_limit import first_within_latency
 from netcarve.space import Architecture
 from netcarve.training.context import Context
@@ -62,7 +63,9 @@ class Pipeline:
         ranking = method.search()
         if method.has_choice:
             _check_ranking(ranking, method)
-            self.winner = first_within_latency(self.context, self.space, ranking)
+            self.winner = first_within_latency(
+                self.context, self.space, within_footprint(self.context, self.space, ranking)
+            )
         else:
             self.winner = ranking[0]
         weights = method.initial_weights(self.winner)

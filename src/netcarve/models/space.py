@@ -103,6 +103,7 @@ class Space:
     """
 
     info: ClassVar[SpaceInfo] = SpaceInfo("own", scales=False)
+    only_for_searching: ClassVar[tuple[str, ...]] = ()  # values of choices that no architecture may have
 
     def __init__(self, shapes: Shapes, limits: Limits, options: Values | None = None) -> None:
         self.shapes = shapes
@@ -163,6 +164,16 @@ class Space:
     def adopt(self, architecture: Values) -> Architecture:
         """Return an architecture that the user gave, as this run would train it. Raise InputError if it cannot."""
         return self.meter.require_fit(paths.canonical(self._prototype, architecture))
+
+    def covering_architectures(self) -> list[Architecture]:
+        """Return a few architectures that between them have each value of each choice, and so every kind of layer."""
+        options = {
+            label: [value for value in values if value not in self.only_for_searching]
+            for label, values in paths.choices(self._prototype).items()
+        }
+        count = min(max(map(len, options.values()), default=1), _MOST_VALUES_TRIED)
+        picks = ({label: values[k % len(values)] for label, values in options.items()} for k in range(count))
+        return list(dict.fromkeys(self.resolve(self.canonical(choices)) for choices in picks))
 
     def _fraction_used(self, choices: Values) -> float:
         return self.meter.fraction_used(self.resolve(choices))

@@ -10,7 +10,7 @@ from netcarve.report.formatting import duration, milliseconds, percent, percent_
 from netcarve.report.record import Record
 from netcarve.units import format_bytes, format_count
 
-_RUNTIMES = {"onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
+_RUNTIMES = {"onnxruntime": "ONNX Runtime", "torch": "PyTorch", "litert": "LiteRT"}
 
 
 class Figure(NamedTuple):
@@ -53,7 +53,12 @@ def figures(record: Record) -> Iterator[Figure]:
     else:
         yield from _accuracies(record)
         yield from _cautions(record)
-    yield from _latencies(record)
+    if result.get("ram_bytes"):
+        for key, name in (("ram", "RAM"), ("flash", "Flash")):
+            limit = f"limit {format_bytes(limits[key])}" if limits.get(key) else ""
+            yield Figure(name, format_bytes(result[f"{key}_bytes"]), limit)
+    else:
+        yield from _latencies(record)
     network = result or record.last("winner", "picked")
     for key, name in (("macs", "MACs"), ("params", "Parameters")):
         if key in network:
@@ -151,7 +156,7 @@ def exports(record: Record) -> Iterator[tuple[str, str]]:
     if not (record.result and record.model):
         return
     yield "model/model.py", "PyTorch source, with the weights beside it"
-    for key in ("onnx", "int8"):
+    for key in ("onnx", "int8", "litert", "c", "web"):
         if entry := record.model.get(key):
             parts = [format_bytes(entry["bytes"])]
             if entry.get("latency_ms") is not None:

@@ -116,6 +116,9 @@ class Result(Struct):
     trained_on_validation: bool = False  # if so, the validation figures are from before that
     selection: Selection | None = None
     task: LabelKind = "classes"
+    target: Literal["litert", "micro"] | None = None
+    flash_bytes: Count | None = None  # of model.tflite
+    ram_bytes: Count | None = None  # its tensor arena
 
 
 class Resize(Struct):
@@ -145,6 +148,24 @@ class QuantisedFile(ExportedFile, kw_only=True):
     split: str
     samples: Count
     float_latency_ms: Amount | None = None
+
+
+class LiteRtTensor(Struct):
+    shape: list[PositiveCount]
+    type: Literal["float32", "int8"]
+    scale: PositiveAmount | None = None
+    zero_point: int | None = None
+
+
+class LiteRtFile(ExportedFile, kw_only=True):
+    operations: list[str]
+    input: LiteRtTensor
+    output: LiteRtTensor
+    arena_bytes: Count | None = None
+    accuracy: Fraction | None = None  # with the next three, if `netcarve export` has measured it
+    float_accuracy: Fraction | None = None
+    split: str = ""
+    samples: Count = 0
 
 
 class RecallRule(Struct):
@@ -184,6 +205,9 @@ class Model(Struct):
     weights_sha256: str | None = None  # of model.safetensors or, for a program, of model.pt2
     onnx: ExportedFile | None = None
     int8: QuantisedFile | None = None
+    litert: LiteRtFile | None = None
+    c: LiteRtFile | None = None
+    web: ExportedFile | None = None
     decision: Decision | None = None
 
     def __post_init__(self) -> None:

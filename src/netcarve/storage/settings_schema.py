@@ -59,6 +59,9 @@ class Request(_Closed):
     near_duplicates: bool | None = None
     split_seed: Count | None = None
     updates: str | None = None
+    target: Literal["litert", "micro"] | None = None
+    max_ram: PositiveCount | None = None
+    max_flash: PositiveCount | None = None
 
 
 class Data(_Closed):
@@ -92,6 +95,9 @@ class Limits(_Closed):
     params: Count | None
     latency_ms: Amount | None
     predictor: Predictor | None
+    ram: PositiveCount | None = None
+    flash: PositiveCount | None = None
+    footprint_scales: tuple[PositiveAmount, PositiveAmount] = (1, 1)
 
 
 class Augmentation(_Closed):

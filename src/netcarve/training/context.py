@@ -10,6 +10,7 @@ from netcarve.data.batches import Feed
 from netcarve.data.pool import Pool
 from netcarve.engine import Engine, MemoryPlan
 from netcarve.engine.runtime import Runtime
+from netcarve.limits import Footprint
 from netcarve.space import Architecture
 from netcarve.tasks import Task
 from netcarve.training.clock import Clock, Span
@@ -53,6 +54,7 @@ class Context:
         stage_memory: A memory plan for each stage of the search.
         shortlist: The architectures that the plan chose, if any.
         timer: Measures a network's latency, if that is limited on this machine.
+        measure_footprint: Measures a network's RAM and flash for an input shape, if they are limited.
         load_supernet: Reads what an earlier search stored with `Supervisor.save_supernet`.
         monitor: Pictures that are scored for the log alone, under the P-DARTS paper's protocol.
         planned_runtime: The runtime of a finished search, when that is scored again on another.
@@ -81,6 +83,7 @@ class Context:
     joins_validation: bool = False
     lessons: Lessons | None = None
     start_weights: dict[str, Tensor] | None = None
+    measure_footprint: Callable[[nn.Module, Sequence[int]], Footprint] | None = None
 
     def part(self, start: float, end: float, stage: int | None = None) -> "Context":
         """Return the context for the work between two fractions of the budget, with that stage's memory plan."""

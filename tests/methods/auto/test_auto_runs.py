@@ -372,6 +372,11 @@ def test_trials_are_scored_on_every_class_of_folders_that_are_read_in_turn(pictu
     assert scored and all(classes == {0, 1, 2} for classes in scored)
 
 
+def test_a_limit_on_macs_is_met_by_fewer_pixels_where_that_is_enough(pictures, online, method_alone):
+    run = netcarve.search(pictures, epochs=1, max_macs="12M", **QUIET)
+    assert not all(candidate["is_pruned"] for candidate in run.result["selection"]["tried"])
+
+
 def test_two_processes_share_the_probes(pictures, online, followers):
     run = netcarve.search(pictures, epochs=4, max_macs="2M", devices=2, pretrained="resnet18", **QUIET)
     assert run.result["selection"]["tried"][0]["is_pruned"] and run.accuracy["test"] > 0.8

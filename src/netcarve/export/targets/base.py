@@ -19,10 +19,12 @@ class Calibration(NamedTuple):
     Args:
         batches: Training pictures, as inputs of the model.
         accuracy: Gives a loaded model's accuracy on validation pictures.
+        train: Trains its first argument, a quantised form of the model, to give the scores of its second.
     """
 
     batches: list[Tensor]
     accuracy: Callable[[ModelFunction], float]
+    train: Callable[[nn.Module, nn.Module], None] = lambda student, teacher: None
 
 
 class Target(ABC):
@@ -45,9 +47,14 @@ class Target(ABC):
         self.metadata = dict(metadata or {})
         self.calibration = calibration
 
+    @classmethod
+    def require_installed(cls) -> None:
+        """Raise InputError if a package is missing. It is called before any work is done."""
+        return
+
     @abstractmethod
     def write(self, network: nn.Module, input_shape: Sequence[int]) -> bytes:
-        """Return the content of a file that works for any batch size.
+        """Return the content of the file.
 
         Args:
             network: The model, on the CPU and in eval mode. It takes N x C x H x W floats in 0..1.
@@ -62,6 +69,14 @@ class Target(ABC):
             content: What `write` returned.
             threads: How many CPU threads the runtime may use. PyTorch's own are set by the caller.
         """
+
+    def describe(self, content: bytes) -> dict[str, Any]:
+        """Return further facts for the file's entry in model.json."""
+        return {}
+
+    def companions(self, content: bytes, entry: Mapping[str, Any], folder: Path) -> dict[str, bytes]:
+        """Return the files that go with this one, by their paths in the model `folder`. `entry` is for model.json."""
+        return {script.name: script.read_bytes() for script in self.scripts}
 
     def timed_file(self, content: bytes, input_shape: Sequence[int], threads: int) -> TimedCall:
         """Return the call whose duration is a file's latency: it runs the file on one picture."""

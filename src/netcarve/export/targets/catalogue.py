@@ -6,19 +6,33 @@ from typing import Any
 from netcarve import own_code
 from netcarve.errors import InputError
 from netcarve.export.targets.base import Target
+from netcarve.export.targets.c_source import CSource
 from netcarve.export.targets.int8 import Int8
+from netcarve.export.targets.litert import LiteRt, LiteRtInt8, Micro
 from netcarve.export.targets.onnx import Onnx
 from netcarve.export.targets.pytorch import PyTorch
+from netcarve.export.targets.web import Web
 
 TARGETS: dict[str, type[Target]] = {
     "onnx": Onnx,
     "int8": Int8,
     "torch": PyTorch,
+    "litert": LiteRt,
+    "c": CSource,
+    "web": Web,
 }
-RUNTIME_TARGETS: dict[str, type[Target]] = {"onnxruntime": Onnx, "torch": PyTorch}  # by the value of --runtime
+# By the value of --runtime.
+RUNTIME_TARGETS: dict[str, type[Target]] = {"onnxruntime": Onnx, "torch": PyTorch, "litert": LiteRt}
 
 _TAKEN_NAMES = ("format", "classes", "input_shape", "resize", "scores", "pretrained", "form", "weights_sha256")
 _TAKEN_FILES = ("model.json", "model.py", "model.pt2", "model.safetensors", "graph.json", "predict.py")
+
+
+def device_target(name: str, int8: bool) -> type[LiteRt]:
+    """Return the format that a run with this --target ships."""
+    if name == "micro":
+        return Micro
+    return LiteRtInt8 if int8 else LiteRt
 
 
 def find_target(format: Any) -> type[Target]:
@@ -40,6 +54,7 @@ def _checked(target: Any, label: str) -> type[Target]:
         raise InputError(f"The format {label} must be a class that derives from netcarve.export.Target.")
     if inspect.isabstract(target) or not (hasattr(target, "name") and hasattr(target, "file")):
         raise InputError(f"The format {label} must set `name` and `file`, and define `write` and `load`.")
-    if target.name in _TAKEN_NAMES or target.file in _TAKEN_FILES:
+    is_impostor = target.name in ("litert", "c", "web") and not issubclass(target, TARGETS[target.name])
+    if is_impostor or target.name in _TAKEN_NAMES or target.file in _TAKEN_FILES:
         raise InputError(f"The model folder has its own use for the `name` or `file` of {label}. Choose another.")
     return target

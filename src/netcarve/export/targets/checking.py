@@ -12,10 +12,15 @@ from netcarve.files import checksum, write_bytes
 from netcarve.own_code import blamed
 
 
-def write_checked(folder: Path, target: Target, network: nn.Module, examples: Tensor) -> dict[str, Any]:
-    """Write the target's file and scripts into `folder`, and return the file's entry for model.json."""
+def write_checked(
+    folder: Path, target: Target, network: nn.Module, examples: Tensor, quantised: bytes | None = None
+) -> dict[str, Any]:
+    """Write the target's file and its companions into `folder`, and return the file's entry for model.json.
+
+    `quantised` is the file's content, if that exists already in int8.
+    """
     with blamed(f"Writing {target.file}"):
-        content = target.write(network, examples.shape[1:])
+        content = quantised or target.write(network, examples.shape[1:])
     try:
         difference = _largest_difference(target, content, network, examples)
     except Exception as error:  # the errors of runtimes share no class
@@ -24,16 +29,21 @@ def write_checked(folder: Path, target: Target, network: nn.Module, examples: Te
             f"{runtime} cannot run the network ({short_cause(error)}). Deploy model.py instead."
         ) from error
     agrees = difference <= target.tolerance  # NaN does not
-    if not (agrees or target.quantised):
+    if not (agrees or target.quantised or quantised):
         raise NetcarveError(
             f"As {target.title}, the network's scores differ from PyTorch's by {difference:.2g}, so no file was "
             "written. Deploy model.py instead."
         )
-    write_bytes(folder / target.file, content)
-    for script in target.scripts:
-        write_bytes(folder / script.name, script.read_bytes())
-    stored = {"file": target.file, "bytes": len(content), "sha256": checksum(content)}
-    return stored | {"difference": float(f"{difference:.2g}")}
+    entry = {"file": target.file, "bytes": len(content), "sha256": checksum(content)}
+    entry |= {"difference": float(f"{difference:.2g}"), **({"precision": "int8"} if quantised else {})}
+    entry |= target.describe(content)
+    write_files(folder, target, content, entry)
+    return entry
+
+
+def write_files(folder: Path, target: Target, content: bytes, entry: dict[str, Any]) -> None:
+    for name, each in (target.companions(content, entry, folder) | {target.file: content}).items():
+        write_bytes(folder / name, each)
 
 
 @torch.no_grad()

@@ -63,6 +63,19 @@ class Int8Model(Onnx):
         batches = self.calibration.batches if self.calibration else [random_pictures(1, input_shape)]
         return with_metadata(quantise(to_onnx(network, input_shape), batches), self.metadata)
 
+    def describe(self, content: bytes) -> dict[str, Any]:
+        return {"precision": "int8"}
+
+
+class Int8Twin(Int8Model):
+    """The model.onnx of a run that ships an int8 .tflite file. Its network rounds as that does, but in floats.
+
+    So whatever uses model.onnx gives nearly the device's answers, without LiteRT.
+    """
+
+    def write(self, network: nn.Module, input_shape: Sequence[int]) -> bytes:
+        return Onnx.write(self, network, input_shape)
+
 
 def quantise(content: bytes, batches: Iterable[Tensor], operators: Sequence[str] = _OPERATORS) -> bytes:
     from onnxruntime import quantization  # slow to import

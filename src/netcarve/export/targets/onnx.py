@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Onnx(Target):
     file = "model.onnx"
     title = "ONNX"
     runtime = "ONNX Runtime"
-    scripts = (Path(__file__).parent.with_name("predict.py"),)
+    scripts: ClassVar[tuple[Path, ...]] = (Path(__file__).parent.with_name("predict.py"),)
 
     def write(self, network: nn.Module, input_shape: Sequence[int]) -> bytes:
         content = to_onnx(network, input_shape)

@@ -16,9 +16,11 @@ from netcarve.data.read_options import Progress, ReadOptions
 from netcarve.engine.runtime import Runtime
 from netcarve.errors import InputError
 from netcarve.export import predict
+from netcarve.export.targets.c_source import CSource
 from netcarve.export.targets.int8 import Int8
+from netcarve.export.targets.litert import LiteRt
 from netcarve.files import checksum, write_bytes
-from netcarve.job import diagnosis, familiarity, resources, thresholds
+from netcarve.job import diagnosis, familiarity, resources, shipping, thresholds
 from netcarve.job.commands.evaluate import decided, is_positive, outcome
 from netcarve.job.commands.report import write_report
 from netcarve.job.cross_validation import cross_validate
@@ -148,8 +150,8 @@ class _Calibrator:
         if not decision["unknown"]:
             (self.model.folder / predict.FAMILIAR).unlink(missing_ok=True)
         self._redraw_charts()
-        if wishes.has_rules and self.model.about.get(Int8.name):
-            self.warnings.append(f"The thresholds are fitted to model.onnx, and hold only roughly for {Int8.file}.")
+        if wishes.has_rules and (others := _other_int8_files(self.model)):
+            self.warnings.append(f"The thresholds are fitted to model.onnx, and hold only roughly for {others}.")
         if own and len(own.test) and wishes.has_rules:  # only now, so that it can have chosen nothing
             model = open_model(self.finished)
             _, rules = decided(model, model.task, own.test, self.runtime.device)
@@ -295,3 +297,11 @@ _HOW_SCORED = {
     "validation": "were set aside for validation",
     "cross-validation": "were each scored by a model that trained without it",
 }
+
+
+def _other_int8_files(model: StoredModel) -> str:
+    """Name the quantised files that model.onnx does not answer as."""
+    names = [Int8.name] if model.about.get(Int8.name) else []
+    if not (model.settings and model.settings.request.target and shipping.is_int8(model.about)):
+        names += [target.name for target in (LiteRt, CSource) if shipping.is_int8(model.about, target.name)]
+    return " and ".join(model.about[name]["file"] for name in names)

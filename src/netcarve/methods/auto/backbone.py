@@ -65,6 +65,7 @@ class Backbone:
         runtime: The run's, with what this network computes in.
         precisions: Those that its candidates may have, the preferred one first.
         latency_scales: For each precision, a cut's measured latency over the one that is predicted for floats.
+        footprint_scales: The same for its RAM and its flash.
     """
 
     def __init__(self, space: CutSpace, context: Context, statistics: tuple[list[float], list[float]]) -> None:
@@ -76,6 +77,7 @@ class Backbone:
         self.normalise(by_own_statistics=True)
         self.precisions = ["fp32"]
         self.latency_scales = {"fp32": 1.0, "int8": 1.0}
+        self.footprint_scales = space.limits.footprint_scales
 
     def normalise(self, by_own_statistics: bool) -> None:
         """Set how its pictures are scaled. For colour the weights settle that, and for gray there is this choice."""
@@ -94,7 +96,7 @@ class Backbone:
 
     def limits(self, precision: str) -> Limits:
         """Return the limits, with a predictor of the latency in this precision."""
-        limits = self.space.limits
+        limits = self.space.limits.but(footprint_scales=self.footprint_scales)
         if limits.predictor is None:
             return limits
         return limits.but(predictor=replace(limits.predictor, scale=self.latency_scales[precision]))
@@ -126,9 +128,9 @@ class Backbone:
         space = self.space
         top = space.whole[RESOLUTION]
         limits = self.limits(precision)
-        if limits.fraction_used({"params": space.cost(self.uncut(top, end)).params}) > 1:
+        if space.fraction_used(self.uncut(top, end), Limits(params=limits.params, flash=limits.flash)) > 1:
             return None
-        excess = space.fraction_used(self.uncut(top, end), limits.but(params=None))
+        excess = space.fraction_used(self.uncut(top, end), limits.but(params=None, flash=None))
         sides = space.resolutions(1.1 * top / math.sqrt(max(excess, 1)))  # each takes a trace, so start near
         return next((side for side in sides if self.fits(self.uncut(side, end), precision)), None)
 

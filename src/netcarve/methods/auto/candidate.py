@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from netcarve.data.dataset import Shape
 from netcarve.engine.runtime import Runtime
 from netcarve.limits import Limits
 from netcarve.models.cuts.labels import NATURAL_END
@@ -116,9 +117,11 @@ class Choice:
         fine_tuning: None if that starts from scratch.
         lessons: The teacher's, if one is to be used.
         record: What was tried and why the winner won, as result.json has it.
+        input_shape: What to decode the pictures at from here on, if the input was searched.
     """
 
     winner: Candidate
     fine_tuning: FineTuning | None
     lessons: Lessons | None
     record: dict[str, Any]
+    input_shape: Shape | None = None

@@ -1,4 +1,4 @@
-"""Measures what predictions cannot settle: a candidate's latency, and what int8 does to its features."""
+"""Measures what predictions cannot settle: a candidate's latency or footprint, and what int8 does to its features."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ from torch import nn
 from netcarve.errors import InputError
 from netcarve.export.targets.int8 import quantise
 from netcarve.export.targets.onnx import Onnx, to_onnx
+from netcarve.limits import Footprint
 from netcarve.methods.auto import portfolio
 from netcarve.methods.auto.backbone import Backbone
 from netcarve.methods.auto.candidate import Candidate, UserChoices
@@ -31,7 +32,7 @@ _MOST_TOO_SLOW = 8  # measurements, after which nothing is taken to fit
 
 
 class Checks:
-    """Keeps a selection's candidates within a limit on latency, and its int8 ones honest.
+    """Keeps a selection's candidates within the limits, and its int8 ones honest.
 
     Args:
         timers: There are none unless latency is limited on this machine.
@@ -86,7 +87,7 @@ class Checks:
             best = next(filter(probes.fits, filter(among, probes.ranking())), None)
             if best is None:
                 break
-            if not self._is_within_latency(best, probes):
+            if not (self._is_within_latency(best, probes) and self._is_within_footprint(best, probes)):
                 too_slow += 1
                 probes.probe_faster_alternative(best)
             elif _could_lose_by_int8(best, probes):
@@ -102,6 +103,27 @@ class Checks:
             return True
         latency = self._measure(backbone, architecture, candidate.precision)
         return latency <= MARGIN * (backbone.space.limits.latency_ms or 0)
+
+    def _is_within_footprint(self, candidate: Candidate, probes: Probes) -> bool:
+        measure = probes.context.measure_footprint
+        if measure is None:
+            return True
+        backbone = probes.backbones[candidate.start]
+        space = backbone.space
+        architecture = probes.architecture(candidate)
+        shape = space.trace(candidate.resolution).steps[0].shape[1:]
+        name = f"footprint of {dict(architecture)}"
+
+        def measure_without_resizing() -> tuple[float, ...]:
+            *_, body, head = space.network(architecture)
+            return tuple(measure(nn.Sequential(body, head), shape))
+
+        measured = Footprint(*self.memo.cached(name, measure_without_resizing))
+        limits = backbone.limits(candidate.precision)
+        if limits.fraction_used(measured._asdict()) <= 1:
+            return True
+        backbone.footprint_scales = limits.corrected(space.blocks(architecture), measured).footprint_scales
+        return False
 
     def _measure_int8_harm(self, candidate: Candidate, probes: Probes) -> None:
         """Some backbones bear quantising badly. It takes seconds, so one candidate stands for all of its backbone."""

@@ -22,6 +22,7 @@ _LEAST_SECONDS = 20
 _LEAST_SIDE = 16  # of the pictures
 _LEAST_MACS = 4_000_000  # below this, too little of any backbone is left
 _LEAST_PARAMS = 150_000
+_LEAST_RAM = 50_000
 _SMALL_NETWORK_MACS = 50_000_000
 _TWO_CORES = 36e9  # as `macs_a_second` has them
 _TEACHER_SECONDS = 240  # in a shorter run, training gains more from the time
@@ -45,6 +46,8 @@ class AutoPlan:
         seconds: The length of the whole command, or None under --epochs.
         lacking: The weights that would have been tried, had they been at hand.
         reason: Why no backbone is tried, if none is.
+        searches_input: Whether the resolution and the colour of the input are chosen too, for a microcontroller.
+        about_colour: Why the backbones get colour or gray, once that has been chosen.
         notes: Sentences that explain these choices to the user.
     """
 
@@ -54,11 +57,13 @@ class AutoPlan:
     seconds: float | None = None
     lacking: list[str] = field(default_factory=list)
     reason: str = ""
+    searches_input: bool = False
+    about_colour: str = ""
     notes: list[str] = field(default_factory=list)
 
     @property
     def has_trials(self) -> bool:
-        return bool(self.backbones or self.teacher)
+        return bool(self.backbones or self.teacher or self.searches_input)
 
 
 def make_plan(
@@ -74,7 +79,7 @@ def make_plan(
         teacher: A teacher, `ANY`, or None for none.
         has_unlabelled: Whether there are pictures for a teacher to label. Without them, `ANY` means no teacher.
     """
-    plan = AutoPlan(scratch=pretrained in (ANY, None), seconds=problem.time)
+    plan = AutoPlan(scratch=pretrained in (ANY, None), seconds=problem.time, searches_input=problem.limits.is_micro)
     seconds = problem.time or _seconds_for(problem)
     effort = seconds * macs_a_second(problem.runtime) / _TWO_CORES  # the seconds in which two cores would do as much
     fetcher = _Fetcher()
@@ -136,7 +141,9 @@ def _why_no_backbone(problem: Problem, preview: DataPreview) -> str:
         return f"Pretrained networks need pictures of at least {_LEAST_SIDE} pixels a side."
     if problem.time and problem.time < _LEAST_SECONDS:
         return f"Trying pretrained weights needs --time {_LEAST_SECONDS}s or more."
-    if macs < _LEAST_MACS or (problem.limits.params or math.inf) < _LEAST_PARAMS:
+    limits = problem.limits
+    weights = min(limits.params or math.inf, limits.flash or math.inf)
+    if macs < _LEAST_MACS or weights < _LEAST_PARAMS or (limits.ram or math.inf) < _LEAST_RAM:
         return f"Within {problem.limits}, too little of a pretrained network would be left."
     if macs < _SMALL_NETWORK_MACS and problem.pictures >= MANY_PICTURES:
         return f"With {problem.pictures:,} pictures and room for {format_count(macs)} MACs, that does best."
@@ -171,9 +178,10 @@ def _require_memory(problem: Problem, source: str) -> None:
 
 def _members_at_hand(problem: Problem, seconds: float, fetcher: "_Fetcher") -> list[str]:
     """Return the backbones that the time is enough for. Each that cannot be had makes room for the next."""
-    wanted = sum(member.least_seconds <= seconds for member in MEMBERS.values())
+    members = {name: member for name, member in MEMBERS.items() if member.suits_micro or not problem.limits.is_micro}
+    wanted = sum(member.least_seconds <= seconds for member in members.values())
     found: list[str] = []
-    for source, member in MEMBERS.items():
+    for source, member in members.items():
         held = sum(MEMBERS[other].params for other in found) // 4  # a backbone that only waits has few copies
         if len(found) < wanted and _has_memory(problem, held + member.params) and fetcher.fetch(source):
             found.append(source)

@@ -20,17 +20,19 @@ class Member(NamedTuple):
         macs: Its multiply-accumulates at 224 pixels a side.
         least_seconds: In a shorter run on two cores, it is tried only in place of one that cannot be had.
         suits_int8: False if ONNX Runtime runs it no faster in int8.
+        suits_micro: False if it has layers for which microcontrollers have no optimised kernels.
     """
 
     params: int
     macs: int
     least_seconds: float
     suits_int8: bool = True
+    suits_micro: bool = True
 
 
 MEMBERS = {
     "timm/mobilenetv4_conv_small.e2400_r224_in1k": Member(2_493_024, 186_000_000, 0),
-    "timm/mobilenetv3_large_100.ra_in1k": Member(4_202_032, 216_000_000, 0, suits_int8=False),
+    "timm/mobilenetv3_large_100.ra_in1k": Member(4_202_032, 216_000_000, 0, suits_int8=False, suits_micro=False),
     "timm/tf_efficientnet_lite0.in1k": Member(3_371_008, 385_000_000, 240),
     "timm/resnet18.a1_in1k": Member(11_176_512, 1_814_000_000, 240),
     "timm/resnet50.a1_in1k": Member(23_508_032, 4_087_000_000, 1200),

@@ -165,8 +165,14 @@ class Probes:
         self._lower_by_harm(candidates)
 
     def _name(self, candidate: Candidate) -> str:
-        """A pruned candidate is another network once its backbone's latency has been measured again."""
-        scale = self.backbones[candidate.start].latency_scales[candidate.precision] if candidate.is_pruned else 1
+        """A pruned candidate is another network once its backbone has been measured again."""
+        backbone = self.backbones[candidate.start]
+        scales = (
+            backbone.footprint_scales
+            if backbone.space.limits.is_micro
+            else backbone.latency_scales[candidate.precision]
+        )
+        scale = scales if candidate.is_pruned else 1
         return f"probe of {candidate} on {len(self.positions)} pictures, at {scale}"
 
     def _probe(self, candidate: Candidate) -> Score:

@@ -5,6 +5,7 @@
 3. Checks: the best one's latency is measured, and if it is in int8, the harm of that.
 4. Trials: if there is time, or if a network from scratch has a chance, the best few train briefly.
 5. A teacher is tried, and kept if it classifies the pictures better than the best backbone's features do.
+6. For a microcontroller, the winner gets its own input: its resolution or, from scratch, what further trials choose.
 """
 
 from dataclasses import replace
@@ -20,6 +21,7 @@ from netcarve.methods.auto.allowance import Allowance
 from netcarve.methods.auto.backbone import Backbone
 from netcarve.methods.auto.candidate import SCRATCH, Candidate, Choice, FineTuning, UserChoices
 from netcarve.methods.auto.checks import Checks, Timers
+from netcarve.methods.auto.inputs import InputTrials
 from netcarve.methods.auto.lessons import TESTED_PICTURES, TeacherPass, Verdict
 from netcarve.methods.auto.memo import Memo
 from netcarve.methods.auto.probes import Probes
@@ -27,6 +29,7 @@ from netcarve.methods.auto.survey import prefers_own_statistics, survey
 from netcarve.methods.auto.teacher import Teacher
 from netcarve.methods.auto.trials import Trials
 from netcarve.models.cuts.labels import RESOLUTION
+from netcarve.models.cuts.space import resized
 from netcarve.models.elastic.space import ElasticSpace
 from netcarve.training.context import Context
 from netcarve.training.precision import Arithmetic, family_of, fastest_arithmetic
@@ -34,6 +37,7 @@ from netcarve.training.teaching import Lessons
 
 _CLOSE = 0.4  # a rival gets a trial if the predicted logarithms of the errors differ by less than this
 _RATES = (0.5, 2.0)
+_AMPLE_RAM = 10**9
 
 
 class Selection:
@@ -73,8 +77,17 @@ class Selection:
 
     def run(self) -> Choice:
         self.context.supervisor.emit("phase", phase=self.phase)
-        if not self.backbones:
-            return self._without_backbones()
+        choice = self._with_backbones() if self.backbones else self._without_backbones()
+        if choice.fine_tuning and self.backbones[0].space.resizes_outside:
+            shape = self.backbones[0].space.shapes.input_shape
+            return replace(choice, input_shape=(shape[0], *resized(shape, choice.winner.resolution)))
+        if not choice.fine_tuning and self.scratch and self.scratch.limits.is_micro:
+            chosen = InputTrials(self.scratch, self.context, self.asked, self.memo).run()
+            choice.record["reasons"].append(chosen.reason)
+            return replace(choice, input_shape=chosen.shape)
+        return choice
+
+    def _with_backbones(self) -> Choice:
         for backbone in self.backbones:
             backbone.runtime = self._fastest_runtime(backbone.space.pretrained.module)
         first = self.backbones[0]
@@ -88,7 +101,7 @@ class Selection:
         self.checks.calibrate(self.backbones)
         probes = Probes(self.backbones, self.context, self.asked, allowance, self.memo)
         probes.run()
-        trials = Trials(probes, self.scratch, evidence)
+        trials = Trials(probes, self._scratch_for_trial(), evidence)
         contenders = self._contenders(probes, trials)
         winner = trials.winner(contenders) if len(contenders) > 1 else contenders[0]
 
@@ -101,6 +114,13 @@ class Selection:
         findings = record.Findings(winner, evidence, verdict, lessons, probes, trials.board, self.checks)
         return Choice(winner, fine_tuning, lessons, record.record(findings, fine_tuning))
 
+    def _scratch_for_trial(self) -> ElasticSpace | None:
+        """A trial gets the pool's pictures as they are, which need not fit the RAM. A winner gets smaller ones."""
+        space = self.scratch
+        if space is None or not space.limits.ram:
+            return space
+        return ElasticSpace(space.shapes, space.limits.but(ram=_AMPLE_RAM))
+
     def _fastest_runtime(self, network: nn.Module) -> Runtime:
         runtime = self.context.runtime
         family = family_of(network)
@@ -108,7 +128,7 @@ class Selection:
         return Arithmetic(*stored).applied_to(runtime)
 
     def _without_backbones(self) -> Choice:
-        """There is only a teacher to try."""
+        """There is at most a teacher to try."""
         verdict, lessons = self._consult_teacher(None)
         findings = record.Findings(self._from_scratch(), {}, verdict, lessons)
         return Choice(findings.winner, None, lessons, record.record(findings, None))
@@ -127,7 +147,7 @@ class Selection:
         if trials.can_afford(best) and not self.asked.architecture:
             rivals += [*self._close_rivals(best, probes), *(replace(best, rate=rate) for rate in _RATES)]
         macs = probes.backbones[best.start].space.cost(probes.architecture(best)).macs
-        if self.scratch and portfolio.scratch_has_a_chance(macs, len(probes.pool.labelled)):
+        if trials.scratch and portfolio.scratch_has_a_chance(macs, len(probes.pool.labelled)):
             rivals.append(self._from_scratch())
         return [best, *rivals]
 

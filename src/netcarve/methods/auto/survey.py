@@ -25,12 +25,12 @@ def prefers_own_statistics(backbone: Backbone) -> bool:
     errors = {}
     for by_own_statistics in (True, False):
         backbone.normalise(by_own_statistics)
-        features, _ = backbone.features(backbone.uncut(_side(backbone), backbone.ends[-1]), positions)
+        features, _ = backbone.features(backbone.uncut(survey_side(backbone), backbone.ends[-1]), positions)
         errors[by_own_statistics] = fit_probe(features.layout, positions, backbone.context).error
     return errors[True] < errors[False]
 
 
-def _side(backbone: Backbone) -> int:
+def survey_side(backbone: Backbone) -> int:
     return next(backbone.space.resolutions(_SIDE), backbone.space.whole[RESOLUTION])
 
 
@@ -38,7 +38,7 @@ def survey(backbone: Backbone) -> tuple[symmetry.Evidence, float]:
     """Test each change on a backbone's features at a low resolution. Return that, and its `work` in a second."""
     assert backbone.context.pool
     positions = backbone.context.pool.sample(_PICTURES)
-    side = _side(backbone)
+    side = survey_side(backbone)
     end = backbone.ends[-1]
     _, height, width, _ = backbone.feed.split.store.shape
     changes = {name: change for name, change in symmetry.CHANGES.items() if name != "turn" or height == width}

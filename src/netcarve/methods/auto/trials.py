@@ -45,6 +45,45 @@ def _first_groups(groups: np.ndarray, most: int) -> np.ndarray:
     return np.isin(groups, numbers[order][np.cumsum(sizes[order]) <= most])
 
 
+class ShortTraining:
+    """Trains a network in one process, and scores it on pictures of the context's pool that it has not seen.
+
+    Attributes:
+        positions: Those of the pictures to train on.
+        held_out: Those of the pictures to score on.
+    """
+
+    def __init__(self, context: Context, memory: int | None) -> None:
+        assert context.pool
+        self.context = replace(context, runtime=replace(context.runtime, processes=1))
+        self._pool = pool = context.pool
+        self._memory = memory
+        # A trial is too short to need every picture, so it is scored on more than the validation split has.
+        wanted = min(round(_HELD_OUT_SHARE * len(pool.labelled)), _MOST_HELD_OUT)
+        borrowed = max(0, wanted - len(pool.validation))
+        shuffled = np.random.default_rng(self.context.seed).permutation(pool.train)
+        is_borrowed = _first_groups(pool.feed.split.groups_or_singles()[shuffled], borrowed)
+        self.positions = np.sort(shuffled[~is_borrowed])
+        drawn = np.sort(sample_positions(len(pool.validation), _MOST_HELD_OUT))  # they may lie class by class
+        self.held_out = np.concatenate([pool.validation[drawn], shuffled[is_borrowed]])
+
+    def train_and_test(self, network: nn.Module, feed: Feed, recipe: Recipe, like: Context) -> tuple[float, float]:
+        """Return the accuracy, and the loss at its best sharpness: how sure a network is so early says nothing."""
+        train, held_out = (feed.take(self._pool.weighted(positions)) for positions in (self.positions, self.held_out))
+        task = like.task
+        plan = Profiler(train, task, like.runtime).plan_memory(network, recipe.batch_size, self._memory)
+        clock = Budget(Stopwatch(), recipe.steps)
+        context = Context(train, held_out, task, like.runtime, recipe, plan, like.seed, clock, Supervisor())
+        with like.runtime.products():
+            with single_process():
+                Trainer(network, context).train()
+            recalibrate(network, context, _CALIBRATION_PICTURES)
+            outputs = outputs_for(network, held_out, plan.micro_batch).float()
+        labels = torch.from_numpy(held_out.split.targets)
+        loss = min(float(task.search_loss(sharpness * outputs, labels)) for sharpness in _SHARPNESSES)
+        return max(0.0, float(task.correct(outputs, labels).float().mean())), loss
+
+
 class Trials:
     """Trains candidates for equal times, each in one process.
 
@@ -61,17 +100,10 @@ class Trials:
         self.probes = probes
         self.scratch = scratch
         self.evidence = evidence
-        self.context = replace(probes.context, runtime=replace(probes.context.runtime, processes=1))
-        self.pool = pool = probes.pool
+        self.training = ShortTraining(probes.context, probes.asked.memory)
+        self.context = self.training.context
+        self.pool = probes.pool
         self.board = Scoreboard(parallel=True)
-        # A trial is too short to need every picture, so it is scored on more than the validation split has.
-        wanted = min(round(_HELD_OUT_SHARE * len(pool.labelled)), _MOST_HELD_OUT)
-        borrowed = max(0, wanted - len(pool.validation))
-        shuffled = np.random.default_rng(self.context.seed).permutation(pool.train)
-        is_borrowed = _first_groups(pool.feed.split.groups_or_singles()[shuffled], borrowed)
-        self._train = np.sort(shuffled[~is_borrowed])
-        drawn = np.sort(sample_positions(len(pool.validation), _MOST_HELD_OUT))  # they may lie class by class
-        self._held_out = np.concatenate([pool.validation[drawn], shuffled[is_borrowed]])
 
     def can_afford(self, candidate: Candidate) -> bool:
         """Return whether a pretrained candidate's trial would be long enough to add to its probe."""
@@ -91,7 +123,7 @@ class Trials:
     def _best_of(self, candidates: list[Candidate]) -> Candidate:
         """Try the candidates that have had no trial yet. Return the best by its trial and its probe together."""
         self.probes.memo.score(self.board, candidates, "trial of {}".format, self._trial, by="trial")
-        trust = len(self._held_out) / (len(self._held_out) + _PROBE_WORTH)
+        trust = len(self.training.held_out) / (len(self.training.held_out) + _PROBE_WORTH)
 
         def value(candidate: Candidate) -> float:
             probe = self.probes.score(candidates[0] if candidate.start == SCRATCH else candidate)
@@ -126,30 +158,16 @@ class Trials:
                 assert self.scratch
                 network = self.scratch.network(self.scratch.baseline())
                 feed = self.pool.feed
-                recipe = Recipe(sizing.batch_size(len(self._train), pictures, self.scratch.shapes, context.runtime))
+                recipe = Recipe(
+                    sizing.batch_size(len(self.training.positions), pictures, self.scratch.shapes, context.runtime)
+                )
             else:
                 backbone = self.probes.backbones[candidate.start]
                 features = self.probes.features(candidate, self.probes.head_pictures(candidate))
-                _, network = self.probes.with_head(candidate, features, self._train)
+                _, network = self.probes.with_head(candidate, features, self.training.positions)
                 feed = backbone.feed
-                recipe = self.recipe(candidate, pictures / len(self._train))
+                recipe = self.recipe(candidate, pictures / len(self.training.positions))
                 context = replace(context, runtime=replace(backbone.runtime, processes=1))
             steps = min(max(round(pictures / recipe.batch_size), 2), _MOST_STEPS)
-            accuracy, loss = self._train_and_test(network, feed, replace(recipe, steps=steps), context)
+            accuracy, loss = self.training.train_and_test(network, feed, replace(recipe, steps=steps), context)
         return Score(-portfolio.log_error_after_trial(candidate, loss), accuracy, loss)
-
-    def _train_and_test(self, network: nn.Module, feed: Feed, recipe: Recipe, like: Context) -> tuple[float, float]:
-        """Return the accuracy, and the loss at its best sharpness: how sure a network is so early says nothing."""
-        train, held_out = (feed.take(self.pool.weighted(positions)) for positions in (self._train, self._held_out))
-        task = like.task
-        plan = Profiler(train, task, like.runtime).plan_memory(network, recipe.batch_size, self.probes.asked.memory)
-        clock = Budget(Stopwatch(), recipe.steps)
-        context = Context(train, held_out, task, like.runtime, recipe, plan, like.seed, clock, Supervisor())
-        with like.runtime.products():
-            with single_process():
-                Trainer(network, context).train()
-            recalibrate(network, context, _CALIBRATION_PICTURES)
-            outputs = outputs_for(network, held_out, plan.micro_batch).float()
-        labels = torch.from_numpy(held_out.split.targets)
-        loss = min(float(task.search_loss(sharpness * outputs, labels)) for sharpness in _SHARPNESSES)
-        return max(0.0, float(task.correct(outputs, labels).float().mean())), loss

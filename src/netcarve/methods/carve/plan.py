@@ -72,7 +72,7 @@ def _limits_and_time(problem: Problem, notes: list[str]) -> tuple[Limits, float 
     is_free = problem.architecture is None  # to take any size
     if is_free and not (asked.macs or asked.latency_ms):
         problem.typical_architecture(asked)  # refuses in the user's own terms
-        usual = sizing.default_macs(problem.shapes) * (4 if asked.params else 1)
+        usual = sizing.default_macs(problem.shapes) * (4 if asked.params or asked.is_micro else 1)
         limits = asked.but(macs=max(usual, _least_macs(problem)))
         if problem.time and problem.pictures >= _PICTURES_TO_GROW:
             limits = _grown_limits(problem, limits, problem.time)
@@ -90,7 +90,7 @@ def _limits_and_time(problem: Problem, notes: list[str]) -> tuple[Limits, float 
         if seconds:
             limits = _affordable_limits(problem, limits, seconds - problem.stopwatch.spent)
         if not (asked.macs or asked.latency_ms):
-            missing = "limit on MACs" if asked.params else "limit"
+            missing = "limit on MACs" if asked else "limit"
             notes.append(f"No {missing} given: using --max-macs {format_count(limits.macs or 0)}.")
         elif limits != asked:
             notes.append(sizing.lower_aim_note(limits))

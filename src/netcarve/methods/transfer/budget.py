@@ -56,7 +56,7 @@ def limits_and_time(problem: Problem, slowness: float = 1.0, may_aim_lower: bool
         affordable = max(sizing.two_digits(max(seconds - _OVERHEAD_SECONDS, 0) / seconds_per_mac), _LEAST_MACS)
         if affordable < macs:
             return asked.but(macs=affordable), seconds
-    if asked.macs or asked.latency_ms or (asked.params and not may_aim_lower):
+    if asked.macs or asked.latency_ms or ((asked.params or asked.is_micro) and not may_aim_lower):
         return asked, seconds
     return asked.but(macs=macs), seconds
 

@@ -45,7 +45,12 @@ class CutSpace(Space):
 
     Each is an `nn.Sequential` of "resize" (if it has another resolution than the pictures), "body" and "head". The
     trained network is the supernet, so this space builds none, and only the method `transfer` searches it.
+
+    Attributes:
+        resizes_outside: Whether the pictures will be decoded at a cut's resolution, so that resizing costs it nothing.
     """
+
+    resizes_outside = False
 
     info = SpaceInfo(
         "cuts",
@@ -161,7 +166,7 @@ class CutSpace(Space):
         trace = self.trace(cut[RESOLUTION])
         body = trace.work(cut)
         features = trace.shape(trace.heads[cut[END]].inputs[0], cut)[1]
-        input_shape = self.shapes.input_shape
+        input_shape = trace.steps[0].shape[1:] if self.resizes_outside else self.shapes.input_shape
         classes = self.shapes.classes
         first = [Block("input", *input_shape)]
         if trace.steps[0].shape[1:] != tuple(input_shape):
@@ -201,12 +206,11 @@ class CutSpace(Space):
 
     def _usage(self, cut: Values, limits: Limits) -> dict[str, float]:
         work = self._work(cut)
-        predictor = limits.predictor
-        return {"macs": work.macs, "params": work.params, "latency_ms": predictor(work.blocks) if predictor else 0}
+        return limits.usage(Cost(work.params, work.macs), work.blocks)
 
     def fraction_used(self, cut: Values, limits: Limits | None = None) -> float:
         """Return what `meter.fraction_used` does, without remembering the thousands of cuts that are tried."""
-        limits = limits or self.limits
+        limits = self.limits if limits is None else limits
         return limits.fraction_used(self._usage(cut, limits))
 
     def fitted(self, start: Values, harms: Harms, share: float = 1.0, limits: Limits | None = None) -> Architecture:
@@ -214,19 +218,29 @@ class CutSpace(Space):
 
         Its resolution and its end stay. `limits` takes the place of the space's own.
         """
-        cost = functools.partial(self.fraction_used, limits=limits)
+        limits = self.limits if limits is None else limits
+
+        def cost(cut: Values) -> float:
+            if not limits.is_micro:
+                return self.fraction_used(cut, limits)
+            # Early layers take the RAM and late ones the flash, so a step must count even if it helps the looser limit.
+            return sum(
+                max(limits.fraction_used({name: used}), share) for name, used in self._usage(cut, limits).items()
+            )
+
         for cut in shrinking.shrink(self.trace(), start, self.inner_values, harms, cost):
-            if cost(cut) <= share:
+            if self.fraction_used(cut, limits) <= share:
                 break
         return self.canonical(cut)
 
     def resolution_for(self, share: float) -> int:
         """Return the resolution to shrink from, for a cut that is to take this share of the limits."""
-        usage = self._usage(self.whole, self.limits)
-        del usage["params"]
-        excess = self.limits.fraction_used(usage) / (share * _EXCESS)
+        excess = self.fraction_used(self.whole, self.limits.but(params=None, flash=None)) / (share * _EXCESS)
         most = self.whole[RESOLUTION] / math.sqrt(max(excess, 1))
         return next(self.resolutions(most), None) or min(self.resolutions())
+
+    def covering_architectures(self) -> list[Architecture]:
+        return [self.whole]
 
     def baseline(self) -> Architecture:
         return self._baseline

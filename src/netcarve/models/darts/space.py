@@ -99,6 +99,7 @@ def _describe(architecture: Values) -> list[tuple[str, str]]:
 class DartsSpace(Space):
     """The options `channels` and `layers` are the supernet's or, where a genotype is given, its network's."""
 
+    only_for_searching = (NONE,)
     info = SpaceInfo(
         "darts",
         defaults={"channels": 16, "layers": 8, "operations": STANDARD, "nodes": 4, "partial": 1},

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from netcarve.models.elastic.labels import EXPANSION, stages, stem_kernel
+from netcarve.models.elastic.labels import EXPANSION, is_micro, stages, stem_kernel
 from netcarve.models.space import Values
 from netcarve.space import Cost
 from netcarve.space.blocks import Block, convolution, with_folding
@@ -84,6 +84,8 @@ def activations(layers: Sequence[Layer]) -> int:
 class _BlockList(list[Block]):
     """A network's operations. Each method adds some that read the output of the last."""
 
+    is_micro = False
+
     def add(self, kind: str, stride: int = 1, reads: int = 1) -> None:
         last = self[-1]
         self.append(Block(kind, last.channels, *shrunk((last.height, last.width), stride), reads))
@@ -95,10 +97,12 @@ class _BlockList(list[Block]):
         last = self[-1]
         inputs = 0 if depthwise else last.channels
         self.append(convolution(inputs, outputs, kernel, shrunk((last.height, last.width), stride), stride))
-        if pool:
+        if pool and not self.is_micro:
             self.add_pool()
         self.add("norm")
-        self.add("curve")
+        self.add("relu" if self.is_micro else "curve")
+        if pool and self.is_micro:
+            self.add_pool()
 
     def add_inverted(self, outputs: int, kernel: int, stride: int = 1) -> None:
         hidden = self[-1].channels * EXPANSION
@@ -127,6 +131,7 @@ def blocks(architecture: Values, input_shape: Sequence[int], classes: int) -> li
     """Return the operations that tracing the network would find."""
     stride, reduction = architecture["stem.stride"], architecture["stem.reduction"]
     body = _BlockList([Block("input", *input_shape)])
+    body.is_micro = is_micro(architecture)
     body.add_unit(architecture["stem.width"], stem_kernel(reduction), stride, pool=stride < reduction)
     for name in stages(architecture):
         block, width, depth, kernel = (architecture[f"{name}.{key}"] for key in ("block", "width", "depth", "kernel"))
@@ -134,5 +139,5 @@ def blocks(architecture: Values, input_shape: Sequence[int], classes: int) -> li
     if architecture["head"] == "wide":
         body.add_unit(body[-1].channels * EXPANSION, 1)
     last = body[-1]
-    pool = Block("max_pool", last.channels, 1, 1, last.height * last.width)
+    pool = Block("average_pool" if body.is_micro else "max_pool", last.channels, 1, 1, last.height * last.width)
     return with_folding([*body, pool, Block("product", classes, 1, 1, last.channels), Block("output", classes, 1, 1)])

@@ -9,6 +9,8 @@ stageN.depth     the blocks after the stage's first, which changes the width
 stageN.kernel    of the depthwise convolutions, in an inverted stage
 stageN.pool      halve "before" or "after" the first convolution (from stage 2; inverted stages stride)
 head             "direct", or "wide" for a 1x1 convolution before the pool
+style            "micro", or absent. That style has ReLU for SiLU, pools after a batch norm so that the norm folds
+                 into its convolution, and ends in a mean. Microcontrollers have fast kernels for all of it.
 """
 
 from collections.abc import Sequence
@@ -22,6 +24,7 @@ from netcarve.space.paths import check
 BLOCKS = ("plain", "residual", "inverted")
 POOLS = ("before", "after")
 HEADS = ("direct", "wide")
+STYLES = ("micro",)
 REDUCTIONS = (1, 2, 4, 8)
 EXPANSION = 3  # of the channels, inside an inverted bottleneck and in a wide head
 _STAGES = [f"stage{number}" for number in range(1, 11)]
@@ -31,6 +34,10 @@ _WIDTHS = range(1, 1025)
 def stages(labels: Values) -> list[str]:
     """Return the names of the stages that these labels have."""
     return [name for name in _STAGES if f"{name}.width" in labels]
+
+
+def is_micro(labels: Values) -> bool:
+    return "style" in labels
 
 
 def strides(reduction: int) -> tuple[int, ...]:
@@ -51,6 +58,8 @@ def validate(architecture: Values) -> Architecture:
     for name in _STAGES[: max(1, len(stages(architecture)))]:
         allowed |= {f"{name}.{key}": values for key, values in per_stage.items()}
     del allowed["stage1.pool"]
+    if is_micro(architecture):
+        allowed["style"] = STYLES
     check(allowed, architecture)
     for label, value in architecture.items():
         if type(value) not in (int, str):
@@ -84,4 +93,5 @@ def describe(architecture: Values) -> list[tuple[str, str]]:
             text += ", stride 2" if block == "inverted" else f", max pool {pool} the first"
         rows.append((name, text))
     widening = "1x1 convolution, " if architecture["head"] == "wide" else ""
-    return [*rows, ("head", f"{widening}global max pool, linear")]
+    pooling = "mean" if is_micro(architecture) else "max pool"
+    return [*rows, ("head", f"{widening}global {pooling}, linear")]

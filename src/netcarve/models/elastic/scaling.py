@@ -7,7 +7,7 @@ from typing import Any
 from netcarve.errors import InputError
 from netcarve.limits import Limits
 from netcarve.models.elastic.arithmetic import blocks, cost
-from netcarve.models.elastic.labels import BLOCKS, HEADS, POOLS, REDUCTIONS, stages, strides
+from netcarve.models.elastic.labels import BLOCKS, HEADS, POOLS, REDUCTIONS, STYLES, stages, strides
 from netcarve.models.space import Shapes, Values
 from netcarve.space import Architecture
 from netcarve.units import format_count
@@ -18,14 +18,20 @@ DEPTHS = (0, 1, 2, 3)
 _WIDTH_FOR_SIDE = ((56, 48), (20, 24), (8, 8))
 
 
-def _latency(shapes: Shapes, limits: Limits, architecture: Values) -> float:
-    return limits.predictor(blocks(architecture, *shapes)) if limits.predictor else 0.0
+def _usage(shapes: Shapes, limits: Limits, architecture: Values) -> dict[str, float]:
+    needs_blocks = limits.predictor or limits.is_micro
+    return limits.usage(
+        cost(architecture, *shapes), blocks(_styled(architecture, limits), *shapes) if needs_blocks else []
+    )
+
+
+def _styled(architecture: Values, limits: Limits) -> Architecture:
+    return Architecture(architecture, style=STYLES[0]) if limits.is_micro else Architecture(architecture)
 
 
 def fraction_used(shapes: Shapes, limits: Limits, architecture: Values) -> float:
     """Return the share of the tightest limit by formula alone, which no measurement in a `Meter` changes."""
-    usage = {**cost(architecture, *shapes)._asdict(), "latency_ms": _latency(shapes, limits, architecture)}
-    return limits.fraction_used(usage)
+    return limits.fraction_used(_usage(shapes, limits, architecture))
 
 
 def _reductions(shapes: Shapes) -> list[int]:
@@ -66,10 +72,10 @@ def require_reachable(shapes: Shapes, limits: Limits) -> None:
     if fraction_used(shapes, limits, least) <= 1:
         return
     low = cost(least, *shapes)
-    if limits.fraction_used(low._asdict()) <= 1:  # so only the latency is out of reach
+    if limits.fraction_used(low._asdict()) <= 1:  # so only the latency or the footprint is out of reach
         raise InputError(
             f"No network fits within {limits}. On this data the least has "
-            f"{limits.describe_need(low, _latency(shapes, limits, least))}. Raise the limit, or lower --image-size."
+            f"{limits.describe_need(_usage(shapes, limits, least))}. Raise the limit, or lower --image-size."
         )
     high = cost(_regular(shapes, 1, WIDTHS[-1], growth=1, depth=DEPTHS[-1]), *shapes)
     ranges = [
@@ -95,8 +101,8 @@ def reference(shapes: Shapes, limits: Limits) -> Architecture:
         for depth in depths:
             net = _fill(shapes, limits, reduction, depth)
             if net and net["stem.width"] >= max(least_width, 8 if depth else 0):
-                return _top_up(shapes, limits, net)
-    return _least(shapes, limits)
+                return _styled(_top_up(shapes, limits, net), limits)
+    return _styled(_least(shapes, limits), limits)
 
 
 def _widest(shapes: Shapes, limits: Limits, reduction: int, growth: float, depth: int) -> Architecture | None:
@@ -133,7 +139,7 @@ def options_around(centre: Values) -> dict[str, Sequence[Any]]:
     """Return each label's values: every block, depth and stem, at widths from half to 1.5 times the centre's."""
     reduction = centre["stem.reduction"]
     fixed: dict[str, Sequence[Any]] = {"reduction": (reduction,), "stride": strides(reduction), "head": HEADS}
-    fixed |= {"block": BLOCKS, "depth": DEPTHS, "kernel": (3, 5), "pool": POOLS}
+    fixed |= {"block": BLOCKS, "depth": DEPTHS, "kernel": (3, 5), "pool": POOLS, "style": STYLES}
     options: dict[str, Sequence[Any]] = {}
     for label, value in centre.items():
         if label.endswith(".width"):

@@ -39,6 +39,9 @@ class ElasticSpace(Space):
         scaling.require_reachable(self.shapes, self.limits)
         return scaling.reference(self.shapes, self.limits)
 
+    def covering_architectures(self) -> list[Architecture]:
+        return [self.baseline()]  # the other blocks have no further kind of layer
+
     def adopt(self, architecture: Values) -> Architecture:
         return self.meter.require_fit(architecture)
 

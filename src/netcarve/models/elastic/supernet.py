@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from netcarve.models.elastic.labels import EXPANSION, POOLS, stages, stem_kernel, strides
+from netcarve.models.elastic.labels import EXPANSION, POOLS, is_micro, stages, stem_kernel, strides
 from netcarve.space import BatchNorm2d, Conv2d, LayerChoice, Linear, Repeat, ValueChoice, extract
 from netcarve.space.layers import Size
 from netcarve.space.paths import Options
@@ -36,9 +36,24 @@ def build(input_shape: Sequence[int], classes: int, options: Options) -> nn.Sequ
     wide = width * EXPANSION
     heads = {"direct": _head(width, classes), "wide": _head(wide, classes, _unit(Conv2d(width, wide, 1, bias=False)))}
     for label in options:  # every label is a choice, also one that no layer of this space reads
-        if label == "stem.reduction" or label.endswith((".kernel", ".pool")):
+        if label in ("stem.reduction", "style") or label.endswith((".kernel", ".pool")):
             conv.add_module(label.replace(".", "_"), _value_choice(options, label))
-    return _chain(**parts, head=_layer_choice(options, "head", heads))
+    supernet = _chain(**parts, head=_layer_choice(options, "head", heads))
+    if is_micro(options):
+        _restyle_for_micro(supernet)
+    return supernet
+
+
+def _restyle_for_micro(supernet: nn.Module) -> None:
+    for chain in list(supernet.modules()):
+        layers = dict(chain.named_children())
+        if "act" in layers:
+            chain.act = nn.ReLU()
+        if "norm" in layers and "pool" in layers:
+            del chain.pool
+            chain.add_module("pool", layers["pool"])  # as the last
+        if isinstance(layers.get("pool"), nn.AdaptiveMaxPool2d):
+            chain.pool = nn.AdaptiveAvgPool2d(1)
 
 
 def network(architecture: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> nn.Module:

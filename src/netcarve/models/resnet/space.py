@@ -133,8 +133,8 @@ class ResNetSpace(Space):
         cuts = list(dict.fromkeys(map(self._cut_to_fit, starts)))
         if fitting := [cut for cut in cuts if self.meter.fits(cut)]:
             return sorted(fitting, key=self.harm)
-        params, macs = zip(*map(self.cost, cuts))
-        least = self.limits.describe_need(Cost(min(params), min(macs)), min(map(self.meter.latency, cuts)))
+        usages = [self.meter.usage(cut) for cut in cuts]
+        least = self.limits.describe_need({name: min(usage[name] for usage in usages) for name in usages[0]})
         raise InputError(
             f"No ResNet fits within {self.limits}. The least has {least}. Raise the limit, "
             "or search the default space from scratch, with --pretrained none."
