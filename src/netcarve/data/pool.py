@@ -10,6 +10,21 @@ from netcarve.data.dataset import Split
 HANDFUL = 6
 
 
+def _places_in_class(labels: np.ndarray) -> np.ndarray:
+    """Return, for each picture, how many of its class come before it."""
+    by_class = np.argsort(labels, kind="stable")
+    places = np.empty(len(labels), int)
+    places[by_class] = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
+    return places
+
+
+def sample_of_every_class(labels: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions of `count` pictures. The classes take turns, each as often as its pictures' weight says."""
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    turns = _places_in_class(labels[shuffled]) / weights[shuffled]
+    return shuffled[np.argsort(turns, kind="stable")[:count]]
+
+
 @dataclass(frozen=True)
 class Pool:
     """The training pictures, then the validation pictures, and then any unlabelled ones. Never the test pictures.
@@ -58,8 +73,5 @@ class Pool:
         rng = np.random.default_rng(0)
         shuffled = rng.permutation(self.labelled)
         labels = self.feed.split.labels[shuffled]
-        by_class = np.argsort(labels, kind="stable")
-        place_in_class = np.empty(len(labels), int)
-        place_in_class[by_class] = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
         turns = rng.permutation(labels.max() + 1)[labels]
-        return shuffled[np.lexsort((turns, place_in_class // HANDFUL))[:count]]
+        return shuffled[np.lexsort((turns, _places_in_class(labels) // HANDFUL))[:count]]

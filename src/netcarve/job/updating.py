@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from netcarve.data.batches import Feed
 from netcarve.data.dataset import Dataset, Shape
 from netcarve.data.names import listing
-from netcarve.data.pool import Pool
+from netcarve.data.pool import sample_of_every_class
 from netcarve.data.read_options import DataPreview
 from netcarve.data.sources import locate
 from netcarve.engine.checkpoints import save_state
@@ -37,6 +38,7 @@ _FEWEST_STEPS = 5
 _TESTING_COST = 0.5  # of classifying a picture, over that of training on one
 _FEWEST_HEAD_PICTURES, _MOST_HEAD_PICTURES = 200, 4000
 _HEAD_PICTURES_PER_CLASS = 6
+_NEW_CLASS_WEIGHT = 3  # times the pictures of an old class, which the head knows already
 
 
 def update_request(run: Run, data: Any, budget: dict[str, Any], objects: dict[str, Any], **flags: Any) -> Request:
@@ -146,7 +148,8 @@ class UpdatePlanner(Planner):
             samples = speed * (request.time - self.stopwatch.spent - reserve)
             settings = replace(settings, reserve=reserve)
         if len(grown) == 1:
-            _refit_head(network, grown[0], train, settings, most=max(round(samples), 2 * len(facts.classes)))
+            pictures = _head_pictures(train, len(earlier.data.classes), len(facts.classes), round(samples))
+            _refit_head(network, grown[0], pictures, settings)
         self._weights = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
         return replace(settings, recipe=replace(settings.recipe, steps=max(1, math.ceil(samples / batch_size))))
 
@@ -174,12 +177,19 @@ def _load_trained_weights(network: nn.Module, folder: RunFolder) -> list[nn.Line
     return [layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer.weight.data_ptr() in grown]
 
 
+def _head_pictures(train: Feed, old_classes: int, classes: int, affordable: int) -> Feed:
+    """Return the pictures to refit the head on. However short the time, every class is among them."""
+    wanted = min(max(_FEWEST_HEAD_PICTURES, _HEAD_PICTURES_PER_CLASS * classes), _MOST_HEAD_PICTURES)
+    count = max(min(wanted, affordable), 2 * classes)
+    targets = train.split.targets
+    is_new = targets >= old_classes if targets.ndim == 1 else targets[:, old_classes:].any(1)
+    return train.take(sample_of_every_class(train.split.labels, np.where(is_new, _NEW_CLASS_WEIGHT, 1), count))
+
+
 @torch.no_grad()
-def _refit_head(network: nn.Module, head: nn.Linear, train: Feed, settings: Settings, most: int) -> None:
-    """Correct the head by ridge regression on at most `most` pictures, so that it knows the new classes at once."""
-    count = min(most, max(_FEWEST_HEAD_PICTURES, _HEAD_PICTURES_PER_CLASS * head.out_features), _MOST_HEAD_PICTURES)
-    pictures = train.take(Pool(train, len(train), 0, is_balanced=False).sample(count))
-    to_training_layout(network, train.device).eval()
+def _refit_head(network: nn.Module, head: nn.Linear, pictures: Feed, settings: Settings) -> None:
+    """Correct the head by ridge regression on some pictures, so that it knows the new classes at once."""
+    to_training_layout(network, pictures.device).eval()
     with watching_head(network) as features, settings.runtime.computing():
         outputs = outputs_for(network, pictures, settings.memory.micro_batch).float()
     task = settings.task
