@@ -44,19 +44,21 @@ class _Family(NamedTuple):
 
     Attributes:
         offset: What is added to the logarithm of the error, if there are enough pictures to learn from.
+        offset_without_classes: The same for tags and numbers.
         needed_epochs: With many more than these, further epochs gain little.
         needed_side: Up to this resolution, a probe's error usually falls.
         trial_credit: How much further the logarithm of the error falls after a trial than a whole backbone's does.
     """
 
     offset: float
+    offset_without_classes: float
     needed_epochs: float
     needed_side: int
     trial_credit: float
 
 
-_WHOLE = _Family(0.0, 4, 224, 0.0)
-_SHORT = _Family(-0.25, 30, 96, 0.15)
+_WHOLE = _Family(0.0, 0.0, 4, 224, 0.0)
+_SHORT = _Family(-0.25, 0.15, 30, 96, 0.15)
 _ENOUGH_PICTURES = 500  # from fewer, a short network learns little that its probe did not show
 _SCRATCH_CREDIT = 0.5
 _SIDE_EXPONENT = 0.3
@@ -71,12 +73,18 @@ def _family(candidate: Candidate) -> _Family:
     return _SHORT if candidate.is_short else _WHOLE
 
 
-def predicted_log_error(candidate: Candidate, probe_error: float, epochs: float, pictures: int) -> float:
-    """Return the logarithm of a candidate's error after training, but for a constant that all candidates share."""
+def predicted_log_error(
+    candidate: Candidate, probe_error: float, epochs: float, pictures: int, has_classes: bool = True
+) -> float:
+    """Return the logarithm of a candidate's error after training, but for a constant that all candidates share.
+
+    `has_classes` is False for tags and numbers. There a whole backbone has won wherever the probes came close.
+    """
     family = _family(candidate)
     by_probe = PROBE_WEIGHT * math.log(probe_error + _ERROR_FLOOR)
     by_epochs = _EPOCHS_WEIGHT * math.log(1 + family.needed_epochs / epochs)
-    by_family = family.offset * min(1, pictures / _ENOUGH_PICTURES)
+    offset = family.offset if has_classes else family.offset_without_classes
+    by_family = offset * min(1, pictures / _ENOUGH_PICTURES)
     return by_family + by_probe + by_epochs
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from netcarve.data.dataset import CLASSES
 from netcarve.data.pool import HANDFUL
 from netcarve.methods.auto import portfolio
 from netcarve.methods.auto.allowance import Allowance
@@ -155,7 +156,8 @@ class Probes:
 
     def _log_error(self, candidate: Candidate, probe_error: float, inference_seconds: float) -> float:
         epochs = self.allowance.pace(candidate, inference_seconds).epochs
-        return portfolio.predicted_log_error(candidate, probe_error, epochs, len(self.pool.labelled))
+        has_classes = self.context.task.label_kind == CLASSES
+        return portfolio.predicted_log_error(candidate, probe_error, epochs, len(self.pool.labelled), has_classes)
 
     def _has_a_chance(self, candidate: Candidate) -> bool:
         return -self._best_case(candidate) > self.score(self.ranking()[0]).value
