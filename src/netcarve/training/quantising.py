@@ -18,7 +18,7 @@ from netcarve.engine import Events, create_supervised_trainer, single_process
 from netcarve.training.clock import Clock
 from netcarve.training.recipe import Recipe
 
-_RATE = 0.02  # in steps of a weight's grid
+_RATE = 0.01  # in steps of a weight's grid
 
 
 def train_quantised(

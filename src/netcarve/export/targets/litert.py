@@ -13,6 +13,7 @@ from torch import nn
 from netcarve.errors import InputError
 from netcarve.export.litert import interpreters, simulation
 from netcarve.export.litert.conversion import trace
+from netcarve.export.litert.equalising import equalised
 from netcarve.export.litert.folding import fold
 from netcarve.export.litert.interpreters import Interpreter
 from netcarve.export.litert.operations import Model
@@ -86,6 +87,8 @@ class LiteRtInt8(LiteRt):
 
         model = self._convert(network, input_shape)
         batches = self.calibration.batches if self.calibration else [random_pictures(1, input_shape)]
+        if self.calibration:
+            model = equalised(model, batches)
         self.twin = QuantisedModel(model, batches)
         if self.calibration:
             self.calibration.train(self.twin, network)
