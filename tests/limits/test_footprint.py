@@ -24,3 +24,12 @@ def test_a_network_of_the_micro_style_is_predicted_within_a_twentieth(shape, ram
     assert space.blocks(architecture) == traced(network, shape)
     predicted = footprint.predict(space.blocks(architecture))
     assert list(predicted) == pytest.approx(list(measure_footprint(network, shape)), rel=0.05)
+
+
+@pytest.mark.parametrize("flash", [49_000, 98_000])
+def test_under_little_flash_each_weight_works_as_hard_as_in_mlperfs_resnet8(flash):
+    space = ElasticSpace(Shapes((3, 32, 32), 10), Limits(80_000_000, ram=56_000, flash=flash))
+    centre = space.baseline()
+    measured = measure_footprint(space.network(centre), (3, 32, 32))
+    assert measured.ram <= 56_000 and 0.75 * flash <= measured.flash <= flash
+    assert space.cost(centre).macs / space.cost(centre).params > 12_500_000 / 78_000

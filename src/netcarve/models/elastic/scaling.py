@@ -1,7 +1,8 @@
 """Scales the default space to an input size and a limit."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from netcarve.errors import InputError
@@ -16,6 +17,10 @@ WIDTHS = (4, 6, 8, 12, *range(16, 64, 8), *range(64, 192, 16), *range(192, 513, 
 DEPTHS = (0, 1, 2, 3)
 # The picture's side after the stem, and the least first width that makes keeping it so large worthwhile.
 _WIDTH_FOR_SIDE = ((56, 48), (20, 24), (8, 8))
+_TIGHT_FLASH = 200_000  # bytes. Below it, a thrifty network does better than the usual one.
+_THRIFTY_GROWTH = 1.4
+_THRIFTY_LEAST_SIDE = 12  # after the stem, which leaves two stages
+_FULL = 0.75  # of a limit
 
 
 def _usage(shapes: Shapes, limits: Limits, architecture: Values) -> dict[str, float]:
@@ -57,6 +62,19 @@ def _regular(shapes: Shapes, reduction: int, width: float, growth: float, depth:
     return Architecture(values, head="direct")
 
 
+def _thrifty(shapes: Shapes, reduction: int, width: float) -> Architecture:
+    """Return a network that gets the most from few weights, by using each at many places.
+
+    It lacks the usual last stage, whose maps are the smallest and whose weights are the most. Its first stage is a
+    single layer, since that is where the RAM and the time go.
+    """
+    regular = _regular(shapes, reduction, width, _THRIFTY_GROWTH, depth=2)
+    *kept, last = stages(regular)
+    values = {label: value for label, value in regular.items() if not label.startswith(f"{last}.")}
+    values |= {f"{name}.block": "residual" for name in kept[1:]}
+    return Architecture(values | {"stage1.depth": 0})
+
+
 def smallest(shapes: Shapes) -> list[Architecture]:
     """Return the least network of each stem. Which is least of all depends on what is counted."""
     return [_regular(shapes, r, WIDTHS[0], growth=1, depth=0) | {"stem.stride": r} for r in _reductions(shapes)]
@@ -91,6 +109,27 @@ def require_reachable(shapes: Shapes, limits: Limits) -> None:
 
 def reference(shapes: Shapes, limits: Limits) -> Architecture:
     """Return the centre of the space: a sound network that fills the limits, or else the least there is."""
+    usual = _usual(shapes, limits)
+    thrifty = _thrifty_in_flash(shapes, limits) if limits.flash and limits.flash < _TIGHT_FLASH else None
+    if thrifty and cost(thrifty, *shapes).macs > cost(usual, *shapes).macs:
+        return _styled(thrifty, limits)
+    return usual
+
+
+def _thrifty_in_flash(shapes: Shapes, limits: Limits) -> Architecture | None:
+    """Return the thrifty network with the largest maps that fills the flash, if the other limits allow any."""
+    for reduction in _reductions(shapes):
+        if shapes.side / reduction < _THRIFTY_LEAST_SIDE:
+            break
+        net = _widest(shapes, limits, functools.partial(_thrifty, shapes, reduction))
+        if net:
+            net = _top_up(shapes, limits, net)
+            if fraction_used(shapes, Limits(flash=limits.flash), net) >= _FULL:
+                return net
+    return None
+
+
+def _usual(shapes: Shapes, limits: Limits) -> Architecture:
     reductions = _reductions(shapes)
     for reduction in reductions:
         if reduction == reductions[-1]:
@@ -105,10 +144,10 @@ def reference(shapes: Shapes, limits: Limits) -> Architecture:
     return _styled(_least(shapes, limits), limits)
 
 
-def _widest(shapes: Shapes, limits: Limits, reduction: int, growth: float, depth: int) -> Architecture | None:
+def _widest(shapes: Shapes, limits: Limits, of_width: Callable[[float], Architecture]) -> Architecture | None:
     best = None
     for eighths in range(8 * 8):  # of a doubling
-        candidate = _regular(shapes, reduction, WIDTHS[0] * 2 ** (eighths / 8 - 0.5), growth, depth)
+        candidate = of_width(WIDTHS[0] * 2 ** (eighths / 8 - 0.5))
         fraction = fraction_used(shapes, limits, candidate)
         if fraction > 2:  # a wider network can be the quicker one, but not by much
             break
@@ -120,7 +159,8 @@ def _widest(shapes: Shapes, limits: Limits, reduction: int, growth: float, depth
 def _fill(shapes: Shapes, limits: Limits, reduction: int, depth: int) -> Architecture | None:
     """Return the widest network of the steepest growth that keeps half of the MACs that any growth reaches."""
     # Widths that double cost parameters late in the network, so a limit on those flattens them.
-    nets = [_widest(shapes, limits, reduction, growth, depth) for growth in (2, 1.5, 1.2, 1)]
+    regular = functools.partial(_regular, shapes, reduction, depth=depth)
+    nets = [_widest(shapes, limits, functools.partial(regular, growth=growth)) for growth in (2, 1.5, 1.2, 1)]
     macs = {net: cost(net, *shapes).macs for net in nets if net}
     return next((net for net in macs if macs[net] >= 0.5 * max(macs.values())), None)
 
