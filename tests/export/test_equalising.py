@@ -42,12 +42,13 @@ def test_scores_of_random_networks_stay():
     assert converted >= 5
 
 
-def test_one_large_channel_does_not_drown_the_others_in_int8():
+@pytest.mark.parametrize("between", [nn.Identity(), nn.MaxPool2d(3, 2, 1)])
+def test_one_large_channel_does_not_drown_the_others_in_int8(between):
     torch.manual_seed(0)
     first, second = nn.Conv2d(3, 16, 3, bias=False), nn.Conv2d(16, 8, 3, bias=False)
     first.weight.data[0] *= 200
     second.weight.data[:, 0] /= 200
-    network, x = nn.Sequential(first, second, nn.Flatten()).eval(), torch.randint(256, (16, 3, 8, 8)) / 255
+    network, x = nn.Sequential(first, between, second, nn.Flatten()).eval(), torch.randint(256, (16, 3, 8, 8)) / 255
     target = LiteRtInt8(calibration=Calibration([x], lambda model: 1.0))
     with torch.no_grad():
         scores = target.load(target.write(network, (3, 8, 8)), 1)(x)

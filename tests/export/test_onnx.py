@@ -190,6 +190,7 @@ def test_predict_py_prepares_pictures_as_training_did(resize):
         "cmyk.jpg": (colours.convert("CMYK"), {}),
         "alpha.png": (colours, {}),
         "palette.png": (colours.quantize(), {}),
+        "opaque.gif": (colours.convert("RGB").quantize(), {}),
         "keyed.gif": (colours.convert("RGB").quantize(8), {"transparency": 2}),
         "deep.png": (Image.fromarray(random.integers(0, 65536, (20, 30), np.uint16)), {}),
     }

@@ -19,10 +19,13 @@ def _places_in_class(labels: np.ndarray) -> np.ndarray:
 
 
 def sample_of_every_class(labels: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
-    """Return the positions of `count` pictures. The classes take turns, each as often as its pictures' weight says."""
+    """Return the positions of `count` pictures, drawn from the classes in turn.
+
+    `weights` has an entry for each picture. A class of weight 3 is drawn three times as often, and ahead of the others.
+    """
     shuffled = np.random.default_rng(0).permutation(len(labels))
     turns = _places_in_class(labels[shuffled]) / weights[shuffled]
-    return shuffled[np.argsort(turns, kind="stable")[:count]]
+    return shuffled[np.lexsort((-weights[shuffled], turns))[:count]]
 
 
 @dataclass(frozen=True)

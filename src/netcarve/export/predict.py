@@ -88,7 +88,7 @@ def prepare(path: Any, shape: Any, resize: str, pixel_range: Any = None, colour_
             image.putalpha(upright.getchannel("A"))
     if colour_profiles and upright.info.get("icc_profile") and upright.mode[0] not in "IF":
         image = in_srgb(image, upright.info["icc_profile"])
-    if channels in (1, 3) and image.has_transparency_data:
+    if channels in (1, 3) and (image.mode in ("LA", "P", "PA", "RGBA") or "transparency" in image.info):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if channels not in MODES:
         raise ValueError(f"a picture file cannot give the {channels} channels that this model takes")

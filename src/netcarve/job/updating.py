@@ -38,7 +38,7 @@ _FEWEST_STEPS = 5
 _TESTING_COST = 0.5  # of classifying a picture, over that of training on one
 _FEWEST_HEAD_PICTURES, _MOST_HEAD_PICTURES = 200, 4000
 _HEAD_PICTURES_PER_CLASS = 6
-_NEW_CLASS_WEIGHT = 3  # times the pictures of an old class, which the head knows already
+_NEW_CLASS_WEIGHT = 3  # a new class gets this many times as many pictures as an old one
 
 
 def update_request(run: Run, data: Any, budget: dict[str, Any], objects: dict[str, Any], **flags: Any) -> Request:
@@ -178,7 +178,7 @@ def _load_trained_weights(network: nn.Module, folder: RunFolder) -> list[nn.Line
 
 
 def _head_pictures(train: Feed, old_classes: int, classes: int, affordable: int) -> Feed:
-    """Return the pictures to refit the head on. However short the time, every class is among them."""
+    """Return the pictures to refit the head on. However short the time, every new class is among them."""
     wanted = min(max(_FEWEST_HEAD_PICTURES, _HEAD_PICTURES_PER_CLASS * classes), _MOST_HEAD_PICTURES)
     count = max(min(wanted, affordable), 2 * classes)
     targets = train.split.targets

@@ -1,7 +1,8 @@
-"""Evens out the channels of feature maps before they are rounded to int8 (Nagel et al., 2019; Xiao et al., 2023).
+"""Cross-layer equalisation (Nagel et al., 2019), with factors from the activations as in SmoothQuant.
 
-All channels of a map share one grid, so a single large channel leaves the others a few steps each. Dividing a channel
-by some factor where it is written, and multiplying by the same where it is read, changes no score in floats.
+All channels of a feature map share one int8 scale, so one large channel leaves the others only a few integer levels.
+Dividing a channel by a factor where it is written, and multiplying by the same where it is read, changes no score in
+floats.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,9 +15,12 @@ from torch import Tensor
 from netcarve.export.litert import simulation
 from netcarve.export.litert.operations import CONVOLUTIONS, POOLS, Model, Operation, Value, constant
 
+# Operations that commute with a positive factor on each channel.
 _CARRIERS = ("ADD", "RELU", "PAD", "RESHAPE", "MEAN", *POOLS)
-_EXPONENT = 0.5  # at 1, every channel would fill the grid, and the weights that read it would be the more uneven
-_LEAST_SIZE = 0.25  # of the median channel's. One that was quiet on these pictures may not be so on others.
+# 0 changes nothing. 1 makes all channels equally large, but moves the whole imbalance into the next layer's weights.
+_EXPONENT = 0.5
+# A channel counts as at least this share of the median, so a nearly silent one is not amplified until it clips.
+_LEAST_SIZE = 0.25
 
 
 class _Link(NamedTuple):
@@ -46,7 +50,7 @@ def _carries(operation: Operation) -> bool:
         return False
     if operation.kind == "PAD" and operation.options["fill"] not in (0, torch.finfo().min):
         return False
-    return all(x.constant is None and x.shape[-1] == operation.output.shape[-1] for x in operation.inputs)
+    return all(x.constant is None and x.shape[-1:] == operation.output.shape[-1:] for x in operation.inputs)
 
 
 def _can_write(operation: Operation) -> bool:
@@ -62,16 +66,19 @@ def _can_read(operation: Operation) -> bool:
     if operation.kind not in (*CONVOLUTIONS, "FULLY_CONNECTED"):
         return False
     x, weight, _ = operation.inputs
-    return weight.shape[_channel_axis(operation)] == x.shape[-1]  # so not in groups
+    # This is false for a grouped convolution, and for a depthwise one with a channel multiplier.
+    return weight.shape[_channel_axis(operation)] == x.shape[-1]
 
 
 def _links(model: Model) -> Iterator[_Link]:
+    """Group the tensors that must share factors, as both sides of a sum do. Yield those whose layers absorb them."""
     joined = {value: [value] for value in (model.input, *(operation.output for operation in model.operations))}
     for operation in filter(_carries, model.operations):
         values = list(dict.fromkeys(x for value in (*operation.inputs, operation.output) for x in joined[value]))
         joined |= dict.fromkeys(values, values)
     layers = [operation for operation in model.operations if not _carries(operation)]
-    for values in {values[0]: values for values in joined.values()}.values():
+    groups = [values for value, values in joined.items() if value is values[0]]
+    for values in groups:
         writers = [layer for layer in layers if layer.output in values]
         readers = [layer for layer in layers if any(x in values for x in layer.inputs)]
         is_inner = model.input not in values and model.output not in values
@@ -84,7 +91,7 @@ def _channel_sizes(model: Model, batches: Sequence[Tensor], values: set[Value]) 
     sizes = {value: torch.zeros(value.shape[-1]) for value in values}
 
     def observe(operation: Operation, y: Tensor) -> Tensor:
-        if operation.output in sizes:
+        if operation.output in sizes and operation.kind != "PAD":  # a max pool's pad is the lowest float
             sizes[operation.output] = sizes[operation.output].maximum(y.abs().flatten(0, -2).amax(0))
         return y
 

@@ -44,7 +44,7 @@ class _Family(NamedTuple):
 
     Attributes:
         offset: What is added to the logarithm of the error, if there are enough pictures to learn from.
-        offset_without_classes: The same for tags and numbers.
+        offset_without_classes: The same for multi-label and regression tasks.
         needed_epochs: With many more than these, further epochs gain little.
         needed_side: Up to this resolution, a probe's error usually falls.
         trial_credit: How much further the logarithm of the error falls after a trial than a whole backbone's does.
@@ -78,7 +78,7 @@ def predicted_log_error(
 ) -> float:
     """Return the logarithm of a candidate's error after training, but for a constant that all candidates share.
 
-    `has_classes` is False for tags and numbers. There a whole backbone has won wherever the probes came close.
+    `has_classes` is False for multi-label and regression tasks.
     """
     family = _family(candidate)
     by_probe = PROBE_WEIGHT * math.log(probe_error + _ERROR_FLOOR)

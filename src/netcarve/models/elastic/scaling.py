@@ -17,10 +17,10 @@ WIDTHS = (4, 6, 8, 12, *range(16, 64, 8), *range(64, 192, 16), *range(192, 513, 
 DEPTHS = (0, 1, 2, 3)
 # The picture's side after the stem, and the least first width that makes keeping it so large worthwhile.
 _WIDTH_FOR_SIDE = ((56, 48), (20, 24), (8, 8))
-_TIGHT_FLASH = 200_000  # bytes. Below it, a thrifty network does better than the usual one.
+_TIGHT_FLASH = 200_000  # bytes. At 49 and 98 KB, a thrifty network beat the usual one on CIFAR-10.
 _THRIFTY_GROWTH = 1.4
-_THRIFTY_LEAST_SIDE = 12  # after the stem, which leaves two stages
-_FULL = 0.75  # of a limit
+_THRIFTY_SIDES = (12, 40)  # the least and the most after the stem, which makes two or three stages
+_LEAST_FLASH_SHARE = 0.75
 
 
 def _usage(shapes: Shapes, limits: Limits, architecture: Values) -> dict[str, float]:
@@ -63,10 +63,10 @@ def _regular(shapes: Shapes, reduction: int, width: float, growth: float, depth:
 
 
 def _thrifty(shapes: Shapes, reduction: int, width: float) -> Architecture:
-    """Return a network that gets the most from few weights, by using each at many places.
+    """Return a network with many MACs for each weight.
 
-    It lacks the usual last stage, whose maps are the smallest and whose weights are the most. Its first stage is a
-    single layer, since that is where the RAM and the time go.
+    It lacks the usual last stage, which has the most weights and the smallest feature maps. Its first stage is a single
+    layer, since that is where the RAM and the time go, and the others are residual.
     """
     regular = _regular(shapes, reduction, width, _THRIFTY_GROWTH, depth=2)
     *kept, last = stages(regular)
@@ -108,7 +108,10 @@ def require_reachable(shapes: Shapes, limits: Limits) -> None:
 
 
 def reference(shapes: Shapes, limits: Limits) -> Architecture:
-    """Return the centre of the space: a sound network that fills the limits, or else the least there is."""
+    """Return the centre of the space: a sound network that fills the limits, or else the least there is.
+
+    Under a tight limit on flash it is the thrifty network, if that has more MACs than the usual one.
+    """
     usual = _usual(shapes, limits)
     thrifty = _thrifty_in_flash(shapes, limits) if limits.flash and limits.flash < _TIGHT_FLASH else None
     if thrifty and cost(thrifty, *shapes).macs > cost(usual, *shapes).macs:
@@ -118,13 +121,14 @@ def reference(shapes: Shapes, limits: Limits) -> Architecture:
 
 def _thrifty_in_flash(shapes: Shapes, limits: Limits) -> Architecture | None:
     """Return the thrifty network with the largest maps that fills the flash, if the other limits allow any."""
+    flash_alone = Limits(flash=limits.flash, footprint_scales=limits.footprint_scales)
     for reduction in _reductions(shapes):
-        if shapes.side / reduction < _THRIFTY_LEAST_SIDE:
-            break
+        if not _THRIFTY_SIDES[0] <= shapes.side / reduction <= _THRIFTY_SIDES[1]:
+            continue
         net = _widest(shapes, limits, functools.partial(_thrifty, shapes, reduction))
         if net:
             net = _top_up(shapes, limits, net)
-            if fraction_used(shapes, Limits(flash=limits.flash), net) >= _FULL:
+            if fraction_used(shapes, flash_alone, net) >= _LEAST_FLASH_SHARE:
                 return net
     return None
 
