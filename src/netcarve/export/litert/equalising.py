@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from netcarve.export.litert import simulation
-from netcarve.export.litert.operations import CONVOLUTIONS, POOLS, Model, Operation, Value, constant
+from netcarve.export.litert.operations import CONVOLUTIONS, POOLS, Model, Operation, Value, constant, grouped
 
 # Operations that commute with a positive factor on each channel.
 _CARRIERS = ("ADD", "RELU", "PAD", "RESHAPE", "MEAN", *POOLS)
@@ -34,8 +34,10 @@ class _Link(NamedTuple):
 @torch.no_grad()
 def equalised(model: Model, batches: Sequence[Tensor]) -> Model:
     """Return a model with the same scores, whose channels are more alike in size on these pictures."""
-    model = Model(model.input, [replace(operation, inputs=list(operation.inputs)) for operation in model.operations])
+    model = Model(model.input, [replace(operation) for operation in model.operations])
     links = list(_links(model))
+    if not links:
+        return model
     sizes = _channel_sizes(model, batches, {value for link in links for value in link.values})
     for link in links:
         size = torch.stack([sizes[value] for value in link.values]).amax(0)
@@ -72,10 +74,8 @@ def _can_read(operation: Operation) -> bool:
 
 def _links(model: Model) -> Iterator[_Link]:
     """Group the tensors that must share factors, as both sides of a sum do. Yield those whose layers absorb them."""
-    joined = {value: [value] for value in (model.input, *(operation.output for operation in model.operations))}
-    for operation in filter(_carries, model.operations):
-        values = list(dict.fromkeys(x for value in (*operation.inputs, operation.output) for x in joined[value]))
-        joined |= dict.fromkeys(values, values)
+    outputs = [operation.output for operation in model.operations]
+    joined = grouped([model.input, *outputs], filter(_carries, model.operations))
     layers = [operation for operation in model.operations if not _carries(operation)]
     groups = [values for value, values in joined.items() if value is values[0]]
     for values in groups:

@@ -1,6 +1,7 @@
 """A network as a list of LiteRT's built-in operations, for one picture."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +58,15 @@ class Model:
 
     def count_readers(self) -> Counter[Value]:
         return Counter(value for operation in self.operations for value in operation.inputs)
+
+
+def grouped(values: Iterable[Value], joins: Iterable[Operation]) -> dict[Value, list[Value]]:
+    """Return each value's group. Every operation of `joins` puts its inputs and its output into one."""
+    groups = {value: [value] for value in values}
+    for operation in joins:
+        joined = list(dict.fromkeys(x for value in (*operation.inputs, operation.output) for x in groups[value]))
+        groups |= dict.fromkeys(joined, joined)
+    return groups
 
 
 def same_pads(operation: Operation) -> tuple[tuple[int, int], ...]:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from netcarve.errors import InputError
 from netcarve.export.litert import simulation
-from netcarve.export.litert.operations import POOLS, WITH_WEIGHTS, Model, Operation, Value
+from netcarve.export.litert.operations import POOLS, WITH_WEIGHTS, Model, Operation, Value, grouped
 
 _PICTURES_PER_RANGE = 4  # a tensor's range is the mean of those of such groups, so that outliers count little
 _SCORE_MARGIN = 1.1  # a clipped score could tie with another, so theirs is wider than any that was seen
@@ -151,11 +151,7 @@ def _ranges(model: Model, batches: Sequence[Tensor]) -> dict[Value, tuple[float,
 def _grids(model: Model, ranges: dict[Value, tuple[float, float]]) -> dict[Value, Grid]:
     fixed = {step.output: _FIXED_GRIDS[step.kind] for step in model.operations if step.kind in _FIXED_GRIDS}
     fixed[model.input] = PIXELS
-    groups = {value: [value] for value in (model.input, *ranges)}  # of the values that share a grid
-    for operation in model.operations:
-        if operation.kind in _KEEPS_GRID:
-            joined = list(dict.fromkeys(x for value in (*operation.inputs, operation.output) for x in groups[value]))
-            groups |= dict.fromkeys(joined, joined)
+    groups = grouped((model.input, *ranges), (step for step in model.operations if step.kind in _KEEPS_GRID))
 
     def grid_of(group: list[Value]) -> Grid:
         if given := [fixed[value] for value in group if value in fixed]:
